@@ -20,17 +20,19 @@ lint: .venv/.tests
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy .
 
-# Once .venv is there, this needs no network.
+# Once `make test` has filled .venv, this needs no network.
 gpu-check: .venv/.tests
 	@$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('error: torch sees no CUDA GPU')"
 	HF_HUB_OFFLINE=1 $(BIN)/python -m pytest -q -m gpu tests/test_gpu_path.py
 	HF_HUB_OFFLINE=1 $(BIN)/python bench.py --model random --workloads gpu --peers generate
 
+# A torch that is already there stays, since flash-attn is built for one version.
 .venv/.runs: requirements.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install -q $(TORCH) -r requirements.txt
+	$(BIN)/python -m pip show -qq torch || $(BIN)/python -m pip install -q $(TORCH)
+	$(BIN)/python -m pip install -q -r requirements.txt
 	touch $@
 
 .venv/.tests: .venv/.runs requirements-dev.txt
-	$(BIN)/python -m pip install -q $(TORCH) -r requirements-dev.txt
+	$(BIN)/python -m pip install -q -r requirements-dev.txt
 	touch $@
