@@ -91,8 +91,9 @@ def notices(c: Config, ranks: int) -> list[str]:
     level = "importance_sampling_level"
     stepwise = [name.endswith("_steps") for name in c.reward_funcs]  # as far as a name can tell
     by_token = any(stepwise) or (c.kl_in_reward and c.kl_to_go)
+    by_ratio = ("" if c.surrogate == "reinforce" else "surrogate ") + ("" if by_token else level)
     idle = [  # these settings, when this holds, and why
-        (f"{clip} cispo_cap {sapo} {vespo} surrogate {level * (not by_token)}", on_policy,
+        (f"{clip} cispo_cap {sapo} {vespo} {by_ratio}", on_policy,
          "with one update a rollout the ratio is always 1; raise --minibatches or --num_iterations"),
         (clip, c.surrogate in ("reinforce", "cispo", "sapo", "vespo"), f"--surrogate {c.surrogate} does not clip"),
         ("cispo_cap", c.surrogate != "cispo", "the surrogate is not cispo"),
@@ -128,6 +129,9 @@ def notices(c: Config, ranks: int) -> list[str]:
             c.scale_rewards == "group" and c.baseline in ("none", "batch", "greedy"),
         "a sequence ratio gives each token its completion's mean advantage; sequence_token keeps the token's own":
             by_token and c.importance_sampling_level == "sequence",
+        "--surrogate reinforce has no ratio, so only the first update on each rollout is unbiased; the papers make "
+        "one, with --num_iterations 1 --minibatches 1":
+            c.surrogate == "reinforce" and not on_policy,
         "ratios are taken against the current policy, so only --tis_cap corrects for the stale sampler":
             c.sampler_refresh_every > 1 and c.tis_cap is None,
         "the `correct` reward wants a marked answer. If your prompts do not ask for one, add --prompt_template boxed, "

@@ -77,8 +77,14 @@ def test_a_setting_without_effect_gets_one_line(line, message):
 
 @pytest.mark.parametrize("name", grpo.PRESETS)
 def test_presets_pass_their_own_checks(name):
-    check_training(cfg := resolved(f"--algo {name}"))
+    ratio_free = grpo.PRESETS[name].get("surrogate") == "reinforce"
+    check_training(cfg := resolved(f"--algo {name} --num_iterations {1 if ratio_free else 2}"))
     assert notices(cfg, ranks=1) == []
+
+
+@pytest.mark.parametrize("line", ["--algo rloo", "--algo remax --num_iterations 1 --minibatches 2"])
+def test_reinforce_off_policy_gets_a_notice(line):
+    assert any("only the first update" in notice for notice in notices(resolved(line), ranks=1))
 
 
 def test_help_is_grouped_and_shows_every_flag_with_its_default(capsys):
