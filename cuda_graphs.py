@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
 import torch
@@ -41,8 +41,12 @@ class Graphs:
     """A graph holds addresses, so these serve one model and one `slots`, which must only ever change in place."""
 
     slots: Slots
-    pool: Any = None  # memory that the graphs share, since no two run at once
     replays: dict[tuple[int, int, Sampling], Callable[[], None]] = field(default_factory=dict)
+
+    @cached_property
+    def pool(self) -> Any:
+        """Memory that the graphs share, since no two run at once."""
+        return torch.cuda.graph_pool_handle() if self.slots.cache.is_cuda else None
 
     def decode(self, model: GPT, slots: Slots, live: int, sampling: Sampling) -> None:
         rows, span = bucket(live, len(slots.done)), slots.cache.shape[4]
@@ -51,6 +55,10 @@ class Graphs:
         key = rows, span, sampling
         if key not in self.replays:
             view = slots.first(rows, span)
-            self.replays[key] = capture(lambda: decode_step(model, view, sampling), self.pool)
+            try:
+                self.replays[key] = capture(lambda: decode_step(model, view, sampling), self.pool)
+            except RuntimeError as error:
+                error.add_note("This happened while capturing a CUDA graph. --no-cuda_graphs decodes without them.")
+                raise
         for _ in range(STEPS_PER_CHECK):
             self.replays[key]()

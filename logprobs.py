@@ -16,7 +16,7 @@ CHUNK = 2**26  # logits in a chunk. With only a few hundred rows, a product with
 
 def product(a: Tensor, b: Tensor) -> Tensor:
     """a @ b with an fp32 result: in bf16, logits around 20 would be rounded to eighths."""
-    if a.is_cuda and a.dtype != torch.float32:
+    if a.is_cuda and a.dtype != torch.float32 and not torch.is_grad_enabled():  # out_dtype has no derivative
         return torch.mm(a, b, out_dtype=torch.float32)
     return a.float() @ b.float()
 
@@ -73,8 +73,9 @@ class ChunkedHead(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, t: Targets) -> Tensor:
-        size, out = max(1, CHUNK // len(weight)), hidden.new_zeros(len(hidden), 2, dtype=torch.float32)
+        size, out = max(1, CHUNK // len(weight)), hidden.new_zeros(len(hidden), 2, dtype=torch.float32)  # (N, 2)
         ctx.save_for_backward(hidden, weight)
+        # Cut from the end, so that the chunk which is kept for backward is a full one.
         ctx.targets, ctx.chunks = t, [slice(max(end - size, 0), end) for end in range(len(hidden), 0, -size)]
         for rows in reversed(ctx.chunks):
             ctx.logp = None  # free the last chunk before making the next

@@ -16,6 +16,7 @@ from config import Config
 from logprobs import CHUNK
 from model import PREFILL_TOKENS, GPTConfig
 from pretrained import skeleton
+from sampler import needs_copy
 
 GB = 1e9
 USABLE = 0.85  # of a device's memory; the rest is for fragmentation
@@ -26,9 +27,14 @@ MOST_TOKENS = {"cpu": 1280, "mps": 2048, "cuda": 16384}
 PHASES = {"sample": ("KV cache", "packed weights", "sampling"), "update": ("gradients", "activations")}
 
 
+def itemsize(cfg: Config) -> int:
+    """Of a number in the precision that is computed in."""
+    return 4 if cfg.dtype == "float32" else 2
+
+
 def layer_bytes(cfg: Config, c: GPTConfig, length: int) -> float:
     """What one block keeps for backward, for each token."""
-    low = 4 if cfg.dtype == "float32" else 2
+    low = itemsize(cfg)
     q, kv, hidden = c.heads * c.head_dim, 2 * c.kv_heads * c.head_dim, (1 if c.gpt2 else 2) * c.mlp_width
     if cfg.device == "cuda" and low == 2:  # flash kernels: keys are gathered once a completion
         keys = kv * length / cfg.max_completion_length
@@ -43,14 +49,13 @@ def plan(
 ) -> dict[str, float]:
     """Bytes on one device, for prompts of up to `prompt` tokens."""
     assert cfg.slots and cfg.microbatch_tokens
-    model, low = skeleton(c), 4 if cfg.dtype == "float32" else 2
+    model, low = skeleton(c), itemsize(cfg)
     base, block = (sum(p.numel() for p in m.parameters()) for m in (model, model.blocks[0]))
     if cfg.lora_rank:
         lora.add_adapters(model, cfg.lora_rank, 1.0)
     trained = sum(p.numel() for p in model.parameters() if p.requires_grad)
     shards, head, length = ranks if cfg.fsdp else 1, c.vocab_size * c.width, prompt + cfg.max_completion_length
     frozen = base * (4 if shards > 1 else low) if cfg.lora_rank else 0
-    copied = shards > 1 or cfg.sampler_refresh_every > 1 or (low == 2 and not cfg.lora_rank)
     layer, cache = layer_bytes(cfg, c, length), 2 * c.layers * c.kv_heads * c.head_dim * low  # for each token
 
     tokens = max(cfg.microbatch_tokens, length)
@@ -65,7 +70,7 @@ def plan(
         "gradients": 4 * trained / shards,
         "optimizer": 8 * trained / shards,
         "reference": low * base / shards if cfg.beta and not cfg.lora_rank else 0,
-        "sampler copy": low * base if copied else 0,
+        "sampler copy": low * base if needs_copy(cfg, ranks) else 0,
         "KV cache": cfg.slots * length * cache,
         "packed weights": 4 * base if cfg.device == "cpu" and low == 4 else 0,
         "sampling": cfg.slots * 16 * c.vocab_size + (PREFILL_TOKENS + prompt) * (2 * layer + cache),

@@ -87,7 +87,8 @@ def make_run(cfg: Config, env: Environment, device: torch.device, backend: str, 
     reference = copy("reference") if cfg.beta and not cfg.lora_rank else None
     sampler = Sampler(policy, slots=1)
     if samples:
-        sampler = make_sampler(copy("sampler") if needs_copy(cfg) else policy, cfg, env.longest_prompt)
+        model = copy("sampler") if needs_copy(cfg, parallel.world()) else policy
+        sampler = make_sampler(model, cfg, env.longest_prompt)
     return Run(cfg, env, make_learner(policy, cfg), reference, sampler)
 
 

@@ -4,8 +4,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-import torch
-
 import interrupt
 import weights
 from config import Config
@@ -25,9 +23,9 @@ class Sampler:
     version: int = 0  # the step that its weights are from
 
 
-def needs_copy(cfg: Config) -> bool:
+def needs_copy(cfg: Config, ranks: int) -> bool:
     lower_precision = cfg.dtype != "float32" and not cfg.lora_rank  # a frozen base is already in the low precision
-    return lower_precision or weights.is_sharded(cfg) or cfg.sampler_refresh_every > 1
+    return lower_precision or (cfg.fsdp and ranks > 1) or cfg.sampler_refresh_every > 1
 
 
 def make_sampler(model: GPT, cfg: Config, longest_prompt: int) -> Sampler:
@@ -36,7 +34,7 @@ def make_sampler(model: GPT, cfg: Config, longest_prompt: int) -> Sampler:
         return Sampler(model, cfg.slots)
     with out_of_memory("allocating the KV cache", REMEDY):
         slots = allocate_slots(model, cfg.slots, longest_prompt, cfg.max_completion_length, cfg.top_k)
-    return Sampler(model, cfg.slots, Graphs(slots, torch.cuda.graph_pool_handle()))
+    return Sampler(model, cfg.slots, Graphs(slots))
 
 
 def refresh(sampler: Sampler, policy: GPT, step: int) -> None:

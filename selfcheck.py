@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 import weights
-from cuda_graphs import Graphs
+from cuda_graphs import SHORTEST_SPAN, Graphs
 from model import GPT, GPTConfig, Sample, Sampling, allocate_slots, decode_eagerly, generate
 from packing import pad, token_logprobs
 
@@ -33,19 +33,24 @@ def compare(what: str, fast: torch.Tensor, plain: torch.Tensor, scale: torch.Ten
 def check(model: GPT, backend: str, graphs: bool) -> None:
     """Sample by the fast path, then score those samples by both, forward and backward."""
     model.backend = backend
-    slots = allocate_slots(model, 10, max(map(len, PROMPTS)), 24)
+    slots = allocate_slots(model, 10, SHORTEST_SPAN, 24, top_k=20)  # so long that graphs see a slice, as in a run
     step, calls = Graphs(slots).decode if graphs else decode_eagerly, count()
 
     def decode(*args: Any) -> None:
-        if next(calls) > 12 * 24:  # a replay that does nothing would otherwise hang
+        if next(calls) > 3 * 12 * 24:  # a replay that does nothing would otherwise hang
             raise ArithmeticError("decoding does not advance")
         step(*args)
 
     seeds = [list(range(4 * p, 4 * p + 4)) for p in range(len(PROMPTS))]
-    groups = generate(model, PROMPTS, seeds, Sampling(24, tuple(range(12))), slots, decode)
+    sampling = Sampling(24, stop_ids=tuple(range(12)))
+    if graphs:  # these two use other kernels, which must be fit to capture too
+        for other in (replace(sampling, temperature=0), replace(sampling, top_k=20, top_p=0.9)):
+            generate(model, PROMPTS, seeds, other, slots, decode)
+    groups = generate(model, PROMPTS, seeds, sampling, slots, decode)
     samples: list[Sample] = [s for group in groups for s in group]
     results = []
-    for model.backend in (backend, "plain"):
+    for name in (backend, "plain"):
+        model.backend = name
         logp, _, mask = token_logprobs(model, samples)
         gradient = torch.autograd.grad(logp.sum(), [p for n, p in model.named_parameters() if "qkv.weight" in n])
         results.append((logp.detach()[mask], torch.cat(gradient)))

@@ -113,6 +113,17 @@ def test_replaying_padded_buckets_gives_the_eager_samples(checkpoint, rows, stan
     assert {size for size, _, _ in graphs.replays} <= {8, 16, 32, rows}
 
 
+def test_a_capture_that_fails_in_a_run_names_the_way_out(checkpoints, monkeypatch):
+    def refuse(step, pool):
+        raise RuntimeError("operation not permitted when stream is capturing")
+
+    monkeypatch.setattr(cuda_graphs, "capture", refuse)
+    model = tiny.ours(checkpoints["llama"])
+    graphs = cuda_graphs.Graphs(gpt.allocate_slots(model, 2, 40, 4))
+    with pytest.raises(RuntimeError, match="--no-cuda_graphs"):
+        gpt.generate(model, [[5]], [[0]], Sampling(4, STOPS), graphs.slots, graphs.decode)
+
+
 def trusted(checkpoint):
     config = replace(pretrained.read_config(checkpoint), head_dim=64)
     return selfcheck.trusted(config, torch.bfloat16, CPU, "flash", True)
@@ -151,6 +162,14 @@ def test_the_real_kernels_pass_the_self_check(checkpoint):
     for backend in {best, selfcheck.FALLBACK.get(best, "plain")}:
         assert selfcheck.trusted(config, dtype, device, backend, True) == (backend, True)
         assert_like_fp32(tiny.ours(checkpoint, dtype, backend).to(device), checkpoint)
+
+
+@pytest.mark.gpu
+def test_plain_logits_have_a_gradient_in_bf16(checkpoints):
+    model, layout = tiny.ours(checkpoints["llama"], torch.bfloat16).cuda(), attention.Layout([(3, [])], "cuda")
+    logits = model(torch.tensor([5, 6, 7]).cuda(), layout.positions(), attention.packed_attention(layout, "plain"))
+    logits.logsumexp(-1).sum().backward()
+    assert logits.dtype == torch.float32 and model.head_weight.grad.any()
 
 
 @pytest.mark.gpu
