@@ -23,9 +23,10 @@ import memory
 import pretrained
 import run
 import train
-from bench_workloads import WORKLOADS, Job, make_prompts, now, save_random_model
+from bench_workloads import WORKLOADS, Job, make_prompts, save_random_model
 from checks import check_choice
 from environment import load_environment
+from parallel import now
 from task import Task
 from update import needs_gradient
 
@@ -134,6 +135,8 @@ def bench(flags: Flags, scratch: Path) -> None:
     if "trl" in peers and not importlib.util.find_spec("trl"):
         print("TRL is not installed (pip install 'trl==1.20.*'), so there is no ratio to it")
         peers.remove("trl")
+    card = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+    os.environ["CUDA_VISIBLE_DEVICES"] = card  # TRL would spread over all that it sees
     cfg, _, _ = run.start(cli.resolve(dict(task="file", model=flags.model, device=flags.device, dtype=flags.dtype)))
     model = str(
         save_random_model(scratch) if flags.model == "random" else pretrained.open_checkpoint(flags.model).folder

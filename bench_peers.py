@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 
-from bench_workloads import Job, now
+from bench_workloads import Job
+from parallel import now
 
 
 def run_trl(job: Job) -> list[dict[str, float]]:

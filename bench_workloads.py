@@ -1,7 +1,6 @@
 """What the benchmark runs. Every side gets the same prompts, the same budget and the same fixed reward."""
 
 import string
-import time
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -55,12 +54,6 @@ class Job:
         """0, 1, 0, 1, ... in a mixed group, and 0 in a tied one."""
         every = self.workload.mixed[trainer_state.global_step]
         return [float(i % 2 and group % every == 0) for i, group in enumerate(place)]
-
-
-def now() -> float:
-    if torch.cuda.is_initialized():
-        torch.cuda.synchronize()
-    return time.perf_counter()
 
 
 def make_prompts(w: Workload, model: str, data: str | None) -> list[str]:

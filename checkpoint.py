@@ -28,10 +28,10 @@ import weights
 from completion import Completion
 from config import Config
 from errors import UserError
+from json_file import read_json
 from rollout import Rollout
 from run import Run
 from run_folder import LOGS, atomic_folder, flush, holds_a_run, log_sizes
-from tokenizer import read_json
 
 FORMAT = 1
 MAY_CHANGE = {

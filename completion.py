@@ -18,7 +18,6 @@ class Completion(Sample):
     rewards: dict[str, float | None] = field(default_factory=dict)  # by function; of a step reward, the worst step
     steps: dict[str, Steps] = field(default_factory=dict)  # by function: (last token, reward) of each step
     score: float | None = None  # the weighted sum of `rewards`
-    dropped: bool = False  # by dynamic sampling
     penalty: float = 0.0  # for being overlong
     metrics: dict[str, float] = field(default_factory=dict)  # what the rewards passed to log_metric
     extra: dict[str, Any] = field(default_factory=dict)  # and to log_extra

@@ -44,7 +44,7 @@ class Config(grpo.Objective):
     lora_rank: int = 0  # train adapters of this rank on a frozen base; 0: train everything
     lora_alpha: float | None = None  # adapters are scaled by alpha / rank; unset, it equals the rank
     dtype: str = "auto"  # to compute in; auto is bfloat16 on a GPU that has it. Trained weights are always float32
-    # --- speed and memory (these never change the result)
+    # --- speed and memory (in one --dtype, these change the result only by rounding; bnpo is the exception)
     slots: int | None = None  # completions that a rank decodes at once; unset, chosen to fit
     microbatch_tokens: int | None = None  # packed tokens in one backward pass; unset, chosen to fit
     fsdp: bool = False  # shard weights, gradients, Adam and the reference over the ranks

@@ -131,7 +131,7 @@ def read_records(path: Path, wanted: str) -> Records:
         if path.is_dir():
             raise UserError(f"{path} is a folder. Name a data file inside it.")
         if suffix in (".jsonl", ".ndjson", ".json"):
-            yield from read_json(path)
+            yield from read_json_records(path)
         elif suffix in (".csv", ".tsv"):
             yield from read_table(path, wanted)
         elif suffix == ".parquet":
@@ -175,7 +175,7 @@ def refuse_duplicates(names: Iterable[str], place: str) -> None:
         raise UserError(f"{place}: duplicate name {twice[0]!r}. Rename or remove one.")
 
 
-def read_json(path: Path) -> Records:
+def read_json_records(path: Path) -> Records:
     """Decodes one object at a time, so that the rows of an array have line numbers too."""
 
     def skip_space(start: int) -> int:

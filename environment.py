@@ -68,17 +68,20 @@ def load_environment(cfg: Config, device: torch.device, task: Task | None = None
 
     splits = {"training": task.train, "evaluation": test}
     train, held_out = (make_problems(rows, name, cfg, tokenizer, architecture.context) for name, rows in splits.items())
-    for problem in train + held_out:
-        if isinstance(answer := problem.row.get("answer"), list | dict) and {"correct", "last_number"} & {
-            *cfg.reward_funcs
-        }:
-            raise UserError(f"the answer {answer!r:.100} is not text or a number. Give one value, or your own reward.")
+    if {"correct", "last_number"} & set(cfg.reward_funcs):
+        check_answers(train + held_out)
     fingerprint = {"data": digest(p.row for p in train), "eval_data": digest(p.row for p in held_out)}
     fingerprint["split"] = digest(row["prompt"] for row in task.train)  # whatever the template and the model
     if cfg.lora_rank and cfg.model:  # a checkpoint then holds only the adapters, and relies on this base
         fingerprint["model"] = pretrained.digest(cfg.model)
     architecture = replace(architecture, n_ids=tokenizer.size)
     return Environment(train, held_out, rewards, tokenizer, architecture, folder, fingerprint)
+
+
+def check_answers(problems: list[Problem]) -> None:
+    for problem in problems:
+        if isinstance(answer := problem.row.get("answer"), list | dict):
+            raise UserError(f"the answer {answer!r:.100} is not text or a number. Give one value, or your own reward.")
 
 
 def digest(values: Iterable) -> str:

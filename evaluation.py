@@ -25,13 +25,13 @@ from config import Config
 from environment import Environment, load_environment
 from errors import UserError
 from held_out import COUNTS, Scores, interval, measure, sample_test
+from json_file import read_json
 from metrics import completion_row
 from rewards import extract_answer
 from run import load_model, start
 from run_folder import TASK_SETTINGS, append, claim, inherit
 from sampler import make_sampler
 from task import task_module
-from tokenizer import read_json
 
 
 @dataclass

@@ -352,7 +352,8 @@ def token_weights(microbatches: list[list[int]], max_length: int, cfg: Objective
     lengths = torch.tensor([n for batch in microbatches for n in batch], dtype=torch.float32)
     sizes, aggregate = [len(batch) for batch in microbatches], AGGREGATIONS[cfg.aggregation]
     if cfg.aggregation == "microbatch_mean":
-        return [aggregate(L, max_length) / sum(map(bool, sizes)) for L in lengths.split(sizes)]
+        nonempty = sum(size > 0 for size in sizes)
+        return [aggregate(L, max_length) / nonempty for L in lengths.split(sizes)]
     return list(aggregate(lengths, max_length).split(sizes))
 
 

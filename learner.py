@@ -13,7 +13,7 @@ import sharding
 from config import Config
 from errors import UserError, out_of_memory
 from model import GPT
-from packing import S, deal
+from packing import AnySample, deal
 from weights import is_sharded
 
 MAX_SKIPS_IN_A_ROW = 5
@@ -38,7 +38,7 @@ def make_learner(policy: GPT, cfg: Config) -> Learner:
     return Learner(policy, torch.optim.AdamW(groups, cfg.learning_rate, fused=True))
 
 
-def microbatches(samples: Sequence[S], cfg: Config) -> list[list[S]]:
+def microbatches(samples: Sequence[AnySample], cfg: Config) -> list[list[AnySample]]:
     assert cfg.microbatch_tokens, "memory.fit chooses it"
     return deal(samples, parallel.world(), cfg.microbatch_tokens)
 

@@ -89,7 +89,8 @@ def completion_row(c: Completion) -> dict[str, Any]:
     )  # fmt: skip
 
 
-def sample_row(step: int, c: Completion) -> dict[str, Any]:
+def sample_row(step: int, c: Completion, dropped: bool) -> dict[str, Any]:
     row = {"step": step, **completion_row(c), "overlong_penalty": c.penalty, "advantage": float(c.advantage[0])}
     varies = {"token_advantages": c.advantage.tolist()} if (c.advantage != c.advantage[0]).any() else {}
-    return row | varies | {name: value for name in ("steps", "extra", "dropped") if (value := getattr(c, name))}
+    optional = {"steps": c.steps, "extra": c.extra, "dropped": dropped}
+    return row | varies | {name: value for name, value in optional.items() if value}

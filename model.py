@@ -239,8 +239,8 @@ def decode_step(model: GPT, s: Slots, sampling: Sampling) -> None:
     logits = model(s.token, s.length, cached_attention(s.cache, s.length, model.backend))  # (S, V)
     logp = log_softmax(logits, sampling.temperature or 1.0, model.config.n_ids)
     at = torch.arange(len(logp), device=logp.device), s.count
-    probs, kept = logp.exp(), s.kept[:, 0, :0]
-    s.entropy[at] = -torch.linalg.vecdot(probs, logp)
+    probs, kept = logp.exp(), s.kept[:, 0, :0]  # (S, V), and (S, 0) for "all are kept"
+    s.entropy[at] = -torch.einsum("sv,sv->s", probs, logp)  # with no (S, V) temporary
     if sampling.temperature and (sampling.top_k or sampling.top_p < 1):
         probs, kept = truncate(probs, sampling)
         s.kept[at] = kept[:, : s.kept.shape[2]].int()
@@ -292,11 +292,11 @@ def admit(s: Slots, rows: list[int], prompts: list[list[int]], seeds: list[int],
 
 
 def collect(s: Slots, rows: list[int], prompts: list[list[int]], sampling: Sampling) -> Iterator[Sample]:
-    at, truncated = torch.tensor(rows).to(s.done.device), sampling.temperature and sampling.top_k
+    at, has_kept = torch.tensor(rows).to(s.done.device), sampling.temperature and sampling.top_k
     columns = (x[at].cpu().numpy() for x in (s.count, s.ids, s.logp, s.entropy, s.kept))
     for prompt, n, ids, logp, entropy, kept in zip(prompts, *columns):
         ids, logp, entropy = ids[:n].tolist(), logp[:n].copy(), entropy[:n].copy()
-        yield Sample(prompt, ids, ids[-1] in sampling.stop_ids, logp, entropy, kept[:n].copy() if truncated else None)
+        yield Sample(prompt, ids, ids[-1] in sampling.stop_ids, logp, entropy, kept[:n].copy() if has_kept else None)
 
 
 def close_gaps(s: Slots, owners: list[tuple[int, int]], free: list[int]) -> None:
@@ -305,8 +305,9 @@ def close_gaps(s: Slots, owners: list[tuple[int, int]], free: list[int]) -> None
     gaps, movers = [row for row in free if row < live], sorted(set(range(live, len(owners))) - set(free))
     if gaps:
         target, source = torch.tensor([gaps, movers]).to(s.done.device)
-        cache, *others = vars(s.first(len(owners), span=int(s.length[source].max()))).values()
-        for x in others:
+        columns = vars(s.first(len(owners), span=int(s.length[source].max())))
+        cache = columns.pop("cache")
+        for x in columns.values():
             x[target] = x[source]
         s.done[source] = True
         for gap, mover in zip(gaps, movers):  # a row at a time, since indexing would copy them all first

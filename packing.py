@@ -16,10 +16,10 @@ from attention import Layout, packed_attention
 from logprobs import ChunkedHead, Targets
 from model import GPT, Sample
 
-S = TypeVar("S", bound=Sample)
+AnySample = TypeVar("AnySample", bound=Sample)
 
 
-def by_prompt(samples: Sequence[S]) -> list[list[S]]:
+def by_prompt(samples: Sequence[AnySample]) -> list[list[AnySample]]:
     return [list(group) for _, group in groupby(samples, key=lambda s: s.prompt_ids)]
 
 
@@ -27,17 +27,17 @@ def packed_size(group: Sequence[Sample]) -> int:
     return len(group[0].prompt_ids) - 1 + sum(len(s.ids) for s in group)
 
 
-def split_evenly(samples: Sequence[S], parts: int) -> list[list[S]]:
+def split_evenly(samples: Sequence[AnySample], parts: int) -> list[list[AnySample]]:
     """Consecutive runs with about equal numbers of packed tokens. Some may be empty."""
     costs = [len(s.ids) + (len(s.prompt_ids) - 1) / len(group) for group in by_prompt(samples) for s in group]
-    runs: list[list[S]] = [[] for _ in range(parts)]
+    runs: list[list[AnySample]] = [[] for _ in range(parts)]
     total = sum(costs)
     for sample, cost, end in zip(samples, costs, accumulate(costs)):
         runs[int((end - cost / 2) / total * parts)].append(sample)
     return runs
 
 
-def split_to_fit(group: list[S], budget: int) -> list[list[S]]:
+def split_to_fit(group: list[AnySample], budget: int) -> list[list[AnySample]]:
     """The fewest even pieces that fit the budget: each pays for the prompt again. One completion is never cut."""
     if packed_size(group) <= budget:
         return [group]
@@ -48,9 +48,9 @@ def split_to_fit(group: list[S], budget: int) -> list[list[S]]:
     return [[sample] for sample in group]
 
 
-def fill(samples: Sequence[S], budget: int) -> list[list[S]]:
+def fill(samples: Sequence[AnySample], budget: int) -> list[list[AnySample]]:
     """Micro-batches of at most `budget` tokens, in order."""
-    batches: list[list[S]] = []
+    batches: list[list[AnySample]] = []
     room = 0
     for group in by_prompt(samples):
         for piece in split_to_fit(group, budget):
@@ -62,7 +62,7 @@ def fill(samples: Sequence[S], budget: int) -> list[list[S]]:
     return batches
 
 
-def deal(samples: Sequence[S], ranks: int, budget: int) -> list[list[S]]:
+def deal(samples: Sequence[AnySample], ranks: int, budget: int) -> list[list[AnySample]]:
     """The micro-batches of all ranks. Rank r takes [r::ranks]; empty ones give every rank the same number."""
     hands = [fill(share, budget) for share in split_evenly(samples, ranks)]
     return [batch or [] for turn in zip_longest(*hands) for batch in turn]

@@ -32,6 +32,13 @@ def local_world() -> int:
     return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
+def now() -> float:
+    """The time once this rank's device has done its queue, so that work is counted in the phase that asked for it."""
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
 def say(text: str) -> None:
     """Print once for the whole job."""
     if int(os.environ.get("RANK", 0)) == 0:

@@ -15,8 +15,8 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from errors import UserError
+from json_file import read_json
 from model import GPT, GPTConfig
-from tokenizer import read_json
 
 TOKENIZER_FILES = [
     "tokenizer*",

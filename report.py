@@ -98,7 +98,8 @@ def log_step(report: Report, row: dict[str, Any], rollout: Rollout) -> None:
         cfg, step = report.cfg, row["step"]
         sampled = rollout.groups + rollout.dropped  # when nothing is kept, the dropped ones show why
         groups = sampled if cfg.log_samples < 0 else sampled[: cfg.log_samples]
-        append(report.folder / "samples.jsonl", [sample_row(step, c) for group in groups for c in group])
+        rows = [sample_row(step, c, i >= len(rollout.groups)) for i, group in enumerate(groups) for c in group]
+        append(report.folder / "samples.jsonl", rows)
         if due(report, "progress") or step == cfg.max_steps:
             print(progress_line(report, row), flush=True)
         if due(report, "group"):

@@ -5,10 +5,9 @@ Ranks share the sampling and scoring by prompt. After that every rank holds the 
 
 import bisect
 import hashlib
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -44,34 +43,35 @@ class Rollout:
 
     @contextmanager
     def timing(self, phase: str) -> Iterator[None]:
-        start = time.perf_counter()
+        start = parallel.now()
         yield
-        self.seconds[phase] = time.perf_counter() - start
+        self.seconds[phase] = parallel.now() - start
 
 
 def roll_out(sampler: Sampler, env: Environment, cfg: Config, step: int, cursor: int) -> Rollout:
     """The groups of step `step`, from the prompts at `cursor` on. Dynamic sampling (DAPO) replaces tied groups."""
-    sampling = sampling_at(cfg.temperature, env, cfg)
-    state, P = TrainerState(step - 1, cfg.max_steps), cfg.prompts_per_step
-    rollout, problems, start = Rollout([], [], [], sampler.version), [], time.perf_counter()
-    for first in range(0, P * (cfg.max_sampling_rounds if cfg.dynamic_sampling else 1), P):
-        batch = [env.train[i] for i in data_order(len(env.train), cfg.seed, cursor + first, P)]
-        groups = sample_groups(sampler, env, batch, cfg.num_generations, sampling, (cfg.seed, step), state, first)
-        for problem, group in zip(batch, groups):
-            if len(rollout.groups) == P or (cfg.dynamic_sampling and is_tied(group)):
-                rollout.dropped.append([replace(c, dropped=True) for c in group])
-            else:
-                rollout.groups.append(group)
-                problems.append(problem)
-        if len(rollout.groups) == P:
-            break
-    if cfg.baseline == "greedy":
-        groups = sample_groups(sampler, env, problems, 1, sampling_at(0, env, cfg), (cfg.seed, -step), state)
-        rollout.greedy = [group[0] for group in groups]
+    state, P, G = TrainerState(step - 1, cfg.max_steps), cfg.prompts_per_step, cfg.num_generations
+    sampling, rounds = sampling_at(cfg.temperature, env, cfg), cfg.max_sampling_rounds if cfg.dynamic_sampling else 1
+    rollout = Rollout(groups=[], dropped=[], greedy=[], policy_version=sampler.version)
+    kept: list[Problem] = []
+    with rollout.timing("sample"):
+        for first in range(0, rounds * P, P):
+            problems = [env.train[i] for i in data_order(len(env.train), cfg.seed, cursor + first, P)]
+            groups = sample_groups(sampler, env, problems, G, sampling, (cfg.seed, step), state, first)
+            for problem, group in zip(problems, groups):
+                if len(kept) == P or (cfg.dynamic_sampling and is_tied(group)):
+                    rollout.dropped.append(group)
+                else:
+                    rollout.groups.append(group)
+                    kept.append(problem)
+            if len(kept) == P:
+                break
+        if cfg.baseline == "greedy":
+            groups = sample_groups(sampler, env, kept, 1, sampling_at(0, env, cfg), (cfg.seed, -step), state)
+            rollout.greedy = [group[0] for group in groups]
     buffer = cfg.overlong_buffer * cfg.max_completion_length
     for c in rollout.generated:
         c.penalty = grpo.overlong_penalty(len(c.ids), cfg.max_completion_length, buffer)
-    rollout.seconds["sample"] = time.perf_counter() - start
     return rollout
 
 

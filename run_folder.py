@@ -18,7 +18,7 @@ from safetensors import SafetensorError
 
 import parallel
 from errors import UserError
-from tokenizer import read_json
+from json_file import read_json
 
 FORMAT = 1  # of config.json and the two logs
 LOGS = ("metrics.jsonl", "samples.jsonl")

@@ -1,12 +1,12 @@
 """Text to ids and back, exactly as a checkpoint's tokenizer.json defines them."""
 
-import json
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from errors import UserError
+from json_file import read_json
 
 
 @dataclass
@@ -17,13 +17,6 @@ class Tokenizer:
     stop_ids: tuple[int, ...]  # the first is the one to end a turn with
     bos_id: int | None = None  # set if a prompt must start with it
     chat: Callable[[list[dict]], str] | None = None  # the chat template, up to where the assistant starts
-
-
-def read_json(path: Path) -> Any:
-    try:
-        return json.loads(path.read_text(encoding="utf-8"))
-    except (OSError, ValueError) as error:
-        raise UserError(f"cannot read {path}: {error}") from error
 
 
 def load_tokenizer(folder: Path) -> Tokenizer:

@@ -38,18 +38,23 @@ Advance = Callable[[Run, Report], None]  # takes one step and logs it: GRPO's he
 def step(run: Run) -> Rollout:
     """prompts -> sample G each -> rewards -> advantages -> loss -> AdamW."""
     cfg, policy = run.cfg, run.learner.policy
-    if run.rollout is None:  # it is not if the run was stopped during this step's update
-        rollout = roll_out(run.sampler, run.env, cfg, run.step + 1, run.cursor)
+    if run.rollout is None:  # a run that was resumed in the middle of an update already has it
+        rollout = roll_out(run.sampler, run.env, cfg, run.step + 1, run.cursor)  # sample and score
         with rollout.timing("prepare"):
-            prepare(rollout, policy, run.reference, run.env.rewards, cfg)
+            prepare(rollout, policy, run.reference, run.env.rewards, cfg)  # advantages; old and reference log-probs
         run.rollout = rollout
     with run.rollout.timing("update"):
-        update(run.learner, run.rollout, cfg)
-        if every(cfg.sampler_refresh_every, run.step + 1):
-            refresh(run.sampler, policy, run.step + 1)
-        if run.reference and every(cfg.reference_reset_every, run.step + 1):
-            weights.load(run.reference, weights.read(policy))
+        update(run.learner, run.rollout, cfg)  # the loss, its gradient and AdamW, for each minibatch
+        update_copies(run, run.step + 1)
     return run.count(run.rollout)
+
+
+def update_copies(run: Run, step: int) -> None:
+    """The sampler follows the policy, and so, in iterative GRPO, does the reference."""
+    if every(run.cfg.sampler_refresh_every, step):
+        refresh(run.sampler, run.learner.policy, step)
+    if run.reference and every(run.cfg.reference_reset_every, step):
+        weights.load(run.reference, weights.read(run.learner.policy))
 
 
 def step_and_log(run: Run, report: Report) -> None:

@@ -56,7 +56,8 @@ def prepare(rollout: Rollout, policy: GPT, reference: GPT | None, rewards: list[
     else:  # the advantages tell which completions can be skipped
         assign_advantages(rollout, rewards, cfg)
         batches = minibatches(rollout, cfg)
-        record([c for batch in batches[: cfg.minibatches] for c in batch if needs_gradient(c, cfg)], len(batches) > 1)
+        first_pass = [c for batch in batches[: cfg.minibatches] for c in batch]
+        record([c for c in first_pass if needs_gradient(c, cfg)], old=len(batches) > 1)
 
 
 def forward(policy: GPT, batch: list[Completion], cfg: Config) -> grpo.Tokens:
