@@ -1,4 +1,4 @@
-"""Your own data and reward, in a run that a laptop finishes in minutes: one-step sums from GSM8K's calculator notes.
+"""Your own data and reward, in a run that a CPU finishes in minutes: one-step sums from GSM8K's calculator notes.
 
 python -m examples.arithmetic                  # writes runs/arithmetic/train.jsonl and test.jsonl
 python train.py --model HuggingFaceTB/SmolLM2-135M-Instruct --data runs/arithmetic/train.jsonl \\

@@ -9,7 +9,7 @@ import sys
 import pytest
 import tiny
 
-RECIPES = (tiny.ROOT / "docs" / "extending.md").read_text().split("\n## ")[1:4]
+*RECIPES, FROM_A_PROGRAM = (tiny.ROOT / "docs" / "extending.md").read_text().split("\n## ")[1:]
 
 
 def apply(recipe, fork):
@@ -23,6 +23,11 @@ def apply(recipe, fork):
         at = found.start() if words.startswith("Put") else found.end()
         (fork / name).write_text(source[:at] + code + source[at:])
     return re.search(r"```sh\npython (.*)\n", recipe)[1].split()
+
+
+def test_a_loop_of_your_own(capsys):
+    exec(re.search(r"```python\n(.*?)```", FROM_A_PROGRAM, re.DOTALL)[1], {})
+    assert re.findall(r"^(\d) \d+ right$", capsys.readouterr().out, re.MULTILINE) == ["1", "2", "3"]
 
 
 @pytest.mark.slow
