@@ -240,7 +240,7 @@ def decode_step(model: GPT, s: Slots, sampling: Sampling) -> None:
     logp = log_softmax(logits, sampling.temperature or 1.0, model.config.n_ids)
     at = torch.arange(len(logp), device=logp.device), s.count
     probs, kept = logp.exp(), s.kept[:, 0, :0]  # (S, V), and (S, 0) for "all are kept"
-    s.entropy[at] = -torch.einsum("sv,sv->s", probs, logp)  # with no (S, V) temporary
+    s.entropy[at] = -torch.linalg.vecdot(probs, logp)
     if sampling.temperature and (sampling.top_k or sampling.top_p < 1):
         probs, kept = truncate(probs, sampling)
         s.kept[at] = kept[:, : s.kept.shape[2]].int()
