@@ -23,6 +23,15 @@ def assert_same_logits(model, folder, ids=IDS):
     torch.testing.assert_close(tiny.logits(model, ids), expected, atol=1e-4, rtol=0)
 
 
+@torch.no_grad()
+def assert_same_logits_in_float64(folder, ids):
+    """The real GPT-2's logits reach 170. In float32, transformers' own are then more than 1e-4 from the exact ones."""
+    model = tiny.ours(folder, torch.float64).double()
+    model.logits = lambda hidden: hidden @ model.head_weight.T  # the head's product is otherwise always float32
+    expected = tiny.theirs(folder).double()(torch.tensor([ids])).logits[0]
+    torch.testing.assert_close(tiny.logits(model, ids), expected, atol=1e-9, rtol=0)
+
+
 def test_logits_on_load_and_after_export(checkpoint, tmp_path):
     model = tiny.ours(checkpoint)
     assert_same_logits(model, checkpoint)
@@ -109,7 +118,10 @@ def test_the_toy_model_exports_too(tmp_path):
 def test_real_models(name):
     model, folder = tiny.ours(name), pretrained.locate(name)
     ids = load_tokenizer(folder).encode(["Natalia sold 48 clips in April, and half as many in May. In all she sold"])[0]
-    assert_same_logits(model, folder, ids)
+    if model.config.gpt2:
+        assert_same_logits_in_float64(folder, ids)
+    else:
+        assert_same_logits(model, folder, ids)
     expected = tiny.theirs(folder).generate(torch.tensor([ids]), do_sample=False, max_new_tokens=20)[0, len(ids) :]
     (got,) = tiny.sample(model, [ids], Sampling(20, load_tokenizer(folder).stop_ids, temperature=0), n=1)
     assert got.ids == expected.tolist()
