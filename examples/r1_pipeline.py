@@ -4,12 +4,14 @@ python -m examples.r1_pipeline            # each stage's folder is the next one'
 """
 
 import json
+import shutil
 import time
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import cli
+import parallel
 from data import read_rows
 from evaluation import evaluate
 from examples.arithmetic import build
@@ -24,6 +26,11 @@ class Flags:
     data: str | None = None  # a folder with GSM8K's files; unset, they are downloaded
     output_dir: str | None = None  # unset, a fresh folder under runs/
     quick: bool = False  # only enough of each stage to see it work
+
+
+def drop_checkpoint(stage: str) -> None:
+    """The next stage needs only model/, and a finished stage's checkpoint is three times its size."""
+    parallel.on_main(lambda: shutil.rmtree(Path(stage, "checkpoint")))
 
 
 def pipeline(flags: Flags) -> None:
@@ -43,9 +50,12 @@ def pipeline(flags: Flags) -> None:
     sampling = task | dict(max_prompts=4 if flags.quick else 64, num_generations=4, eval_every=0)
 
     fine_tune(supervised | dict(model=flags.model, data=str(folder / "cold.jsonl"), output_dir=cold))
+    drop_checkpoint(cold)
     train(cli.resolve(grpo | dict(model=cold, output_dir=rl)))
+    drop_checkpoint(rl)
     kept = rejection_sample(sampling | dict(model=rl, output_dir=sampled, seed=1))
     fine_tune(supervised | dict(model=rl, data=str(kept), learning_rate=2e-5, output_dir=sft))
+    drop_checkpoint(sft)
     train(cli.resolve(grpo | dict(model=sft, output_dir=f"{rl}2", seed=2)))
 
     stages = {"start": flags.model, "cold start": cold, "RL": rl, "SFT on accepted": sft, "RL again": f"{rl}2"}

@@ -102,3 +102,5 @@ def test_the_r1_pipeline(tmp_path):
     tiny.command("examples.r1_pipeline", quick=True, data=tiny.gsm8k_folder(), output_dir="r1", timeout=390)
     results = json.loads((tmp_path / "r1" / "results.json").read_text())
     assert len(results) == 5 and results["RL again"]["greedy reward"][0] > results["start"]["greedy reward"][0]
+    assert [path.parent.name for path in tmp_path.glob("r1/*/checkpoint")] == ["rl2"]
+    assert len(list(tmp_path.glob("r1/*/model"))) == 4
