@@ -10,7 +10,7 @@ import torch
 
 import weights
 from cuda_graphs import SHORTEST_SPAN, Graphs
-from model import GPT, GPTConfig, Sample, Sampling, allocate_slots, decode_eagerly, generate
+from model import GPT, GPTConfig, Sample, Sampling, Slots, allocate_slots, decode_eagerly, generate
 from packing import pad, token_logprobs
 
 TOLERANCE = 0.05  # relative: above bf16's rounding on this probe, and far below what a wrong mask does
@@ -30,24 +30,28 @@ def compare(what: str, fast: torch.Tensor, plain: torch.Tensor, scale: torch.Ten
         raise ArithmeticError(f"{what} differ from the plain path's by {error:.0%}")
 
 
-def check(model: GPT, backend: str, graphs: bool) -> None:
-    """Sample by the fast path, then score those samples by both, forward and backward."""
-    model.backend = backend
-    slots = allocate_slots(model, 10, SHORTEST_SPAN, 24, top_k=20)  # so long that graphs see a slice, as in a run
-    step, calls = Graphs(slots).decode if graphs else decode_eagerly, count()
+def probe_samples(model: GPT, sampling: Sampling, slots: Slots, step: Callable[..., None]) -> list[Sample]:
+    calls = count()
 
     def decode(*args: Any) -> None:
-        if next(calls) > 3 * 12 * 24:  # a replay that does nothing would otherwise hang
+        if next(calls) > 12 * 24:  # a replay that does nothing would otherwise hang
             raise ArithmeticError("decoding does not advance")
         step(*args)
 
     seeds = [list(range(4 * p, 4 * p + 4)) for p in range(len(PROMPTS))]
+    return [s for group in generate(model, PROMPTS, seeds, sampling, slots, decode) for s in group]
+
+
+def check(model: GPT, backend: str, graphs: bool) -> None:
+    """Sample by the fast path, then score those samples by both, forward and backward."""
+    model.backend = backend
+    slots = allocate_slots(model, 10, SHORTEST_SPAN, 24, top_k=20)  # so long that graphs see a slice, as in a run
+    step = Graphs(slots).decode if graphs else decode_eagerly
     sampling = Sampling(24, stop_ids=tuple(range(12)))
     if graphs:  # these two use other kernels, which must be fit to capture too
         for other in (replace(sampling, temperature=0), replace(sampling, top_k=20, top_p=0.9)):
-            generate(model, PROMPTS, seeds, other, slots, decode)
-    groups = generate(model, PROMPTS, seeds, sampling, slots, decode)
-    samples: list[Sample] = [s for group in groups for s in group]
+            probe_samples(model, other, slots, step)
+    samples = probe_samples(model, sampling, slots, step)
     results = []
     for name in (backend, "plain"):
         model.backend = name
