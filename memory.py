@@ -27,14 +27,9 @@ MOST_TOKENS = {"cpu": 1280, "mps": 2048, "cuda": 16384}
 PHASES = {"sample": ("KV cache", "packed weights", "sampling"), "update": ("gradients", "activations")}
 
 
-def itemsize(cfg: Config) -> int:
-    """Of a number in the precision that is computed in."""
-    return 4 if cfg.dtype == "float32" else 2
-
-
 def layer_bytes(cfg: Config, c: GPTConfig, length: int) -> float:
     """What one block keeps for backward, for each token."""
-    low = itemsize(cfg)
+    low = getattr(torch, cfg.dtype).itemsize
     q, kv, hidden = c.heads * c.head_dim, 2 * c.kv_heads * c.head_dim, (1 if c.gpt2 else 2) * c.mlp_width
     if cfg.device == "cuda" and low == 2:  # flash kernels: keys are gathered once a completion
         keys = kv * length / cfg.max_completion_length
@@ -49,7 +44,7 @@ def plan(
 ) -> dict[str, float]:
     """Bytes on one device, for prompts of up to `prompt` tokens."""
     assert cfg.slots and cfg.microbatch_tokens
-    model, low = skeleton(c), itemsize(cfg)
+    model, low = skeleton(c), getattr(torch, cfg.dtype).itemsize
     base, block = (sum(p.numel() for p in m.parameters()) for m in (model, model.blocks[0]))
     if cfg.lora_rank:
         lora.add_adapters(model, cfg.lora_rank, 1.0)

@@ -25,7 +25,7 @@ class Sampler:
 
 def needs_copy(cfg: Config, ranks: int) -> bool:
     lower_precision = cfg.dtype != "float32" and not cfg.lora_rank  # a frozen base is already in the low precision
-    return lower_precision or (cfg.fsdp and ranks > 1) or cfg.sampler_refresh_every > 1
+    return lower_precision or weights.is_sharded(cfg, ranks) or cfg.sampler_refresh_every > 1
 
 
 def make_sampler(model: GPT, cfg: Config, longest_prompt: int) -> Sampler:

@@ -5,7 +5,6 @@ torchrun --standalone --nproc_per_node=8 sft.py --model runs/rl --data runs/reje
 """
 
 import math
-import time
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -75,12 +74,12 @@ def make_examples(env: Environment, cfg: SFTConfig) -> list[Completion]:
 
 def step(run: Run, batch: list[Completion]) -> dict[str, Any]:
     """One optimizer step on the mean of -log p over the batch's completion tokens."""
-    clock, policy = time.perf_counter(), run.learner.policy
+    clock, policy = parallel.now(), run.learner.policy
     batch = [replace(c, logp=np.zeros(len(c.ids)), advantage=np.ones(len(c.ids))) for c in batch]
     stats = backward(policy, batch, run.cfg) | optimizer_step(run.learner, run.cfg)
     run.step, run.cursor, run.tokens = run.step + 1, run.cursor + len(batch), run.tokens + int(stats["tokens"])
     refresh(run.sampler, policy, run.step)
-    run.seconds += (seconds := time.perf_counter() - clock)
+    run.seconds += (seconds := parallel.now() - clock)
     return finite({
         "step": run.step, "sft_loss": stats["loss"], "grad_norm": stats["grad_norm"],
         "learning_rate": stats["learning_rate"], "completion_tokens": int(stats["tokens"]), "total_tokens": run.tokens,

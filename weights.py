@@ -36,8 +36,9 @@ def random_weights(config: GPTConfig, seed: int) -> Weights:
             yield name, torch.full(p.shape, float(name.endswith("weight")))
 
 
-def is_sharded(cfg: Config) -> bool:
-    return cfg.fsdp and parallel.world() > 1
+def is_sharded(cfg: Config, ranks: int | None = None) -> bool:
+    """In this job, or in one of `ranks` processes."""
+    return cfg.fsdp and (ranks or parallel.world()) > 1
 
 
 def empty_model(config: GPTConfig, cfg: Config, device: torch.device, backend: str, role: str) -> GPT:

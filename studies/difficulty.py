@@ -48,14 +48,8 @@ def study(s: Study) -> None:
     for (scale, cfg), line in zip(SCALES.items(), ("-", "--")):
         runs, tables = (np.array([f(cfg, seed, steps) for seed in s.seeds]) for f in (one_logit, table))
         for i, (start, goal, kind) in enumerate(zip(STARTS, (0.9, 0.5, 0.5), ("easy", "medium", "hard"))):
-            band(
-                left,
-                range(steps + 1),
-                runs[..., i],
-                f"from {start:.0%}" if line == "-" else None,
-                color=f"C{i}",
-                ls=line,
-            )
+            label = f"from {start:.0%}" if line == "-" else None  # six entries would cover the curves
+            band(left, range(steps + 1), runs[..., i], label, color=f"C{i}", ls=line)
             band(right, range(steps + 1), tables[..., i], f"{kind}, {scale}", color=f"C{i}", ls=line)
             reached = [float(np.argmax(run >= goal)) or math.nan for run in runs[..., i]]
             print(
