@@ -23,7 +23,7 @@ lint: .venv/.tests
 # Once `make test` has filled .venv, this needs no network.
 gpu-check: .venv/.tests
 	@$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('error: torch sees no CUDA GPU')"
-	HF_HUB_OFFLINE=1 $(BIN)/python -m pytest -q -m gpu tests/test_gpu_path.py
+	HF_HUB_OFFLINE=1 $(BIN)/python -m pytest -q -m gpu tests/engine/test_gpu_path.py
 	HF_HUB_OFFLINE=1 $(BIN)/python bench.py --model random --workloads gpu --peers generate
 
 # A torch that is already there stays, since flash-attn is built for one version.

@@ -17,18 +17,17 @@ from typing import Any
 
 import torch
 
-import bench_peers
-import cli
-import memory
-import pretrained
-import run
+from plain_grpo import cli
+from plain_grpo.base.parallel import now
+from plain_grpo.bench.peers import run_generate, run_trl
+from plain_grpo.bench.workloads import WORKLOADS, Job, make_prompts, save_random_model
+from plain_grpo.checks import check_choice
+from plain_grpo.engine import memory, pretrained
+from plain_grpo.run.state import make_run, start
+from plain_grpo.tasks.tokenized import load_environment
+
 import train
-from bench_workloads import WORKLOADS, Job, make_prompts, save_random_model
-from checks import check_choice
-from environment import load_environment
-from parallel import now
 from task import Task
-from update import needs_gradient
 
 Steps = list[dict[str, float]]  # for each step, its tokens and the seconds of each phase
 
@@ -37,7 +36,7 @@ Steps = list[dict[str, float]]  # for each step, its tokens and the seconds of e
 class Flags:
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"  # a hub id, a folder, or `random`
     data: str | None = None  # a folder with GSM8K's files; unset, they are downloaded
-    workloads: list[str] = field(default_factory=lambda: ["gsm8k"])  # of bench_workloads.py
+    workloads: list[str] = field(default_factory=lambda: ["gsm8k"])  # of plain_grpo/bench/workloads.py
     peers: list[str] = field(default_factory=lambda: ["trl"])  # trl, generate or none
     device: str = "auto"  # auto is cuda where there is one, else cpu
     dtype: str = "auto"  # auto is bfloat16 on a GPU that has it
@@ -46,20 +45,20 @@ class Flags:
 def run_ours(job: Job) -> Steps:
     """The real step, with the default settings."""
     w, steps = job.workload, []
-    cfg, device, backend = run.start(cli.resolve(dict(
+    cfg, device, backend = start(cli.resolve(dict(
         task="file", model=job.model, reward_funcs=["fixed"], prompts_per_step=w.prompts, num_generations=w.group,
         max_completion_length=w.new_tokens, slots=w.slots, eval_every=0, device=job.device, dtype=job.dtype,
     )))  # fmt: skip
     env = load_environment(cfg, device, Task(job.rows(), [], {"fixed": job.reward}))
     env.tokenizer.stop_ids = env.tokenizer.stop_ids if w.stop else ()
-    state = run.make_run(cfg, env, device, backend)
+    state = make_run(cfg, env, device, backend)
     c = state.learner.policy.config
     parameters = sum(p.numel() for p in state.learner.policy.blocks.parameters())
     for _ in w.mixed:
-        start = now()
+        clock = now()
         rollout = train.step(state)
-        seconds, sampling = now() - start, rollout.seconds["sample"]
-        trained = [group for group in rollout.groups if needs_gradient(group[0], cfg)]
+        seconds, sampling = now() - clock, rollout.seconds["sample"]
+        trained = [group for group in rollout.groups if train.needs_gradient(group[0], cfg)]
         # The products that no trainer can avoid: each prompt once, each token once, and thrice that for a gradient.
         flops = sum(
             2 * passes * (parameters * len(g[0].prompt_ids) + (parameters + c.vocab_size * c.width) * tokens_in(g))
@@ -78,7 +77,7 @@ def tokens_in(group: list) -> int:
 
 
 def run_side(job: Job) -> tuple[Steps, float]:
-    side = {"ours": run_ours, "trl": bench_peers.run_trl, "generate": bench_peers.run_generate}[job.side]
+    side = {"ours": run_ours, "trl": run_trl, "generate": run_generate}[job.side]
     with open(os.devnull, "w") as nowhere, redirect_stdout(nowhere):
         return side(job), memory.measured_peak(torch.device(job.device))
 
@@ -137,7 +136,7 @@ def bench(flags: Flags, scratch: Path) -> None:
         peers.remove("trl")
     card = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
     os.environ["CUDA_VISIBLE_DEVICES"] = card  # TRL would spread over all that it sees
-    cfg, _, _ = run.start(cli.resolve(dict(task="file", model=flags.model, device=flags.device, dtype=flags.dtype)))
+    cfg, _, _ = start(cli.resolve(dict(task="file", model=flags.model, device=flags.device, dtype=flags.dtype)))
     model = str(
         save_random_model(scratch) if flags.model == "random" else pretrained.open_checkpoint(flags.model).folder
     )

@@ -15,22 +15,22 @@ from typing import Any
 import numpy as np
 import torch
 
-import cli
-import estimators
-import parallel
-import plots
-from checks import check_choice
-from completion import Completion, Group
-from config import Config
-from environment import Environment, load_environment
-from errors import UserError
-from held_out import COUNTS, Scores, interval, measure, sample_test
-from json_file import read_json
-from metrics import completion_row
+from plain_grpo import cli
+from plain_grpo.base import parallel
+from plain_grpo.base.errors import UserError
+from plain_grpo.base.files import read_json
+from plain_grpo.checks import check_choice
+from plain_grpo.completion import Completion, Group
+from plain_grpo.config import Config
+from plain_grpo.engine.generation import make_sampler
+from plain_grpo.run import curves, eval_statistics
+from plain_grpo.run.folder import TASK_SETTINGS, append, claim, inherit
+from plain_grpo.run.held_out import COUNTS, Scores, interval, measure, sample_test
+from plain_grpo.run.metrics import completion_row
+from plain_grpo.run.state import load_model, start
+from plain_grpo.tasks.tokenized import Environment, load_environment
+
 from rewards import extract_answer
-from run import load_model, start
-from run_folder import TASK_SETTINGS, append, claim, inherit
-from sampler import make_sampler
 from task import task_module
 
 
@@ -88,9 +88,9 @@ def by_k(groups: list[Group], cfg: EvalConfig) -> Scores:
     ranks = [[rank(c) for c in group] for group in groups]
     answers = [[vote(c) for c in group] for group in groups]
     ks = sorted({2**i for i in range(n.bit_length())} | {n})
-    scores = {f"pass@{k}": [estimators.pass_at_k(n, sum(r), k) for r in right] for k in ks}
-    scores |= {f"maj@{k}": [estimators.majority_at_k(a, r, k) for a, r in zip(answers, right)] for k in ks[1:]}
-    return scores | {f"best-of-{k}": [estimators.best_of_k(x, r, k) for x, r in zip(ranks, right)] for k in ks[1:]}
+    scores = {f"pass@{k}": [eval_statistics.pass_at_k(n, sum(r), k) for r in right] for k in ks}
+    scores |= {f"maj@{k}": [eval_statistics.majority_at_k(a, r, k) for a, r in zip(answers, right)] for k in ks[1:]}
+    return scores | {f"best-of-{k}": [eval_statistics.best_of_k(x, r, k) for x, r in zip(ranks, right)] for k in ks[1:]}
 
 
 def evaluate_model(
@@ -113,21 +113,21 @@ def evaluate_model(
     return scores, tokens
 
 
-def tabulate(models: list[str], scores: list[Scores]) -> dict[str, dict[str, estimators.Interval]]:
+def tabulate(models: list[str], scores: list[Scores]) -> dict[str, dict[str, eval_statistics.Interval]]:
     labels = [model if models.count(model) == 1 else f"{model} ({i + 1})" for i, model in enumerate(models)]
     table = {label: {name: interval(name, values) for name, values in s.items()} for label, s in zip(labels, scores)}
     if len(scores) == 2:
         a, b = scores
         table["paired difference"] = {
-            name: estimators.mean_interval(np.subtract(b[name], a[name]).tolist())
+            name: eval_statistics.mean_interval(np.subtract(b[name], a[name]).tolist())
             if name.endswith(COUNTS)
-            else estimators.rate_difference(a[name], b[name])
+            else eval_statistics.rate_difference(a[name], b[name])
             for name in a
         }
     return table
 
 
-def present(table: dict[str, dict[str, estimators.Interval]], tokens: list[int], folder: Path) -> None:
+def present(table: dict[str, dict[str, eval_statistics.Interval]], tokens: list[int], folder: Path) -> None:
     first = next(iter(table.values()))
     lines = [["", *table]] + [
         [name, *("{:.3f} [{:.3f}, {:.3f}]".format(*column[name]) for column in table.values())] for name in first
@@ -136,7 +136,7 @@ def present(table: dict[str, dict[str, estimators.Interval]], tokens: list[int],
     widths = [max(map(len, column)) for column in zip(*lines)]
     print("\n".join("   ".join(cell.ljust(width) for cell, width in zip(line, widths)).rstrip() for line in lines))
     if ks := [int(name[5:]) for name in first if name.startswith("pass@")]:
-        figure, (ax,) = plots.new_figure(1, 1, 6, 4)
+        figure, (ax,) = curves.new_figure(1, 1, 6, 4)
         for label in list(table)[: len(tokens)]:
             value, low, high = zip(*(table[label][f"pass@{k}"] for k in ks))
             ax.plot(ks, value, marker="o", label=label)
@@ -144,10 +144,10 @@ def present(table: dict[str, dict[str, estimators.Interval]], tokens: list[int],
         ax.set_xscale("log", base=2)
         ax.set(xticks=ks, xticklabels=ks, xlabel="k", ylabel="pass@k, with its 95% interval")
         ax.legend(frameon=False)
-        plots.save_figure(figure, folder / "pass_at_k.png")
+        curves.save_figure(figure, folder / "pass_at_k.png")
 
 
-def evaluate(flags: dict[str, Any]) -> dict[str, dict[str, estimators.Interval]]:
+def evaluate(flags: dict[str, Any]) -> dict[str, dict[str, eval_statistics.Interval]]:
     """`flags` as on the command line. Returns, for each column of the table, each measure with its interval."""
     models = flags.get("model", [])
     if len(models) not in (1, 2):

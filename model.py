@@ -1,14 +1,20 @@
 """One GPT that is GPT-2, Llama, Qwen2 or Qwen3 by configuration, and its KV-cache sampler. Token ids in and out.
 
-There is no batch axis and no padding: the model maps a flat row of tokens, and `attend` decides who sees whom.
-Weights are cast to the activations' dtype where they are used, so fp32 weights and their bf16 copy compute the same.
+Two things differ from nanoGPT:
+  - There is no batch axis and no padding. The model maps one flat row of T tokens, which may hold many sequences, and
+    the caller passes the attention function, `attend`, which knows who may see whom. In training that row is
+    [prompt, completion, completion, ...], so a prompt is computed once. In decoding it is one token of each completion.
+  - Weights are cast to the activations' dtype where they are used, so fp32 weights and their bf16 copy compute alike.
+
 Shapes: T tokens, C width, H query heads, Hk key/value heads, D head size, V vocabulary, S slots, N new tokens.
 """
 
 import math
+from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,19 +22,20 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from attention import Attend, Layout, cached_attention, packed_attention
-from logprobs import log_softmax, pick, product
+from plain_grpo.kernels.attention import Attend, Layout, cached_attention, packed_attention
+from plain_grpo.kernels.logprobs import entropy, log_softmax, pick, product
 
-# Nothing in the model is random, and reading the generator's state would break the capture of a CUDA graph.
+# The settings of torch's `checkpoint`, which saves memory by computing something again in the backward pass. Nothing in
+# the model is random, so there is no random state to restore.
 RECOMPUTE: dict = dict(use_reentrant=False, preserve_rng_state=False)
-TOY_SIZE = 2**13  # a matrix this small has no memory worth saving
+TOY_SIZE = 2**13  # a matrix with this few weights has no memory worth saving
 
 
 @dataclass(frozen=True)
 class GPTConfig:
     vocab_size: int  # rows of the embedding
-    n_ids: int  # only ids below this can be sampled
-    context: int
+    n_ids: int  # the tokenizer's size. The embedding may have spare rows past it, which are never sampled
+    context: int  # the longest sequence
     layers: int
     width: int
     heads: int
@@ -43,8 +50,8 @@ class GPTConfig:
     qk_norm: bool = False
     norm_eps: float = 1e-5
     rope_theta: float = 10000.0
-    rope_factor: float = 1.0  # slows the frequencies by this much:
-    rope_ramp: tuple[float, float, int] | None = None  # all, or with llama3's (low, high, original context) the slow
+    rope_factor: float = 1.0  # RoPE's frequencies are divided by this, to stretch the context
+    rope_ramp: tuple[float, float, int] | None = None  # Llama 3 divides only the slow ones: (low, high, first context)
 
 
 def cast(weight: Tensor | None, x: Tensor) -> Tensor | None:
@@ -52,18 +59,33 @@ def cast(weight: Tensor | None, x: Tensor) -> Tensor | None:
 
 
 class Linear(nn.Linear):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.lora: Any = None  # with --lora_rank, an adapter that computes (alpha / rank) B A x
+        self.prepacked: Callable | None = None  # while sampling on a CPU, the same product in a faster memory layout
+
     def forward(self, x: Tensor) -> Tensor:
-        return F.linear(x, self.weight.to(x.dtype), cast(self.bias, x))
+        if self.prepacked is None:
+            y = F.linear(x, self.weight.to(x.dtype), cast(self.bias, x))
+        else:
+            y = self.prepacked(x)
+        if self.lora is not None and self.lora.on:
+            y = y + self.lora(x)
+        return y
 
     def after(self, cheap: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-        """self(cheap(x)), with only x kept for backward. That halves a block's activations, and repeats no product."""
-        if not (torch.is_grad_enabled() and self.weight.requires_grad and self.weight.numel() > TOY_SIZE):
-            return self(cheap(x))
-        return checkpoint(lambda x: self(cheap(x)), x, **RECOMPUTE)
+        """Simply self(cheap(x)), where `cheap` is a norm or an activation.
+
+        In training, the backward pass computes cheap(x) again in place of storing it. That halves a block's memory.
+        """
+        training = torch.is_grad_enabled() and self.weight.requires_grad
+        if training and self.weight.numel() > TOY_SIZE:
+            return checkpoint(lambda x: self(cheap(x)), x, **RECOMPUTE)
+        return self(cheap(x))
 
 
 class Norm(nn.LayerNorm):
-    """GPT-2's LayerNorm, or RMSNorm."""
+    """GPT-2's LayerNorm, which has a bias, or else RMSNorm."""
 
     def __init__(self, size: int, config: GPTConfig) -> None:
         super().__init__(size, config.norm_eps, bias=config.gpt2)
@@ -75,19 +97,22 @@ class Norm(nn.LayerNorm):
 
 
 def rope_tables(config: GPTConfig, positions: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """cos and signed sin, (T, 1, D). Channel i turns together with channel i + D/2."""
+    """Rotary positions: the cos and sin of each channel's angle, (T, 1, D). Channel i turns with channel i + D/2."""
     freq = 1 / config.rope_theta ** (torch.arange(0, config.head_dim, 2, device=positions.device) / config.head_dim)
-    unscaled: Tensor | float = 0.0
+    unscaled: Tensor | float = 0.0  # how far each frequency is spared from rope_factor, from 0 to 1
     if config.rope_ramp:
         low, high, context = config.rope_ramp
-        unscaled = ((context * freq / (2 * math.pi) - low) / (high - low)).clamp(0, 1)
-    angles = positions[:, None, None] * (unscaled * freq + (1 - unscaled) * freq / config.rope_factor)
+        turns = context * freq / (2 * math.pi)  # over the context that the model was first trained with
+        unscaled = ((turns - low) / (high - low)).clamp(0, 1)
+    angles = positions[:, None, None] * (unscaled * freq + (1 - unscaled) * freq / config.rope_factor)  # (T, 1, D/2)
     cos, sin = angles.cos().to(dtype), angles.sin().to(dtype)
     return torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    return torch.addcmul(x * cos, x.roll(x.shape[-1] // 2, -1), sin)
+    """With x = (a, b) in two halves: (a cos - b sin, b cos + a sin). The minus is in the table of sin already."""
+    swapped = x.roll(x.shape[-1] // 2, -1)  # (b, a)
+    return torch.addcmul(x * cos, swapped, sin)  # x * cos + swapped * sin
 
 
 def gelu(h: Tensor) -> Tensor:
@@ -110,27 +135,43 @@ class Block(nn.Module):
         self.proj = Linear(c.heads * c.head_dim, c.width, c.proj_bias)
         self.up = Linear(c.width, c.mlp_width if c.gpt2 else 2 * c.mlp_width, c.mlp_bias)  # SwiGLU's gate and up
         self.down = Linear(c.mlp_width, c.width, c.mlp_bias)
+        self.recompute = False  # --gradient_checkpointing: store only the input, and run the block again in backward
 
     def forward(self, x: Tensor, rope: tuple[Tensor, Tensor] | None, attend: Callable[..., Tensor]) -> Tensor:
+        if self.recompute:
+            return checkpoint(self._compute, x, rope, attend, **RECOMPUTE)
+        return self._compute(x, rope, attend)
+
+    def _compute(self, x: Tensor, rope: tuple[Tensor, Tensor] | None, attend: Callable[..., Tensor]) -> Tensor:
         c = self.config
-        qkv = self.qkv.after(self.norm1, x).view(len(x), -1, c.head_dim)
+
+        # Attention. One matrix makes the queries, the keys and the values. Read a.after(f, x) as a(f(x)).
+        qkv = self.qkv.after(self.norm1, x).view(len(x), -1, c.head_dim)  # (T, H + 2 Hk, D)
         qk, v = qkv.split([c.heads + c.kv_heads, c.kv_heads], dim=1)
         if c.qk_norm:
             qk = torch.cat([self.q_norm(qk[:, : c.heads]), self.k_norm(qk[:, c.heads :])], dim=1)
-        q, k = (rotate(qk, *rope) if rope else qk).split([c.heads, c.kv_heads], dim=1)  # (T, H, D) and (T, Hk, D)
+        if rope is not None:
+            qk = rotate(qk, *rope)
+        q, k = qk.split([c.heads, c.kv_heads], dim=1)  # (T, H, D) and (T, Hk, D)
         x = x + self.proj(attend(q, k, v).flatten(1))  # (T, C)
-        return x + self.down.after(gelu if c.gpt2 else swiglu, self.up.after(self.norm2, x))
+
+        # The MLP.
+        hidden = self.up.after(self.norm2, x)
+        return x + self.down.after(gelu if c.gpt2 else swiglu, hidden)
 
 
 class GPT(nn.Module):
     def __init__(self, config: GPTConfig, dtype: torch.dtype = torch.float32, backend: str = "plain") -> None:
         super().__init__()
-        self.config, self.dtype, self.backend = config, dtype, backend  # the dtype to compute in, and of attention.py
+        self.config = config
+        self.dtype = dtype  # to compute in, whatever the weights are stored in
+        self.backend = backend  # which attention kernel to use: "flash", "torch" or "plain"
         self.embed = nn.Embedding(config.vocab_size, config.width)
         self.position_embed = nn.Embedding(config.context, config.width) if config.gpt2 else None
         self.blocks = nn.ModuleList(Block(config) for _ in range(config.layers))
         self.norm = Norm(config.width, config)
         self.head = None if config.tied else Linear(config.width, config.vocab_size, bias=False)
+        self.prepacked_head: Callable | None = None  # as Linear.prepacked
 
     @property
     def device(self) -> torch.device:
@@ -141,67 +182,86 @@ class GPT(nn.Module):
         return (self.head or self.embed).weight  # (V, C). A tied head is no second parameter, so it cannot come untied
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return product(hidden, self.head_weight.to(hidden.dtype).T)  # (T, V)
+        if self.prepacked_head is not None:
+            return self.prepacked_head(hidden)
+        return product(hidden, self.head_weight.to(hidden.dtype).T)  # (T, V), always in fp32
 
     def forward(
         self, ids: Tensor, positions: Tensor, attend: Attend, readout: Callable[[Tensor], Tensor] | None = None
     ) -> Tensor:
-        """The logits of `ids`, (T,), or else what `readout` makes of the last hidden states."""
-        x, rope = self.embed(ids).to(self.dtype), None  # (T, C)
-        if self.position_embed:
-            x = x + self.position_embed(positions).to(self.dtype)
+        """The logits that follow each of `ids`, (T,) -> (T, V). `positions` are their places in their own sequences.
+
+        Training passes a `readout` to use in place of `logits`. It goes from the last hidden states and `head_weight`
+        straight to log-probs, a few rows at a time, because the whole (T, V) would be the largest tensor of the step.
+        """
+        x = self.embed(ids).to(self.dtype)  # (T, C)
+        if self.position_embed is not None:
+            x, rope = x + self.position_embed(positions).to(self.dtype), None
         else:
             rope = rope_tables(self.config, positions, self.dtype)
         for layer, block in enumerate(self.blocks):
-            x = block(x, rope, partial(attend, layer))
-        return (readout or self.logits)(self.norm(x))
+            x = block(x, rope, partial(attend, layer))  # attend is told the layer, to find that layer's KV cache
+        x = self.norm(x)
+        return self.logits(x) if readout is None else readout(x)
 
 
 # ---------------------------------------------------------------------------------------------------------------------
-# The sampler.
+# The sampler. Read `generate` first, at the end of the file, and then `decode_step`.
+#
+# It decodes up to S completions at once, each in one row (a "slot") of some preallocated tensors. When a completion
+# ends, a waiting one takes its place. Each completion's random numbers are drawn beforehand from its own seed, so its
+# tokens do not depend on its slot, on its neighbours or on the number of GPUs.
 
-PREFILL_TOKENS = 1024  # prompts are prefilled together, about this many tokens at a time
-DRAW_BLOCK = 256
+PREFILL_TOKENS = 1024  # prompts go through the model together, about this many tokens at a time
+DRAW_BLOCK = 256  # see `draw`
 
 
 @dataclass(frozen=True)
 class Sampling:
+    """How to sample."""
+
     max_new_tokens: int
     stop_ids: tuple[int, ...]
     temperature: float = 1.0  # 0 is greedy
-    top_k: int = 0
+    top_k: int = 0  # 0 keeps all
     top_p: float = 1.0
 
 
 @dataclass
 class Sample:
+    """One completion, as the sampler returns it."""
+
     prompt_ids: list[int]
     ids: list[int]  # with the stop token, if it came
-    finished: bool = True
+    finished: bool = True  # False if it was cut off at max_new_tokens
     logp: np.ndarray = field(default_factory=lambda: np.zeros(0))  # (N,) under the distribution that was drawn from
     entropy: np.ndarray = field(default_factory=lambda: np.zeros(0))  # (N,) before top-k and top-p
-    kept: np.ndarray | None = None  # (N, top_k): the ids that top-k and top-p left to draw from, padded with -1
+    # With top-k, the ids that were left to draw from: (N, top_k), padded with -1. Training renormalises over this same
+    # set, or its log-probs would differ from the sampler's and the ratio would not start at 1.
+    kept: np.ndarray | None = None
 
 
 @dataclass
 class Slots:
-    """All that a decode step reads and writes, a row for each completion in progress."""
+    """All that a decode step reads and writes, with a row for each completion in progress."""
 
-    cache: Tensor  # (S, layers, 2, Hk, prompt + N, D)
+    cache: Tensor  # (S, layers, 2, Hk, prompt + N, D) the keys and the values
     length: Tensor  # (S,) tokens in the cache
-    token: Tensor  # (S,) the next one to go in
-    count: Tensor  # (S,) tokens drawn
+    token: Tensor  # (S,) the next token to go into the model
+    count: Tensor  # (S,) tokens drawn so far
     done: Tensor  # (S,)
-    noise: Tensor  # (S, N + 1, 2) the completion's random stream. Column N takes what a done row still draws
+    # One column for each new token. A row that is done may be stepped again, and then writes to the spare column.
+    noise: Tensor  # (S, N + 1, 2) the two uniform numbers that will draw the token
     ids: Tensor  # (S, N + 1)
     logp: Tensor  # (S, N + 1)
     entropy: Tensor  # (S, N + 1)
     kept: Tensor  # (S, N + 1, top_k)
 
     def first(self, rows: int, span: int | None = None) -> "Slots":
-        """A view of the first rows, and of the first `span` places in their cache."""
-        views = {name: x[:rows] for name, x in vars(self).items()}
-        return Slots(**views | {"cache": self.cache[:rows, ..., :span, :]})
+        """A view, not a copy, of the first `rows` rows, with only the first `span` tokens of their cache."""
+        views = {name: tensor[:rows] for name, tensor in vars(self).items()}
+        views["cache"] = self.cache[:rows, ..., :span, :]
+        return Slots(**views)
 
 
 def allocate_slots(model: GPT, S: int, max_prompt: int, N: int, top_k: int = 0) -> Slots:
@@ -215,37 +275,62 @@ def allocate_slots(model: GPT, S: int, max_prompt: int, N: int, top_k: int = 0) 
 
 
 def inverse_cdf(weights: Tensor, u: Tensor) -> Tensor:
+    """Draw a column in each row, in proportion to `weights`: the first whose running sum passes u times the total."""
     cdf = weights.cumsum(-1).masked_fill(weights == 0, 0)  # whatever the rounding, a weight of 0 is never drawn
-    return (cdf > u[:, None] * cdf.amax(-1, keepdim=True)).byte().argmax(-1)
+    passed = cdf > u[:, None] * cdf.amax(-1, keepdim=True)
+    return passed.byte().argmax(-1)  # the first True
 
 
 def draw(probs: Tensor, noise: Tensor) -> Tensor:
-    """A block of ids, then an id inside it. Rounding moves far fewer draws than under one CDF over the vocabulary."""
-    spare = -probs.shape[1] % DRAW_BLOCK
-    blocks = (F.pad(probs, (0, spare)) if spare else probs).view(len(probs), -1, DRAW_BLOCK)
+    """torch.multinomial with given random numbers: (S, V) and (S, 2) -> (S,).
+
+    It draws a block of ids, and then an id inside that block. One running sum over the whole vocabulary would collect
+    so much rounding that the batch size would often change a token.
+    """
+    spare = -probs.shape[1] % DRAW_BLOCK  # the zeros that fill the last block
+    if spare:
+        probs = F.pad(probs, (0, spare))
+    blocks = probs.view(len(probs), -1, DRAW_BLOCK)  # (S, blocks, DRAW_BLOCK)
     block = inverse_cdf(blocks.sum(-1), noise[:, 0])
-    return block * DRAW_BLOCK + inverse_cdf(blocks[torch.arange(len(probs), device=probs.device), block], noise[:, 1])
+    rows = torch.arange(len(probs), device=probs.device)
+    return block * DRAW_BLOCK + inverse_cdf(blocks[rows, block], noise[:, 1])
 
 
 def truncate(probs: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor]:
-    """Top-k, then top-p of what is left. Returns the probabilities with the rest at 0, and the ids kept."""
-    top, ids = probs.topk(min(sampling.top_k or probs.shape[1], probs.shape[1]))
-    dropped = (top.cumsum(-1) - top >= sampling.top_p * top.sum(-1, keepdim=True)) & (sampling.top_p < 1)
-    return torch.zeros_like(probs).scatter(1, ids, top.masked_fill(dropped, 0)), ids.masked_fill(dropped, -1)
+    """Top-k, then top-p of what is left. Returns the probabilities with the rest at 0, and the ids that are kept."""
+    V = probs.shape[1]
+    top, ids = probs.topk(min(sampling.top_k or V, V))  # (S, top_k), the likeliest first
+    if sampling.top_p < 1:
+        likelier = top.cumsum(-1) - top  # the probability of all tokens before this one
+        dropped = likelier >= sampling.top_p * top.sum(-1, keepdim=True)
+        return torch.zeros_like(probs).scatter(1, ids, top.masked_fill(dropped, 0)), ids.masked_fill(dropped, -1)
+    return torch.zeros_like(probs).scatter(1, ids, top), ids
 
 
 def decode_step(model: GPT, s: Slots, sampling: Sampling) -> None:
-    """Draw one token for every row, in place, with fixed shapes and no wait for the device. Done rows stay put."""
+    """Draw one token for every row.
+
+    It works in place, with fixed shapes, and never branches on a tensor's value. So a GPU can record it once, as a
+    CUDA graph, and replay it without Python.
+    """
+    # Run the model on each row's last token. The attention adds that token's key and value to the cache.
     logits = model(s.token, s.length, cached_attention(s.cache, s.length, model.backend))  # (S, V)
-    logp = log_softmax(logits, sampling.temperature or 1.0, model.config.n_ids)
-    at = torch.arange(len(logp), device=logp.device), s.count
-    probs, kept = logp.exp(), s.kept[:, 0, :0]  # (S, V), and (S, 0) for "all are kept"
-    s.entropy[at] = -torch.linalg.vecdot(probs, logp)
-    if sampling.temperature and (sampling.top_k or sampling.top_p < 1):
+    greedy = sampling.temperature == 0
+    logp = log_softmax(logits, 1.0 if greedy else sampling.temperature, model.config.n_ids)
+    probs = logp.exp()
+
+    # Draw the next token, and record it. `here` is each row's next free column.
+    here = torch.arange(len(logp), device=logp.device), s.count
+    s.entropy[here] = entropy(logp, probs)
+    kept = s.kept.new_empty(len(logp), 0)  # no ids at all stand for "nothing was cut"
+    if not greedy and (sampling.top_k or sampling.top_p < 1):
         probs, kept = truncate(probs, sampling)
-        s.kept[at] = kept[:, : s.kept.shape[2]].int()
-    token = draw(probs, s.noise[at]) if sampling.temperature else logp.argmax(-1)
-    s.ids[at], s.logp[at] = token, pick(logp, token, kept)
+        s.kept[here] = kept[:, : s.kept.shape[2]].int()
+    token = logp.argmax(-1) if greedy else draw(probs, s.noise[here])
+    s.ids[here] = token
+    s.logp[here] = pick(logp, token, kept)  # logp[token], renormalised over the kept ids
+
+    # Move on by one token. A row that was done before this step stays where it is.
     s.token.copy_(token)
     s.length += ~s.done
     s.count += ~s.done
@@ -255,27 +340,40 @@ def decode_step(model: GPT, s: Slots, sampling: Sampling) -> None:
 
 
 def decode_eagerly(model: GPT, slots: Slots, live: int, sampling: Sampling) -> None:
-    decode_step(model, slots.first(live, span=int(slots.length[:live].max()) + 1), sampling)
+    """One step of the first `live` rows, on only as much of the cache as the longest of them needs."""
+    longest = int(slots.length[:live].max())
+    decode_step(model, slots.first(live, span=longest + 1), sampling)
 
 
 def prefill(model: GPT, prompts: list[list[int]]) -> Iterator[Tensor]:
-    """For each prompt the keys and values of all but its last token, (layers, 2, Hk, length - 1, D), when asked for."""
-    c, batch = model.config, []
+    """Run the prompts through the model, and yield each one's keys and values, (layers, 2, Hk, length - 1, D).
+
+    A prompt's last token is left out: it is the first decode step's input, and gives the first new token's logits.
+    This is a generator, so that a prompt takes no memory until a slot is free for it.
+    """
+    c = model.config
+    batch: list[list[int]] = []
     for number, prompt in enumerate(prompts, 1):
+        # Collect prompts until there are enough tokens for one pass, or no more prompts.
         batch.append(prompt[:-1])
         lengths = [len(ids) for ids in batch]
         if sum(lengths) < PREFILL_TOKENS and number < len(prompts):
             continue
+
+        # Run them as one flat row, in which each prompt sees only itself. The logits are not needed.
         cache = torch.empty(c.layers, 2, c.kv_heads, sum(lengths), c.head_dim, dtype=model.dtype, device=model.device)
-        layout = Layout([(n, []) for n in lengths], model.device)
-        if sum(lengths):
+        if sum(lengths) > 0:
             ids = torch.tensor([i for ids in batch for i in ids]).to(model.device)
-            model(ids, layout.positions(), recording(packed_attention(layout, model.backend), cache), lambda x: x)
+            layout = Layout([(n, []) for n in lengths], model.device)  # prompts, each with no completions behind it
+            attend = recording(packed_attention(layout, model.backend), cache)
+            model(ids, layout.positions(), attend, readout=lambda hidden: hidden)
         yield from cache.split(lengths, dim=3)
         batch = []
 
 
 def recording(attend: Attend, cache: Tensor) -> Attend:
+    """The same attention, which also copies each layer's keys and values into `cache`."""
+
     def attend_and_record(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         cache[layer, 0], cache[layer, 1] = k.transpose(0, 1), v.transpose(0, 1)
         return attend(layer, q, k, v)
@@ -284,34 +382,48 @@ def recording(attend: Attend, cache: Tensor) -> Attend:
 
 
 def admit(s: Slots, rows: list[int], prompts: list[list[int]], seeds: list[int], sampling: Sampling) -> None:
-    """Start completions. Their tokens depend on their seeds, and not on their slots, their neighbours or their rank."""
-    noise = np.stack([np.random.default_rng(seed).random((sampling.max_new_tokens, 2), np.float32) for seed in seeds])
-    at, length, token = torch.tensor([rows, [len(p) - 1 for p in prompts], [p[-1] for p in prompts]]).to(s.done.device)
-    s.noise[at, : sampling.max_new_tokens] = torch.from_numpy(noise).to(at.device)
-    s.length[at], s.token[at], s.count[at], s.done[at] = length, token, 0, False
+    """Start a completion in each of `rows`, whose cache holds its prompt already."""
+    N, device = sampling.max_new_tokens, s.done.device
+    at = torch.tensor(rows).to(device)
+    noise = np.stack([np.random.default_rng(seed).random((N, 2), np.float32) for seed in seeds])
+    s.noise[at, :N] = torch.from_numpy(noise).to(device)
+    s.length[at] = torch.tensor([len(prompt) - 1 for prompt in prompts]).to(device)
+    s.token[at] = torch.tensor([prompt[-1] for prompt in prompts]).to(device)
+    s.count[at] = 0
+    s.done[at] = False
 
 
 def collect(s: Slots, rows: list[int], prompts: list[list[int]], sampling: Sampling) -> Iterator[Sample]:
-    at, has_kept = torch.tensor(rows).to(s.done.device), sampling.temperature and sampling.top_k
-    columns = (x[at].cpu().numpy() for x in (s.count, s.ids, s.logp, s.entropy, s.kept))
-    for prompt, n, ids, logp, entropy, kept in zip(prompts, *columns):
-        ids, logp, entropy = ids[:n].tolist(), logp[:n].copy(), entropy[:n].copy()
-        yield Sample(prompt, ids, ids[-1] in sampling.stop_ids, logp, entropy, kept[:n].copy() if has_kept else None)
+    """Copy the completions in `rows` out of the slots."""
+    at = torch.tensor(rows).to(s.done.device)
+    count, ids, logp, entropy, kept = (x[at].cpu().numpy() for x in (s.count, s.ids, s.logp, s.entropy, s.kept))
+    has_kept = sampling.temperature > 0 and sampling.top_k > 0
+    for i, (prompt, n) in enumerate(zip(prompts, count)):
+        yield Sample(
+            prompt_ids=prompt,
+            ids=ids[i, :n].tolist(),
+            finished=int(ids[i, n - 1]) in sampling.stop_ids,
+            logp=logp[i, :n].copy(),
+            entropy=entropy[i, :n].copy(),
+            kept=kept[i, :n].copy() if has_kept else None,
+        )
 
 
 def close_gaps(s: Slots, owners: list[tuple[int, int]], free: list[int]) -> None:
-    """Move the last live rows down into the free ones, so that the batch shrinks."""
+    """Take the `free` rows out of the batch, by moving the last live rows down into them. `owners` moves along."""
     live = len(owners) - len(free)
-    gaps, movers = [row for row in free if row < live], sorted(set(range(live, len(owners))) - set(free))
+    gaps = [row for row in free if row < live]
+    movers = sorted(set(range(live, len(owners))) - set(free))
     if gaps:
         target, source = torch.tensor([gaps, movers]).to(s.done.device)
-        columns = vars(s.first(len(owners), span=int(s.length[source].max())))
-        cache = columns.pop("cache")
-        for x in columns.values():
-            x[target] = x[source]
+        for name, tensor in vars(s).items():
+            if name != "cache":
+                tensor[target] = tensor[source]
         s.done[source] = True
-        for gap, mover in zip(gaps, movers):  # a row at a time, since indexing would copy them all first
-            cache[gap], owners[gap] = cache[mover], owners[mover]
+        used = int(s.length[source].max())
+        for gap, mover in zip(gaps, movers):  # the cache is large, so it goes a row at a time, and only its used part
+            s.cache[gap, ..., :used, :] = s.cache[mover, ..., :used, :]
+            owners[gap] = owners[mover]
     del owners[live:]
 
 
@@ -324,25 +436,41 @@ def generate(
     slots: Slots,
     decode: Callable[[GPT, Slots, int, Sampling], None] = decode_eagerly,
 ) -> list[list[Sample]]:
-    """For each prompt, one completion for each of its seeds. The live ones are always in the first rows of `slots`."""
-    if max(map(len, prompts), default=0) + sampling.max_new_tokens > min(slots.cache.shape[4], model.config.context):
+    """For each prompt p, one completion for each of seeds[p]. On a GPU, `decode` replays a graph of `decode_step`."""
+    longest = max((len(prompt) for prompt in prompts), default=0)
+    if longest + sampling.max_new_tokens > min(slots.cache.shape[4], model.config.context):
         raise ValueError("the longest prompt and max_new_tokens do not fit in the slots, or in the model's context")
-    waiting = ((p, g, cache) for p, cache in enumerate(prefill(model, prompts)) for g in range(len(seeds[p])))
+
+    # A completion is named (p, g): the g-th of prompt p. It is first waiting, then running, and then among the samples.
+    waiting = deque((p, g) for p in range(len(prompts)) for g in range(len(seeds[p])))
+    running: list[tuple[int, int]] = []  # running[row] is the completion in that row of the slots
     samples: dict[tuple[int, int], Sample] = {}
-    free = list(range(len(slots.done)))
-    owners = [(0, 0)] * len(free)  # the (prompt, sample) in each row
+    prompt_caches = prefill(model, [prompt for prompt, wanted in zip(prompts, seeds) if wanted])
     slots.done.fill_(True)
-    while True:
-        taken = []
-        for row, (p, g, cache) in zip(free, waiting):
-            slots.cache[row, ..., : cache.shape[3], :], owners[row] = cache, (p, g)
-            taken.append(row)
-        if new := [owners[row] for row in taken]:
-            admit(slots, taken, [prompts[p] for p, _ in new], [seeds[p][g] for p, g in new], sampling)
-        close_gaps(slots, owners, free[len(taken) :])  # rows stay free only when nothing waits
-        if not owners:
-            return [[samples[p, g] for g in range(len(seeds[p]))] for p in range(len(prompts))]
-        decode(model, slots, len(owners), sampling)
-        free = slots.done[: len(owners)].nonzero()[:, 0].tolist()
-        if ended := [owners[row] for row in free]:
-            samples.update(zip(ended, collect(slots, free, [prompts[p] for p, _ in ended], sampling)))
+
+    while waiting or running:
+        # 1. Start waiting completions in the free rows. A prompt is computed once, and its cache copied to its group.
+        started = []
+        while waiting and len(running) < len(slots.done):
+            p, g = waiting.popleft()
+            if g == 0:
+                prompt_cache = next(prompt_caches)
+            row = len(running)
+            slots.cache[row, ..., : len(prompts[p]) - 1, :] = prompt_cache
+            running.append((p, g))
+            started.append(row)
+        if started:
+            new = [running[row] for row in started]
+            admit(slots, started, [prompts[p] for p, _ in new], [seeds[p][g] for p, g in new], sampling)
+
+        # 2. Draw the next token of every running completion.
+        decode(model, slots, len(running), sampling)
+
+        # 3. Take out those that have ended. The others move together, so the batch is always the first rows.
+        ended = slots.done[: len(running)].nonzero()[:, 0].tolist()
+        if ended:
+            names = [running[row] for row in ended]
+            samples.update(zip(names, collect(slots, ended, [prompts[p] for p, _ in names], sampling)))
+            close_gaps(slots, running, ended)
+
+    return [[samples[p, g] for g in range(len(seeds[p]))] for p in range(len(prompts))]

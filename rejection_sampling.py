@@ -9,18 +9,19 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import cli
-import parallel
-from completion import Group
-from config import Config
-from environment import Environment, load_environment
-from errors import UserError
-from prompts import Problem, data_order
+from plain_grpo import cli
+from plain_grpo.base import parallel
+from plain_grpo.base.errors import UserError
+from plain_grpo.completion import Group
+from plain_grpo.config import Config
+from plain_grpo.engine.generation import make_sampler
+from plain_grpo.run.folder import TASK_SETTINGS, append, claim, inherit
+from plain_grpo.run.state import load_model, start
+from plain_grpo.tasks.prompts import Problem, data_order
+from plain_grpo.tasks.reward_calls import TrainerState
+from plain_grpo.tasks.tokenized import Environment, load_environment
+
 from rollout import sample_groups, sampling_at
-from run import load_model, start
-from run_folder import TASK_SETTINGS, append, claim, inherit
-from sampler import make_sampler
-from scoring import TrainerState
 
 
 @dataclass

@@ -11,22 +11,24 @@ from typing import Any
 
 import numpy as np
 
-import cli
-import parallel
+from plain_grpo import cli
+from plain_grpo.base import parallel
+from plain_grpo.base.errors import UserError
+from plain_grpo.base.own_modules import refuse_hidden
+from plain_grpo.completion import Completion
+from plain_grpo.config import Config
+from plain_grpo.engine.generation import refresh
+from plain_grpo.run.metrics import finite
+from plain_grpo.run.report import Report, due, log, number, time_left
+from plain_grpo.run.state import Run, start
+from plain_grpo.run.trackers import check_installed
+from plain_grpo.tasks.prompts import Problem, data_order
+from plain_grpo.tasks.tokenized import Environment, load_environment
+
 import train
-from completion import Completion
-from config import Config
-from environment import Environment, load_environment
-from errors import UserError
-from learner import optimizer_step
-from metrics import finite
-from prompts import Problem, data_order
-from report import Report, due, log, number, time_left
-from run import Run, start
-from sampler import refresh
 from task import Task
-from trackers import check_installed
-from update import backward
+
+refuse_hidden("train")
 
 
 @dataclass
@@ -76,7 +78,7 @@ def step(run: Run, batch: list[Completion]) -> dict[str, Any]:
     """One optimizer step on the mean of -log p over the batch's completion tokens."""
     clock, policy = parallel.now(), run.learner.policy
     batch = [replace(c, logp=np.zeros(len(c.ids)), advantage=np.ones(len(c.ids))) for c in batch]
-    stats = backward(policy, batch, run.cfg) | optimizer_step(run.learner, run.cfg)
+    stats = train.backward(policy, batch, run.cfg) | train.optimizer_step(run.learner, run.cfg)
     run.step, run.cursor, run.tokens = run.step + 1, run.cursor + len(batch), run.tokens + int(stats["tokens"])
     refresh(run.sampler, policy, run.step)
     run.seconds += (seconds := parallel.now() - clock)

@@ -5,14 +5,18 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from types import ModuleType
 
-from data import Row
-from model import GPTConfig
-from tokenizer import Tokenizer
+from plain_grpo.base.own_modules import ROOT, refuse_hidden
+from plain_grpo.text.data_files import Row
+from plain_grpo.text.tokenizer import Tokenizer
 
-TASKS = {  # --task: the file that defines it
+refuse_hidden("model")
+
+from model import GPTConfig
+
+TASKS = {  # --task: the module that defines it
     "copy": "toy_copy_task",
-    "gsm8k": "gsm8k_task",
-    "file": "file_task",
+    "gsm8k": "plain_grpo.tasks.gsm8k_task",
+    "file": "plain_grpo.tasks.file_task",
 }
 
 
@@ -28,4 +32,6 @@ class Task:
 
 
 def task_module(name: str) -> ModuleType:
+    if (ROOT / f"{TASKS[name]}.py").exists():
+        refuse_hidden(TASKS[name])
     return importlib.import_module(TASKS[name])

@@ -7,8 +7,9 @@ import pytest
 import torch
 from pytest import approx
 
+from plain_grpo.run.eval_statistics import pass_at_k
+
 import grpo
-from estimators import pass_at_k
 from grpo import PRESETS, Objective, Tokens
 
 NAN = math.nan

@@ -1,20 +1,25 @@
 """The copy-ones task: given a number t, write t ones and stop. A tiny random GPT learns it in seconds.
 
-It is also the example of how to add a task. One with a pretrained model needs no tokenizer and no architecture.
+    prompt "3"  ->  completion "111" and the end token  ->  reward 1; anything else earns 0
+
+It is also the example of how to add a task: a file with `defaults` and `load`, and a line in task.py. A task for a
+pretrained model needs no tokenizer and no architecture.
 """
 
 from typing import Any
 
-from config import Config
-from errors import UserError
+from plain_grpo.base.errors import UserError
+from plain_grpo.config import Config
+from plain_grpo.text.tokenizer import Tokenizer
+
 from model import GPTConfig
 from task import Task
-from tokenizer import Tokenizer
 
-END = 2  # ids 0 and 1 are the digits, and the prompt t is the id END + t
+END = 2  # the model writes three ids: the digits 0 and 1, and this end token. The prompt t is the one id END + t
 
 
 def defaults(cfg: Config) -> dict[str, Any]:
+    """The task's own settings, which flags override. cfg.max_ones is the largest t, and 4 by default."""
     return dict(
         reward_funcs=["copy"],
         max_completion_length=2 * cfg.max_ones,
@@ -42,21 +47,26 @@ def copy_steps(completions: list[str], answer: list[str], finished: list[bool]) 
     """Process supervision: every token is a step, worth 1 while the copy is right and 0 at the first mistake."""
     steps: list[list[tuple[int, float]]] = []
     for text, ones, done in zip(completions, answer, finished):
+        written = text + "." if done else text  # the dot stands for the end token
         steps.append([])
-        for i, (written, wanted) in enumerate(zip(text + "." * done, ones + ".")):
-            steps[-1].append((min(i + 1, len(text)), float(written == wanted)))
-            if written != wanted:
+        for i, (got, wanted) in enumerate(zip(written, ones + ".")):
+            end = min(i + 1, len(text))  # a step is (the character at which it ends, its reward)
+            steps[-1].append((end, float(got == wanted)))
+            if got != wanted:
                 break
     return steps
 
 
 def load(cfg: Config) -> Task:
+    """The problems, the rewards, and the tokenizer and the architecture of a model to train from scratch."""
     if cfg.data or cfg.eval_data or cfg.prompt_template != "none" or cfg.system_prompt:
         raise UserError("the copy task makes its own prompts: it takes no data, template or system prompt.")
     if cfg.max_completion_length <= cfg.max_ones:
         raise UserError(
             f"{cfg.max_ones} ones and the end token need --max_completion_length {cfg.max_ones + 1} or more."
         )
+
+    # One problem for each t. Rewards get the "answer" column, and evaluation reports each "subset" on its own.
     rows = [{"prompt": str(t), "answer": "1" * t, "subset": f"t={t}"} for t in range(1, cfg.max_ones + 1)]
     tokenizer = Tokenizer(
         encode=lambda prompts: [[END + int(t)] for t in prompts],
@@ -69,4 +79,5 @@ def load(cfg: Config) -> Task:
         layers=2, width=32, heads=2, kv_heads=2, head_dim=16, mlp_width=128,
         gpt2=True, tied=False, qkv_bias=True, proj_bias=True, mlp_bias=True,
     )  # fmt: skip
-    return Task(rows, rows, {"copy": copy, "copy_steps": copy_steps}, tokenizer, architecture)
+    rewards: dict = {"copy": copy, "copy_steps": copy_steps}
+    return Task(train=rows, test=rows, rewards=rewards, tokenizer=tokenizer, architecture=architecture)

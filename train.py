@@ -8,53 +8,188 @@ python train.py --model M --data mine.jsonl --reward_funcs mine.py:check
 From a program: train(cli.resolve({"algo": "dapo", "max_steps": 10})).
 """
 
+import math
 from collections.abc import Callable
 
 import torch
+from torch import Tensor
 
-import checkpoint
-import cli
-import interrupt
-import parallel
-import weights
-from checks import check_training, notices
-from config import Config
-from environment import Environment, load_environment
-from errors import UserError
-from held_out import evaluate_run
-from metrics import step_metrics
-from report import Report, log_evaluation, log_step, open_report
-from rollout import Rollout, roll_out
-from run import Run, export, make_run, start
-from run_folder import claim
-from sampler import refresh
+from plain_grpo import cli
+from plain_grpo.base.errors import out_of_memory
+from plain_grpo.completion import Completion
+from plain_grpo.config import Config
+from plain_grpo.engine import lora
+from plain_grpo.engine.generation import refresh
+from plain_grpo.engine.learner import REMEDY, Learner, clip_gradient, count_update, learning_rate, sum_gradients
+from plain_grpo.engine.microbatches import add_up, all_logprobs, batch_logprobs, microbatches, my_turns
+from plain_grpo.engine.packing import pad
+from plain_grpo.engine.weights import copy_weights
+from plain_grpo.run import checkpoint
+from plain_grpo.run.held_out import evaluate_run
+from plain_grpo.run.lifecycle import open_run, start_training
+from plain_grpo.run.metrics import step_metrics
+from plain_grpo.run.report import Report, log_evaluation, log_step
+from plain_grpo.run.state import Run
+from plain_grpo.tasks.tokenized import Environment, load_environment
+
+import grpo
+from model import GPT
+from rollout import Rollout, assign_advantages, is_trained_on, minibatches, roll_out
 from task import Task
-from trackers import check_installed
-from update import prepare, update
 
-Advance = Callable[[Run, Report], None]  # takes one step and logs it: GRPO's here, a supervised one in sft.py
+# ---------------------------------------------------------------------------------------------------------------------
+# One step. Read `step` first: the functions below it are its parts, in the order in which they run.
+#
+# A `Run` holds the settings (cfg), the task's prompts and rewards (env), and the model in three roles:
+#   the policy     is trained. It sits in run.learner, beside its optimizer.
+#   the sampler    writes the completions. It is the policy itself, or a copy that follows it, such as one in bf16.
+#   the reference  is the policy as it was at the start. Only the KL penalty (cfg.beta > 0) needs it.
+#
+# The work of a step comes in three sizes:
+#   a rollout      is all that the step samples: G completions of each of P prompts.
+#   a minibatch    is the part of a rollout that makes one optimizer step. By default it is the whole rollout.
+#   a micro-batch  is the part of a minibatch that fits in memory. The gradients of micro-batches simply add up.
 
 
 def step(run: Run) -> Rollout:
-    """prompts -> sample G each -> rewards -> advantages -> loss -> AdamW."""
+    """One step of GRPO: sample, score, compare the completions of each prompt, and move toward the better ones."""
     cfg, policy = run.cfg, run.learner.policy
-    if run.rollout is None:  # a run that was resumed in the middle of an update already has it
-        rollout = roll_out(run.sampler, run.env, cfg, run.step + 1, run.cursor)  # sample and score
+    this_step = run.step + 1  # run.step counts the steps that are finished
+
+    rollout = run.rollout  # None, unless the run was stopped during part 3 and has been resumed
+    if rollout is None:
+        # 1. Sample G completions of each of the next P prompts, and give every completion its reward.
+        rollout = roll_out(run.sampler, run.env, cfg, this_step, run.cursor)
+
+        # 2. Turn the rewards into advantages, and record the log-probs that must be taken before the weights move.
         with rollout.timing("prepare"):
-            prepare(rollout, policy, run.reference, run.env.rewards, cfg)  # advantages; old and reference log-probs
+            if cfg.kl_in_reward:  # the KL penalty is a part of the reward, so the advantages need the log-probs
+                record_old_and_ref(rollout, policy, run.reference, cfg)
+                assign_advantages(rollout, run.env.rewards, cfg)
+            else:  # the usual case: the advantages come first, and tell which completions need no log-probs
+                assign_advantages(rollout, run.env.rewards, cfg)
+                record_old_and_ref(rollout, policy, run.reference, cfg)
         run.rollout = rollout
-    with run.rollout.timing("update"):
-        update(run.learner, run.rollout, cfg)  # the loss, its gradient and AdamW, for each minibatch
-        update_copies(run, run.step + 1)
-    return run.count(run.rollout)
+
+    with rollout.timing("update"):
+        # 3. For each minibatch: the loss, its gradient, and one step of AdamW.
+        already_done = len(rollout.updates)  # 0, unless the run has been resumed
+        for minibatch in minibatches(rollout, cfg)[already_done:]:
+            loss_stats = backward(policy, minibatch, cfg)  # calls grpo.loss and loss.backward()
+            optimizer_stats = optimizer_step(run.learner, cfg)
+            rollout.updates.append(loss_stats | optimizer_stats)
+
+        # 4. Hand the new weights to the sampler, so that the next rollout comes from the new policy.
+        update_copies(run, this_step)
+
+    run.count(rollout)  # moves run.step on by one, and run.cursor past the prompts that were used
+    return rollout
+
+
+def record_old_and_ref(rollout: Rollout, policy: GPT, reference: GPT | None, cfg: Config) -> None:
+    """Store on each completion the log-probs of its tokens under the old policy and under the reference."""
+    completions = rollout.completions
+    if not cfg.kl_in_reward:  # then only the loss reads these log-probs, so leave out what the loss will not see
+        completions = [c for c in completions if is_trained_on(c, cfg) and needs_gradient(c, cfg)]
+
+    # The old policy is the policy as it is now. If there is only one update, its own forward pass will give the same
+    # numbers, so this extra pass is saved and c.old stays None.
+    updates = cfg.minibatches * cfg.num_iterations
+    if updates > 1 or cfg.kl_in_reward:
+        for c, logp in zip(completions, all_logprobs(policy, completions, cfg)):
+            c.old = logp
+
+    if cfg.beta > 0:
+        with lora.disabled(policy) as base:  # LoRA needs no second model: its reference is the base, adapters off
+            for c, logp in zip(completions, all_logprobs(reference or base, completions, cfg)):
+                c.ref = logp
+
+
+def needs_gradient(c: Completion, cfg: Config) -> bool:
+    """False if the completion's gradient is exactly 0, as in a group whose rewards all tie. Skipping it saves time."""
+    if cfg.kl_in_loss or cfg.entropy_coef != 0:  # these terms have a gradient whatever the advantage
+        return True
+    if cfg.aggregation == "microbatch_mean":  # leaving one out would change the weights of its neighbours
+        return True
+    return bool(c.advantage.any())
+
+
+@out_of_memory("computing the gradient", REMEDY)
+def backward(policy: GPT, completions: list[Completion], cfg: Config) -> dict[str, float]:
+    """Add the gradient of one minibatch's loss to the policy's .grad. Returns sums for the log."""
+    batches = microbatches([c for c in completions if needs_gradient(c, cfg)], cfg)
+    skipped = [c for c in completions if not needs_gradient(c, cfg)]
+
+    # The loss is a weighted sum over tokens, with weights such as 1 / (all tokens of the minibatch). They are fixed
+    # here, for the whole minibatch, so that no split can change the gradient. Skipped completions still count in them.
+    lengths = [[len(c.ids) for c in batch] for batch in [*batches, skipped]]
+    weights = grpo.token_weights(lengths, cfg.max_completion_length, cfg)  # a (B,) tensor for each micro-batch
+
+    all_stats = []
+    for i in my_turns(batches, cfg):  # every micro-batch or, under torchrun, this process's share of them
+        tokens = forward(policy, batches[i], cfg)
+        loss, stats = grpo.loss(tokens, weights[i].to(policy.device), cfg)
+        loss.backward()
+        all_stats.append(stats)
+    return add_up(all_stats) | {"active_tokens": sum(sum(batch) for batch in lengths)}
+
+
+def forward(policy: GPT, batch: list[Completion], cfg: Config) -> grpo.Tokens:
+    """Run the policy on one micro-batch, and lay out all that the loss needs as (B completions, T tokens) tensors."""
+    logp, entropy, mask = batch_logprobs(policy, batch, cfg, with_entropy=cfg.entropy_coef != 0)
+
+    def recorded(rows: list) -> Tensor:
+        """Numbers that were stored on the completions, padded to (B, T)."""
+        if any(row is None for row in rows):
+            # `old` is not stored for a single update, nor `ref` at beta 0. The policy's own log-probs stand in,
+            # without their gradient. The ratio is then exactly 1, and still has a gradient through `logp`.
+            return logp.detach()
+        return pad(rows, logp.device)
+
+    return grpo.Tokens(
+        logp=logp,  # the policy's, now
+        old=recorded([c.old for c in batch]),
+        sampled=recorded([c.logp for c in batch]),  # take care: a Completion's `logp` is the sampler's
+        ref=recorded([c.ref for c in batch]),
+        entropy=entropy,
+        advantage=recorded([c.advantage for c in batch]),
+        mask=mask,
+    )
+
+
+@out_of_memory("updating the weights", "Add --fsdp or --lora_rank.")
+def optimizer_step(learner: Learner, cfg: Config) -> dict[str, float]:
+    """Clip the gradient, take one step of AdamW, and clear the gradient. Returns numbers for the log."""
+    sum_gradients(learner.policy, cfg)  # over the processes of a torchrun job
+    norm = clip_gradient(learner.policy, cfg.max_grad_norm)  # returns the norm before clipping
+    rate = learning_rate(learner.updates, cfg)
+    finite = math.isfinite(norm)
+    if finite:  # an inf or a NaN would destroy the weights, so such an update is skipped
+        for group in learner.optimizer.param_groups:
+            group["lr"] = rate
+        learner.optimizer.step()
+    learner.optimizer.zero_grad()
+    count_update(learner, taken=finite)
+    return {"grad_norm": norm, "learning_rate": rate}
 
 
 def update_copies(run: Run, step: int) -> None:
-    """The sampler follows the policy, and so, in iterative GRPO, does the reference."""
+    """The sampler follows the policy, by default after every step. In iterative GRPO, so does the reference."""
     if every(run.cfg.sampler_refresh_every, step):
         refresh(run.sampler, run.learner.policy, step)
-    if run.reference and every(run.cfg.reference_reset_every, step):
-        weights.load(run.reference, weights.read(run.learner.policy))
+    if run.reference is not None and every(run.cfg.reference_reset_every, step):
+        copy_weights(source=run.learner.policy, target=run.reference)
+
+
+def every(period: int, step: int) -> bool:
+    """True at every multiple of `period`. A period of 0 means never."""
+    return period > 0 and step % period == 0
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# The loop around the step: main -> train -> fit -> loop -> step_and_log -> step.
+
+Advance = Callable[[Run, Report], None]  # takes one step and logs it: GRPO's here, a supervised one in sft.py
 
 
 def step_and_log(run: Run, report: Report) -> None:
@@ -63,56 +198,46 @@ def step_and_log(run: Run, report: Report) -> None:
 
 
 def loop(run: Run, report: Report, advance: Advance) -> None:
+    """Save and evaluate when it is time to, then take a step, until the last."""
     cfg = run.cfg
     while True:
         last = run.step == cfg.max_steps
-        if last or (run.step and every(cfg.save_every, run.step)):
-            checkpoint.save(run, report.folder)  # before evaluating: a longer run would not log that last evaluation
-        if cfg.eval_every and (last or every(cfg.eval_every, run.step)) and report.evaluated < run.step:
+
+        # Saving comes first. A run that is extended later then goes on as if its last evaluation had never been made.
+        if last or (run.step > 0 and every(cfg.save_every, run.step)):
+            checkpoint.save(run, report.folder)
+
+        evaluation_due = cfg.eval_every > 0 and (last or every(cfg.eval_every, run.step))
+        if evaluation_due and report.evaluated < run.step:  # a resumed run may have this one in its log already
             log_evaluation(report, evaluate_run(run))
+
         if last:
             return
         advance(run, report)
 
 
-def every(period: int, step: int) -> bool:
-    return period > 0 and step % period == 0
-
-
-def train(cfg: Config, task: Task | None = None) -> Run:
-    """A whole run, of `task` or else of cfg.task. What is cheap to check is checked before any weight is loaded."""
-    check_training(cfg)
-    check_installed(cfg.report_to)
-    cfg, device, backend = start(cfg)
-    for notice in notices(cfg, parallel.world()):
-        parallel.say(notice)
-    return fit(cfg, load_environment(cfg, device, task), device, backend, step_and_log)
-
-
 def fit(
     cfg: Config, env: Environment, device: torch.device, backend: str, advance: Advance, samples: bool = True
 ) -> Run:
-    """Take the folder, load or resume the model, call `advance` until the last step, and export."""
-    if not env.train:
-        raise UserError("there is nothing to train on. Pass --data.")
-    with claim(cfg.output_dir, cfg.task, cfg.resume) as folder:
-        saved = parallel.on_main(lambda: checkpoint.find(folder, cfg, env.fingerprint))
-        run = make_run(cfg, env, device, backend, samples)
-        checkpoint.restore(run, folder, saved)
-        with open_report(run, folder) as report, interrupt.deferred():
-            try:
-                loop(run, report, advance)
-            except interrupt.Interrupted:
-                checkpoint.save(run, folder)
-                parallel.say(f"saved at step {run.step}. To go on, add: --resume --output_dir {folder}")
-                raise
-        export(run.learner.policy, env, run.cfg, folder)
-    parallel.say(f"done: the model is in {folder / 'model'}, and the curves in {folder / 'curves.png'}")
+    """Load or resume the model, loop, and export the result. sft.py shares this, and may need no `samples`."""
+    with open_run(cfg, env, device, backend, samples) as (run, report):
+        loop(run, report, advance)
     return run
 
 
+def train(cfg: Config, task: Task | None = None) -> Run:
+    """A whole run, of `task` or else of the task that cfg.task names."""
+    cfg, device, backend = start_training(cfg)  # checks the settings; chooses the device and the attention kernel
+    env = load_environment(cfg, device, task)  # the prompts as token ids, and the reward functions
+    return fit(cfg, env, device, backend, step_and_log)
+
+
 def main() -> None:
-    cli.run_command(lambda: train(cli.resolve(cli.parse(None, __doc__))))
+    def command() -> None:
+        flags = cli.parse(None, __doc__)
+        train(cli.resolve(flags))  # the defaults, then the task's, then --algo's, then the flags
+
+    cli.run_command(command)  # a mistake in the flags or the data ends as one message, without a traceback
 
 
 if __name__ == "__main__":

@@ -12,9 +12,9 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-import cli
-import gsm8k_task
-from config import Config
+from plain_grpo import cli
+from plain_grpo.config import Config
+from plain_grpo.tasks import gsm8k_task
 
 NOTE = re.compile(r"<<(\d+)([-+*/])(\d+)=(\d+)>>")  # as in "48/2 = <<48/2=24>>24 clips"
 

@@ -10,9 +10,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import cli
-import parallel
-from data import read_rows
+from plain_grpo import cli
+from plain_grpo.base import parallel
+from plain_grpo.text.data_files import read_rows
+
 from evaluation import evaluate
 from examples.arithmetic import build
 from rejection_sampling import rejection_sample

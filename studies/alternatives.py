@@ -11,23 +11,22 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from plain_grpo.completion import Completion
+from plain_grpo.engine import weights
+from plain_grpo.engine.packing import pad, token_logprobs
+from plain_grpo.run.eval_statistics import best_of_k, pass_at_k
+from plain_grpo.run.held_out import sample_test
+from plain_grpo.run.state import Run
+
 import grpo
 import plots
 import sft
 import train
-import weights
-from completion import Completion
-from estimators import best_of_k, pass_at_k
-from held_out import sample_test
-from learner import optimizer_step
-from packing import pad, token_logprobs
 from rejection_sampling import accepted
-from rollout import Rollout, roll_out
-from run import Run
+from rollout import Rollout, assign_advantages, minibatches, roll_out
 from studies.harness import Study, launch, new_run, summary
 from studies.scalar_head import ScalarHead
 from toy_copy_task import END
-from update import prepare, update
 
 G = 8
 FLAGS = dict(prompts_per_step=16, num_generations=G, beta=0.0, epsilon_high=0.2)
@@ -96,7 +95,7 @@ def dpo(run: Run, budget: int) -> int:
     for pairs, ref in (batch for batch in batches for _ in range(2)):
         margin = token_logprobs(run.learner.policy, pairs)[0].sum(1) - ref
         dpo_loss(margin[::2], margin[1::2], beta=0.5).backward()
-        optimizer_step(run.learner, run.cfg)
+        train.optimizer_step(run.learner, run.cfg)
     return 2  # the policy and the reference
 
 
@@ -106,7 +105,8 @@ def ppo(run: Run, budget: int) -> int:
     while run.tokens < budget:
         rollout = draw(run)
         batch = rollout.completions
-        prepare(rollout, run.learner.policy, None, run.env.rewards, run.cfg)
+        assign_advantages(rollout, run.env.rewards, run.cfg)
+        train.record_old_and_ref(rollout, run.learner.policy, None, run.cfg)
         rewards = pad([np.eye(len(c.ids))[-1] * c.reward for c in batch])  # (B, T), paid at the last token
         values, mask = critic(batch)
         advantages = gae(rewards, values.detach(), mask)
@@ -114,7 +114,9 @@ def ppo(run: Run, budget: int) -> int:
         whitened = grpo.advantages(whitened, grpo.Objective(baseline="batch", scale_rewards="batch"))
         for c, row in zip(batch, whitened.numpy()):
             c.advantage, c.old = row[: len(c.ids)], c.logp
-        update(run.learner, rollout, run.cfg)
+        for minibatch in minibatches(rollout, run.cfg):
+            train.backward(run.learner.policy, minibatch, run.cfg)
+            train.optimizer_step(run.learner, run.cfg)
         for _ in range(run.cfg.num_iterations):
             F.mse_loss(critic(batch)[0][mask], returns[mask]).backward()
             optimizer.step()

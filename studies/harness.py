@@ -12,12 +12,13 @@ from typing import Any
 import numpy as np
 import torch
 
-import cli
+from plain_grpo import cli
+from plain_grpo.run.metrics import step_metrics
+from plain_grpo.run.state import Run, make_run, start
+from plain_grpo.tasks.tokenized import load_environment
+
 import plots
-import run
 import train
-from environment import load_environment
-from metrics import step_metrics
 from task import Task
 
 Rows = list[dict[str, Any]]
@@ -60,14 +61,14 @@ def launch(study: Callable[[Study], None], doc: str | None) -> None:
     cli.run_command(lambda: study(Study(**cli.parse(None, doc, Study))))
 
 
-def new_run(flags: dict[str, Any], seed: int, task: Task | None = None) -> run.Run:
+def new_run(flags: dict[str, Any], seed: int, task: Task | None = None) -> Run:
     """Of the copy task, unless `task` is another, with no folder and no printing."""
     with contextlib.redirect_stdout(io.StringIO()):
-        cfg, device, backend = run.start(cli.resolve({"task": "copy", "seed": seed, "warmup_steps": 0} | flags))
-        return run.make_run(cfg, load_environment(cfg, device, task), device, backend)
+        cfg, device, backend = start(cli.resolve({"task": "copy", "seed": seed, "warmup_steps": 0} | flags))
+        return make_run(cfg, load_environment(cfg, device, task), device, backend)
 
 
-def steps_of(state: run.Run) -> Iterator[dict[str, Any]]:
+def steps_of(state: Run) -> Iterator[dict[str, Any]]:
     """The lines of metrics.jsonl, as the real step produces them."""
     while state.step < state.cfg.max_steps:
         yield step_metrics(state, train.step(state))

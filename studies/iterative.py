@@ -10,11 +10,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from plain_grpo.completion import Completion
+from plain_grpo.run.held_out import sample_test
+from plain_grpo.tasks.reward_calls import Reward
+
 import plots
-from completion import Completion
-from held_out import sample_test
 from model import Sample
-from scoring import Reward
 from studies.harness import Rows, Study, curves, launch, new_run, steps_of
 from studies.scalar_head import ScalarHead
 

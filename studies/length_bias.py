@@ -5,7 +5,8 @@ The reward depends on the first token and on luck, and not on length.
 
 from typing import Any
 
-import cli
+from plain_grpo import cli
+
 import plots
 import toy_copy_task
 from studies.harness import Rows, Study, curves, launch, new_run, steps_of

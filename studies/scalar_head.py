@@ -6,9 +6,10 @@ from collections.abc import Sequence
 import numpy as np
 from torch import Tensor, nn
 
-from attention import packed_attention
+from plain_grpo.engine.packing import pack, pad
+from plain_grpo.kernels.attention import packed_attention
+
 from model import GPT, Sample
-from packing import pack, pad
 
 
 class ScalarHead(nn.Module):

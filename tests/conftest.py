@@ -1,10 +1,11 @@
 import os
 
 import pytest
-import tiny
 import torch
 
-import plots
+from plain_grpo.run import curves
+
+import tiny
 
 
 @pytest.fixture(autouse=True)
@@ -20,7 +21,7 @@ def isolated(tmp_path, monkeypatch, request):
     elif not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
     if "with_curves" not in request.fixturenames:  # drawing takes longer than most tests' runs
-        monkeypatch.setattr(plots, "draw_runs", lambda *args: None)
+        monkeypatch.setattr(curves, "draw_runs", lambda *args: None)
 
 
 @pytest.fixture

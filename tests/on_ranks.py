@@ -4,28 +4,28 @@ import json
 import sys
 from pathlib import Path
 
-import tiny
 import torch
 
-import learner
-import parallel
-import sharding
+from plain_grpo.base import parallel
+from plain_grpo.engine import sharding
+
+import tiny
 import train
 
 
 def two_steps(flags):
     run, gradients = tiny.make_run(**flags), []
-    trained, sum_gradients = [p for p in run.learner.policy.parameters() if p.requires_grad], learner.sum_gradients
+    trained, sum_gradients = [p for p in run.learner.policy.parameters() if p.requires_grad], train.sum_gradients
 
     def recording(*args):
         sum_gradients(*args)
         gradients.append(torch.cat([sharding.whole(p.grad).flatten() for p in trained]))
 
-    learner.sum_gradients = recording
+    train.sum_gradients = recording
     try:
         samples = [[c.ids for c in train.step(run).generated] for _ in range(2)]
     finally:
-        learner.sum_gradients = sum_gradients
+        train.sum_gradients = sum_gradients
     held = sum((p.to_local() if hasattr(p, "to_local") else p).numel() for p in trained)
     weights = torch.cat([sharding.whole(p.detach()).flatten() for p in trained])
     return dict(samples=samples, gradients=gradients, weights=weights, held=held, eval=train.evaluate_run(run))

@@ -9,11 +9,11 @@ from pathlib import Path
 import pytest
 import torch
 
-import cli
-import pretrained
-import run
-import weights
-from environment import load_environment
+from plain_grpo import cli
+from plain_grpo.engine import pretrained, weights
+from plain_grpo.run import state
+from plain_grpo.tasks.tokenized import load_environment
+
 from model import GPT, allocate_slots, generate
 
 ROOT = Path(__file__).parent.parent
@@ -82,7 +82,7 @@ def theirs(folder):
 
 
 def logits(model, ids):
-    from attention import Layout, packed_attention
+    from plain_grpo.kernels.attention import Layout, packed_attention
 
     layout = Layout([(len(ids), [])], model.device)
     return model(torch.tensor(ids).to(model.device), layout.positions(), packed_attention(layout, model.backend))
@@ -95,8 +95,8 @@ def sample(model, prompts, sampling, n=3, slots=4, **kwargs):
 
 
 def make_run(task=None, /, **flags):
-    cfg, device, backend = run.start(cli.resolve({"device": "cpu", "warmup_steps": 0} | flags))
-    return run.make_run(cfg, load_environment(cfg, device, task), device, backend)
+    cfg, device, backend = state.start(cli.resolve({"device": "cpu", "warmup_steps": 0} | flags))
+    return state.make_run(cfg, load_environment(cfg, device, task), device, backend)
 
 
 def train(folder, task=None, /, **flags):

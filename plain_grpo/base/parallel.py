@@ -1,0 +1,112 @@
+"""Data parallelism under torchrun. Every rank holds the whole rollout, as plain data, and does its share of the work.
+
+So statistics and denominators are global without further talk, and ranks exchange only objects and gradients.
+With one process, every function here does the obvious thing.
+"""
+
+import os
+import sys
+import time
+from collections.abc import Callable, Iterable
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from plain_grpo.base.errors import UserError
+
+T = TypeVar("T")
+TIMEOUT = timedelta(hours=1)  # a rank that dies is noticed at once; this is for one that freezes
+
+
+def rank() -> int:
+    return dist.get_rank() if dist.is_initialized() else 0
+
+
+def world() -> int:
+    return dist.get_world_size() if dist.is_initialized() else 1
+
+
+def local_world() -> int:
+    return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
+def now() -> float:
+    """The time once this rank's device has done its queue, so that work is counted in the phase that asked for it."""
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def say(text: str) -> None:
+    """Print once for the whole job."""
+    if int(os.environ.get("RANK", 0)) == 0:
+        print(text, flush=True)
+
+
+def warn(text: str) -> None:
+    if int(os.environ.get("RANK", 0)) == 0:
+        print(f"warning: {text}", file=sys.stderr, flush=True)
+
+
+def start(device_name: str) -> torch.device:
+    """Choose this process's device, and join the other ranks if there are any."""
+    if device_name == "auto":
+        device_name = "cuda" if torch.cuda.is_available() else "cpu"
+    device = torch.device(device_name)
+    ranks = int(os.environ.get("WORLD_SIZE", 1))
+    if device.type == "cuda":
+        if torch.cuda.device_count() < local_world():
+            raise UserError(
+                f"--device cuda needs a GPU for each of {local_world()} process(es), and torch sees "
+                f"{torch.cuda.device_count()}. Lower torchrun's --nproc_per_node, or pass --device cpu."
+            )
+        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+        torch.cuda.set_device(device)
+    if device.type == "mps" and (ranks > 1 or not torch.backends.mps.is_available()):
+        raise UserError("--device mps needs an Apple GPU and a single process. Pass --device cpu.")
+    if ranks > 1 and not dist.is_initialized():
+        # Objects travel by gloo on a GPU too, so that waiting for a slow rank never blocks the device.
+        dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo", timeout=TIMEOUT)
+    return device
+
+
+def finish() -> None:
+    if dist.is_initialized():
+        dist.barrier()  # or a rank can close its sockets while another still reads from them
+        dist.destroy_process_group()
+        # FSDP keeps gloo's threads alive. One that still needs the GIL to free a tensor aborts an exiting interpreter.
+        time.sleep(0.2)
+
+
+def gather(value: T) -> list[T]:
+    """Every rank's value, on every rank."""
+    if world() == 1:
+        return [value]
+    values: list[Any] = [None] * world()
+    dist.all_gather_object(values, value)
+    return values
+
+
+def interleave(shares: list[list[T]]) -> list[T]:
+    """Undo the split items[rank::world]."""
+    return [shares[i % len(shares)][i // len(shares)] for i in range(sum(map(len, shares)))]
+
+
+def on_main(function: Callable[[], T]) -> T:
+    """Call `function` on rank 0 alone. Every rank gets its result, or its UserError."""
+    result: Any = None
+    try:
+        result = function() if rank() == 0 else None
+    except UserError as error:
+        result = error
+    if isinstance(result := gather(result)[0], UserError):
+        raise result
+    return result
+
+
+def sum_gradients(parameters: Iterable[torch.nn.Parameter]) -> None:
+    if world() > 1:
+        for work in [dist.all_reduce(p.grad, async_op=True) for p in parameters]:
+            work.wait()

@@ -1,0 +1,1 @@
+"""The workloads and the peers of bench.py."""

@@ -1,0 +1,89 @@
+"""What the benchmark runs. Every side gets the same prompts, the same budget and the same fixed reward."""
+
+import string
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from plain_grpo.config import Config
+from plain_grpo.tasks import gsm8k_task
+from plain_grpo.tasks.prompts import TEMPLATES
+from plain_grpo.text.tokenizer import load_tokenizer
+
+
+@dataclass
+class Workload:
+    prompts: int = 4
+    group: int = 8
+    new_tokens: int = 256
+    text: str = "gsm8k"  # gsm8k: its first questions; long: 1,024 tokens of them; sums: short or long answers, by luck
+    mixed: tuple[int, ...] = (1,)  # for each step: the rewards differ in one group of this many, and tie in the others
+    slots: int | None = None
+    stop: bool = True  # off, every completion runs to its budget
+    peers: bool = True
+
+
+WORKLOADS = {
+    "gsm8k": Workload(mixed=(4, 1)),
+    "long_prompt": Workload(prompts=1, group=16, new_tokens=64, text="long"),
+    "long_tail": Workload(text="sums", slots=8),
+    "base": Workload(prompts=1, new_tokens=32, stop=False, peers=False),
+    "10x_completions": Workload(prompts=10, new_tokens=32, stop=False, peers=False),
+    "10x_length": Workload(prompts=1, new_tokens=320, stop=False, peers=False),
+    "gpu": Workload(prompts=16, text="sums", mixed=(1, 4, 1), stop=False),  # the first step captures the graphs
+}
+
+
+@dataclass
+class Job:
+    """One side on one workload, in a process of its own."""
+
+    side: str
+    workload: Workload
+    model: str
+    prompts: list[str]
+    device: str
+    dtype: str
+
+    def rows(self) -> list[dict[str, Any]]:
+        return [{"prompt": [{"role": "user", "content": text}], "place": i} for i, text in enumerate(self.prompts)]
+
+    def reward(self, place: list[int], trainer_state: Any, **_: Any) -> list[float]:
+        """0, 1, 0, 1, ... in a mixed group, and 0 in a tied one."""
+        every = self.workload.mixed[trainer_state.global_step]
+        return [float(i % 2 and group % every == 0) for i, group in enumerate(place)]
+
+
+def make_prompts(w: Workload, model: str, data: str | None) -> list[str]:
+    if w.text == "sums":
+        return [f"What is {12 + 7 * i} * {3 + i}?" for i in range(w.prompts)]
+    questions = [row["prompt"] for row in gsm8k_task.load(Config(data=data)).train]
+    if w.text == "gsm8k":
+        return [TEMPLATES["boxed"].replace("{question}", question) for question in questions[: w.prompts]]
+    tokenizer = load_tokenizer(Path(model))
+    assert tokenizer.chat
+    ids, frame = tokenizer.encode([" ".join(questions[:50]), tokenizer.chat([{"role": "user", "content": ""}])])
+    return [tokenizer.decode(ids[: 1024 - len(frame)])] * w.prompts
+
+
+def save_random_model(folder: Path) -> Path:
+    """Random weights in Qwen2.5-0.5B's shape, with a tokenizer of as many ids."""
+    from tokenizers import Tokenizer, models, pre_tokenizers
+    from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+    vocab = {word: i for i, word in enumerate([*string.printable, *(f"<{i}>" for i in range(100, 151_665))])}
+    backend = Tokenizer(models.WordLevel(vocab, unk_token="?"))
+    backend.pre_tokenizer = pre_tokenizers.Split("", "isolated")
+    chat = "You are a helpful assistant. Reason step by step. User: {{ messages[0].content }} Assistant:"
+    tokenizer = PreTrainedTokenizerFast(
+        tokenizer_object=backend, eos_token="<100>", pad_token="<100>", chat_template=chat
+    )
+    tokenizer.save_pretrained(folder)
+    config = AutoConfig.for_model(
+        "qwen2", vocab_size=151_936, hidden_size=896, intermediate_size=4864, num_hidden_layers=24,
+        num_attention_heads=14, num_key_value_heads=2, tie_word_embeddings=True, eos_token_id=100,
+    )  # fmt: skip
+    AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+    return folder

@@ -1,0 +1,174 @@
+"""What is wrong with a set of settings (refused), and what is merely idle (a notice)."""
+
+import difflib
+import math
+from collections.abc import Collection, Iterable
+from dataclasses import asdict
+
+from plain_grpo.base.errors import UserError
+from plain_grpo.config import CHOICES, Config
+
+POSITIVE = """prompts_per_step num_generations minibatches num_iterations sampler_refresh_every max_completion_length
+    top_p slots microbatch_tokens eval_size eval_generations save_total_limit max_sampling_rounds max_ones lora_alpha
+    num_train_epochs cispo_cap tis_cap sapo_temperature_pos sapo_temperature_neg
+    vespo_lambda_pos vespo_lambda_neg""".split()  # noqa: SIM905
+AT_MOST_ONE = ("top_p", "epsilon", "overlong_buffer")
+_STEP_REWARDS = ("arithmetic_steps", "copy_steps")
+LOWEST = {"log_samples": -1, "entropy_coef": -math.inf, "reward_weights": -math.inf}  # for all other numbers it is 0
+
+
+def suggest(word: str, options: Iterable[str]) -> str:
+    close = difflib.get_close_matches(word, list(options), n=1)
+    return f" Did you mean {close[0]}?" if close else ""
+
+
+def check_choice(name: str, value: str, options: Collection[str]) -> None:
+    if value not in options:
+        raise UserError(f"--{name} {value} is not one of {', '.join(options)}.{suggest(value, options)}")
+
+
+def check_values(settings: dict) -> None:
+    """Each setting on its own."""
+    for name, setting in settings.items():
+        for value in setting if isinstance(setting, list) else [setting]:
+            if name in CHOICES and value is not None:
+                check_choice(name, value, CHOICES[name])
+            if not isinstance(value, int | float):
+                continue
+            if not math.isfinite(value):
+                raise UserError(f"--{name} must be a finite number, not {value}.")
+            if name in POSITIVE and value <= 0:
+                raise UserError(f"--{name} must be above 0, not {value}.")
+            if value < LOWEST.get(name, 0):
+                raise UserError(f"--{name} must be at least {LOWEST.get(name, 0)}, not {value}.")
+            if name in AT_MOST_ONE and value > 1:
+                raise UserError(f"--{name} must be at most 1, not {value}.")
+
+
+def check_training(c: Config) -> None:
+    """Settings that contradict each other."""
+    if c.temperature == 0:
+        raise UserError("--temperature 0 is greedy: every group would tie, and log-probs are undefined. Train above 0.")
+    if c.top_p < 1 and not c.top_k:
+        raise UserError(
+            "--top_p in training needs --top_k (say 64), which bounds the set of kept tokens stored for each token."
+        )
+    if c.top_k == 1:
+        raise UserError("--top_k 1 is greedy: every log-prob would be 0, with no gradient. Use 2 or more.")
+    if c.num_generations == 1:
+        _check_without_groups(c)
+    if c.minibatches > (completions := c.prompts_per_step * c.num_generations):
+        raise UserError(f"--minibatches {c.minibatches} is more than the step's {completions} completions.")
+    if c.kl_in == "loss" and c.kl_estimator == "k1":
+        raise UserError(
+            "--kl_estimator k1 has an expected gradient of 0 in the loss. Use k2, k3 or k3_unbiased, or --kl_in reward."
+        )
+    if c.delta is not None and c.delta <= c.clip_range[1]:
+        raise UserError(
+            f"--delta {c.delta} must be above the upper clip, {c.clip_range[1]:g}, or it would replace that clip."
+        )
+    if c.kl_in_reward and c.kl_to_go and c.baseline == "leave_one_out":
+        raise UserError(
+            "--kl_to_go takes statistics over tokens, where --baseline leave_one_out has no meaning. "
+            "Pass --no-kl_to_go."
+        )
+    if c.kl_in_reward and c.multi_objective_aggregation == "normalize_then_sum":
+        raise UserError("normalize_then_sum would normalise the KL penalty's --beta away. Use --kl_in loss.")
+    if c.lora_rank and c.beta and c.reference_reset_every:
+        raise UserError(
+            "With --lora_rank the reference is the frozen base, which --reference_reset_every cannot move. Drop one."
+        )
+    if c.resume and not c.output_dir:
+        raise UserError("--resume needs --output_dir, to know where to look.")
+
+
+def _check_without_groups(c: Config) -> None:
+    if c.baseline in ("group", "leave_one_out"):
+        raise UserError(
+            f"--baseline {c.baseline} makes every advantage 0 at --num_generations 1. Sample 2 or more, or use "
+            "--algo remax or reinforce_pp."
+        )
+    if c.scale_rewards == "group":
+        raise UserError("--scale_rewards group has no std to divide by at --num_generations 1. Use batch or none.")
+    if c.dynamic_sampling:
+        raise UserError("--dynamic_sampling would drop every group at --num_generations 1. Sample 2 or more.")
+    if c.prompts_per_step == 1 and (c.baseline == "batch" or c.scale_rewards.startswith("batch")):
+        raise UserError(
+            "--baseline batch and --scale_rewards batch need more than one completion a step. Raise --prompts_per_step."
+        )
+
+
+def notices(c: Config, ranks: int, stepwise: Collection[bool] = ()) -> list[str]:
+    """One line for each reason why a chosen setting can have no effect, or an effect that is seldom meant.
+
+    `stepwise` says of each reward whether it gives steps. Until they have been called, that is known only of ours.
+    """
+    stepwise = stepwise or [name in _STEP_REWARDS for name in c.reward_funcs]
+    return [f"notice: {line}" for line in _idle(c, ranks, stepwise) + _seldom_meant(c, stepwise)]
+
+
+def _idle(c: Config, ranks: int, stepwise: Collection[bool]) -> list[str]:
+    clip, sapo = "epsilon epsilon_high delta", "sapo_temperature_pos sapo_temperature_neg"
+    vespo = "vespo_k_pos vespo_lambda_pos vespo_k_neg vespo_lambda_neg"
+    on_policy = c.minibatches * c.num_iterations == 1
+    level = "importance_sampling_level"
+    by_token = any(stepwise) or (c.kl_in_reward and c.kl_to_go)
+    by_ratio = ("" if c.surrogate == "reinforce" else "surrogate ") + ("" if by_token else level)
+    idle = [  # these settings, when this holds, and why
+        (f"{clip} cispo_cap {sapo} {vespo} {by_ratio}", on_policy,
+         "with one update a rollout the ratio is always 1; raise --minibatches or --num_iterations"),
+        (clip, c.surrogate in ("reinforce", "cispo", "sapo", "vespo"), f"--surrogate {c.surrogate} does not clip"),
+        ("cispo_cap", c.surrogate != "cispo", "the surrogate is not cispo"),
+        (sapo, c.surrogate != "sapo", "the surrogate is not sapo"),
+        (vespo, c.surrogate != "vespo", "the surrogate is not vespo"),
+        (level, c.surrogate in ("reinforce", "vespo"), f"--surrogate {c.surrogate} does not use that ratio"),
+        ("kl_estimator kl_in kl_to_go reference_reset_every", not c.beta, "--beta is 0"),
+        ("kl_to_go", c.kl_in == "loss", "the KL is in the loss"),
+        ("off_policy_mask_threshold", on_policy and c.sampler_refresh_every == 1,
+         "with one update a rollout and a fresh sampler, only rounding separates the sampler from the policy"),
+        ("tis_cap", c.sampler_refresh_every == 1 and c.dtype == "float32", "a fresh float32 sampler is the old policy"),
+        ("bessel std_epsilon", c.scale_rewards == "none" and c.multi_objective_aggregation == "sum_then_normalize"
+         and not any(stepwise), "nothing is divided by a std"),
+        ("baseline scale_rewards", all(stepwise or [False]) and not c.overlong_buffer and not c.kl_in_reward,
+         "step rewards are always z-scored among their group's steps"),
+        ("eval_generations", not c.eval_temperature, "at --eval_temperature 0 all samples are the same"),
+        ("max_sampling_rounds", not c.dynamic_sampling, "--dynamic_sampling is off"),
+        ("lora_alpha", not c.lora_rank, "--lora_rank is 0"),
+        ("fsdp", ranks == 1, "there is one process; start several with torchrun"),
+        ("max_ones", c.task != "copy", "the task is not copy"),
+        ("eval_size eval_data", not c.eval_every, "--eval_every is 0"),
+    ]  # fmt: skip
+    defaults = asdict(Config()) | {"kl_estimator": Config(kl_in=c.kl_in).kl_name}
+    lines, told = [], set()
+    for names, applies, why in idle:
+        chosen = [n for n in names.split() if getattr(c, n) != defaults[n] and n not in told]
+        if applies and chosen:
+            lines.append(f"no effect from {', '.join(f'--{n}' for n in chosen)}: {why}")
+            told.update(chosen)
+    return lines
+
+
+def _seldom_meant(c: Config, stepwise: Collection[bool]) -> list[str]:
+    lines = []
+    if c.scale_rewards == "group" and c.baseline in ("none", "batch", "greedy"):
+        lines.append(
+            f"with --baseline {c.baseline}, a tied group's advantage is not 0, and --scale_rewards group divides it by "
+            "little more than --std_epsilon; batch or none is usually meant"
+        )
+    if c.importance_sampling_level == "sequence" and (any(stepwise) or (c.kl_in_reward and c.kl_to_go)):
+        lines.append(
+            "a sequence ratio gives each token its completion's mean advantage; sequence_token keeps the token's own"
+        )
+    if c.surrogate == "reinforce" and c.minibatches * c.num_iterations > 1:
+        lines.append(
+            "--surrogate reinforce has no ratio, so only the first update on each rollout is unbiased; the papers make "
+            "one, with --num_iterations 1 --minibatches 1"
+        )
+    if c.sampler_refresh_every > 1 and c.tis_cap is None:
+        lines.append("ratios are taken against the current policy, so only --tis_cap corrects for the stale sampler")
+    if "correct" in c.reward_funcs and c.prompt_template == "none" and not c.system_prompt:
+        lines.append(
+            "the `correct` reward wants a marked answer. If your prompts do not ask for one, add --prompt_template "
+            "boxed, or use --reward_funcs last_number"
+        )
+    return lines

@@ -1,0 +1,144 @@
+"""From a command line to a Config, and from a failure to a message and an exit code."""
+
+import argparse
+import inspect
+import os
+import re
+import sys
+import typing
+from collections.abc import Callable, Collection
+from dataclasses import asdict, fields, replace
+from functools import cache
+from typing import Any, NoReturn
+
+from plain_grpo.base import parallel
+from plain_grpo.base.errors import UserError
+from plain_grpo.base.interrupt import Interrupted
+from plain_grpo.base.own_modules import refuse_hidden
+from plain_grpo.checks import check_choice, check_values, suggest
+from plain_grpo.config import CHOICES, C, Config
+
+refuse_hidden("model", "rewards", "task")
+
+import grpo
+from rewards import DEFAULT_WEIGHTS
+from task import TASKS, task_module
+
+
+def resolve(flags: dict[str, Any]) -> Config:
+    """Base defaults, then the task's, then --algo's, then `flags`. Programs call this too."""
+    return resolve_as(Config, flags)
+
+
+def resolve_as(cls: type[C], flags: dict[str, Any]) -> C:
+    check_values(flags)
+    flags = {**flags, "task": choose_task(flags)}
+    settings = task_module(flags["task"]).defaults(cls(**flags))
+    if flags.get("algo"):
+        settings |= asdict(grpo.Objective(**grpo.PRESETS[flags["algo"]]))
+    if flags.get("loss_type"):
+        for name, value in zip(("surrogate", "aggregation"), grpo.LOSS_TYPES[flags["loss_type"]]):
+            if flags.setdefault(name, value) != value:
+                raise UserError(f"--loss_type {flags['loss_type']} means --{name} {value}. Drop one of the two.")
+    cfg = cls(**settings | flags)
+    weights = cfg.reward_weights or [DEFAULT_WEIGHTS.get(name, 1.0) for name in cfg.reward_funcs]
+    return replace(cfg, kl_estimator=cfg.kl_name, reward_weights=weights)
+
+
+def choose_task(flags: dict[str, Any]) -> str:
+    data = flags.get("data")
+    if data and not os.path.exists(data):
+        raise UserError(f"--data {data} does not exist.")
+    if task := flags.get("task"):
+        check_choice("task", task, TASKS)
+        return task
+    if data:
+        return "gsm8k" if os.path.isdir(data) else "file"
+    return "gsm8k" if "LOCAL_RANK" in os.environ else "copy"
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message}. See --help.")
+
+
+def parse(
+    argv: list[str] | None, doc: str | None, cls: type = Config, only: Collection[str] = (), shown: dict | None = None
+) -> dict[str, Any]:
+    """The flags that were given, of the fields of `cls` (or `only` those).
+
+    The source's comments are the help. `shown` holds the defaults that a command puts over the class's and the task's.
+    """
+    parser = Parser(
+        usage="%(prog)s [--flag VALUE ...]",
+        description=doc,
+        allow_abbrev=False,
+        argument_default=argparse.SUPPRESS,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    types, names = typing.get_type_hints(cls), [f.name for f in fields(cls) if not only or f.name in only]
+    add_group = cache(parser.add_argument_group)
+    for name, (heading, comment) in comments(cls).items():
+        if name in names:
+            text = describe(name, comment, cls, shown or {}).replace("%", "%%")
+            add_group(heading).add_argument(f"--{name}", help=text, **argument(types[name]))
+    flags, unknown = parser.parse_known_args([respell(word) for word in (sys.argv[1:] if argv is None else argv)])
+    if unknown:
+        word = unknown[0].partition("=")[0]
+        raise UserError(f"{word} is not a flag here.{suggest(word, [f'--{name}' for name in names])} See --help.")
+    return vars(flags)
+
+
+def comments(cls: type) -> dict[str, tuple[str, str]]:
+    """For each field, the `# --- heading` above it in the source, and the comment after it."""
+    found: dict[str, tuple[str, str]] = {}
+    heading = "settings"
+    for line in "".join(inspect.getsource(c) for c in cls.__mro__[:-1]).splitlines():
+        if match := re.match(r"    # --- (.*)", line):
+            heading = match[1]
+        elif match := re.match(r"    (\w+): [^#]*(?:# type: \S+ +)?(?:# (.*))?", line):
+            found.setdefault(match[1], (heading, match[2] or ""))
+    return found
+
+
+def respell(word: str) -> str:
+    """--max-steps is --max_steps, and --no_fsdp is --no-fsdp."""
+    match = re.fullmatch(r"--(no[-_])?([a-z][\w-]*)(=.*)?", word, re.DOTALL)
+    return f"--{'no-' if match[1] else ''}{match[2].replace('-', '_')}{match[3] or ''}" if match else word
+
+
+def argument(kind: Any) -> dict[str, Any]:
+    if type(None) in typing.get_args(kind):
+        return argument(typing.get_args(kind)[0])
+    if typing.get_origin(kind) is list:
+        return argument(typing.get_args(kind)[0]) | {"nargs": "+"}
+    if kind is bool:
+        return {"action": argparse.BooleanOptionalAction}
+    return {"type": kind, "metavar": {int: "N", float: "X"}.get(kind, "TEXT")}
+
+
+def describe(name: str, comment: str, cls: type, own: dict) -> str:
+    """The comment, the choices, the default, and the defaults of the tasks that have their own."""
+    choices = {**CHOICES, "task": TASKS}.get(name)
+    default, tasks = own.get(name, getattr(cls(), name)), TASKS if issubclass(cls, Config) and name not in own else ()
+    by_task = {task: task_module(task).defaults(cls()).get(name, default) for task in tasks}
+    shown = {"default": default} | {task: value for task, value in by_task.items() if value != default}
+    values = [f"{k}: {' '.join(v) if isinstance(v, list) else v}" for k, v in shown.items() if v not in (None, [])]
+    return comment + (f" {{{', '.join(choices)}}}" if choices else "") + (f" ({'; '.join(values)})" if values else "")
+
+
+def run_command(command: Callable[[], object]) -> None:
+    """A mistake of the user's ends as one message. Anything else is a bug, and keeps its traceback."""
+    try:
+        command()
+        parallel.finish()
+    except Interrupted as stop:
+        parallel.say(str(stop))
+        parallel.finish()
+        sys.exit(stop.exit_code)
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except (UserError, OSError) as error:
+        # Any rank may be the only one that knows, so each speaks.
+        where = f" on rank {parallel.rank()}" if parallel.world() > 1 else ""
+        sys.exit(f"error{where}: {error}")

@@ -1,0 +1,46 @@
+"""One completion, as it gathers what a step learns about it: its text, then its rewards, then its advantages."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from plain_grpo.base.own_modules import refuse_hidden
+
+refuse_hidden("model")
+
+from model import Sample
+
+Steps = list[tuple[int, float]]  # process supervision: where each step ends, and its reward
+
+
+@dataclass
+class Completion(Sample):
+    group: int = 0  # its prompt's place in the step
+    prompt: str = ""  # as the model saw it
+    text: str = ""  # without the stop token
+    rewards: dict[str, float | None] = field(default_factory=dict)  # by function; of a step reward, the worst step
+    steps: dict[str, Steps] = field(default_factory=dict)  # by function: (last token, reward) of each step
+    score: float | None = None  # the weighted sum of `rewards`
+    penalty: float = 0.0  # for being overlong
+    metrics: dict[str, float] = field(default_factory=dict)  # what the rewards passed to log_metric
+    extra: dict[str, Any] = field(default_factory=dict)  # and to log_extra
+    advantage: np.ndarray = field(default_factory=lambda: np.zeros(1))  # for each token, as are the next two
+    old: np.ndarray | None = None  # log-probs before the update; None if the one update computes them anyway
+    ref: np.ndarray | None = None
+
+    @classmethod
+    def from_sample(cls, sample: Sample, **more: Any) -> "Completion":
+        return cls(**vars(sample), **more)
+
+    @property
+    def reward(self) -> float | None:
+        return None if self.score is None else self.score + self.penalty
+
+    @property
+    def right(self) -> bool:
+        """The first reward's verdict."""
+        return (next(iter(self.rewards.values())) or 0.0) > 0.5
+
+
+Group = list[Completion]

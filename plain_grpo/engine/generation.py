@@ -1,0 +1,82 @@
+"""model.generate on this device: with the right weights, in the fastest way there is, and ready to be stopped."""
+
+import hashlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from plain_grpo.base import interrupt
+from plain_grpo.base.errors import out_of_memory
+from plain_grpo.config import Config
+from plain_grpo.engine import weights
+from plain_grpo.engine.cuda_graphs import Graphs
+from plain_grpo.engine.prepack import prepacked
+
+from model import GPT, Sample, Sampling, Slots, allocate_slots, decode_eagerly, generate
+
+REMEDY = "Lower --slots or --max_completion_length."
+
+
+@dataclass
+class Sampler:
+    model: GPT  # whole on every rank, so decoding needs no collective. It is the policy itself where that will do
+    slots: int
+    graphs: Graphs | None = None
+    version: int = 0  # the step that its weights are from
+
+
+def stream_seed(*key: object) -> int:
+    """A 64-bit seed that depends on `key` alone, in any process."""
+    return int.from_bytes(hashlib.blake2b(repr(key).encode(), digest_size=8).digest(), "big")
+
+
+def needs_copy(cfg: Config, ranks: int) -> bool:
+    lower_precision = cfg.dtype != "float32" and not cfg.lora_rank  # a frozen base is already in the low precision
+    return lower_precision or weights.is_sharded(cfg, ranks) or cfg.sampler_refresh_every > 1
+
+
+def make_sampler(model: GPT, cfg: Config, longest_prompt: int) -> Sampler:
+    assert cfg.slots, "memory.fit chooses it"
+    if model.device.type != "cuda" or not cfg.cuda_graphs:
+        return Sampler(model, cfg.slots)
+    with out_of_memory("allocating the KV cache", REMEDY):
+        slots = allocate_slots(model, cfg.slots, longest_prompt, cfg.max_completion_length, cfg.top_k)
+    return Sampler(model, cfg.slots, Graphs(slots))
+
+
+def refresh(sampler: Sampler, policy: GPT, step: int) -> None:
+    if sampler.model is not policy:
+        weights.load(sampler.model, weights.read(policy, trained_only=True))
+    sampler.version = step
+
+
+@contextmanager
+def up_to_date(sampler: Sampler, policy: GPT, step: int) -> Iterator[None]:
+    """Lend a stale sampler the policy's weights, so that evaluating neither judges old weights nor disturbs the run."""
+    version = sampler.version
+    stale = [(name, w.to("cpu", copy=True)) for name, w in weights.read(sampler.model)] if version != step else []
+    try:
+        if stale:
+            refresh(sampler, policy, step)
+        yield
+    finally:
+        weights.load(sampler.model, stale)
+        sampler.version = version
+
+
+def sample(
+    sampler: Sampler, prompts: list[list[int]], seeds: list[list[int]], sampling: Sampling
+) -> list[list[Sample]]:
+    if not prompts:
+        return []
+    model, graphs, rows = sampler.model, sampler.graphs, min(sampler.slots, sum(map(len, seeds)))
+
+    def decode(model: GPT, slots: Slots, live: int, sampling: Sampling) -> None:
+        interrupt.poll()
+        (graphs.decode if graphs else decode_eagerly)(model, slots, live, sampling)
+
+    with out_of_memory("sampling", REMEDY), prepacked(model, rows):
+        # Without graphs nothing holds an address, so the cache lives only this long, and the update gets its memory.
+        size = rows, max(map(len, prompts)), sampling.max_new_tokens, sampling.top_k
+        slots = graphs.slots if graphs else allocate_slots(model, *size)
+        return generate(model, prompts, seeds, sampling, slots, decode)

@@ -1,0 +1,68 @@
+"""The policy with its optimizer, and the parts of train.optimizer_step."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch.nn.utils import clip_grad_norm_
+
+from plain_grpo.base import parallel
+from plain_grpo.base.errors import UserError
+from plain_grpo.config import Config
+from plain_grpo.engine import sharding
+from plain_grpo.engine.weights import is_sharded
+
+from model import GPT
+
+MAX_SKIPS_IN_A_ROW = 5
+REMEDY = "Lower --microbatch_tokens, or add --gradient_checkpointing, --lora_rank or --fsdp."
+
+
+@dataclass
+class Learner:
+    policy: GPT
+    optimizer: torch.optim.Optimizer
+    updates: int = 0  # optimizer steps taken
+    skipped: int = 0  # and not taken, because the gradient was not finite
+    skipped_in_a_row: int = 0
+
+
+def make_learner(policy: GPT, cfg: Config) -> Learner:
+    trained = [p for p in policy.parameters() if p.requires_grad]
+    groups = [
+        {"params": [p for p in trained if p.ndim > 1], "weight_decay": cfg.weight_decay},
+        {"params": [p for p in trained if p.ndim == 1], "weight_decay": 0.0},
+    ]
+    return Learner(policy, torch.optim.AdamW(groups, cfg.learning_rate, fused=True))
+
+
+def sum_gradients(policy: GPT, cfg: Config) -> None:
+    trained = [p for p in policy.parameters() if p.requires_grad]
+    for p in trained:
+        if p.grad is None:  # skipped work is a gradient of 0, and Adam must step on it as if the work had been done
+            p.grad = torch.zeros_like(p)
+    if not is_sharded(cfg):  # FSDP has summed during backward
+        parallel.sum_gradients(trained)
+
+
+def clip_gradient(policy: GPT, max_norm: float) -> float:
+    """Returns the norm before clipping. It is the same on every rank, so all skip a bad gradient, or none does."""
+    return float(sharding.whole(clip_grad_norm_(policy.parameters(), max_norm or math.inf)))
+
+
+def learning_rate(updates: int, cfg: Config) -> float:
+    """For the optimizer step that follows `updates` earlier ones."""
+    return cfg.learning_rate * min(1, (updates + 1) / max(cfg.warmup_steps, 1))
+
+
+def count_update(learner: Learner, taken: bool) -> None:
+    if taken:
+        learner.updates, learner.skipped_in_a_row = learner.updates + 1, 0
+        return
+    learner.skipped, learner.skipped_in_a_row = learner.skipped + 1, learner.skipped_in_a_row + 1
+    parallel.warn(f"the gradient is not finite, so this update is skipped ({learner.skipped} so far)")
+    if learner.skipped_in_a_row >= MAX_SKIPS_IN_A_ROW:
+        raise UserError(
+            f"the gradient was not finite {MAX_SKIPS_IN_A_ROW} times in a row. Lower --learning_rate, or check the "
+            "scale of the rewards. The last checkpoint is untouched."
+        )

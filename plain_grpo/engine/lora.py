@@ -1,0 +1,81 @@
+"""--lora_rank: freeze the model, and train W + (alpha / rank) B A on every matrix of its blocks (Hu et al. 2021)."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from safetensors.torch import save_file
+from torch import Tensor, nn
+
+from plain_grpo.engine.pretrained import hf_modules
+
+from model import GPT, Linear
+
+
+class Adapter(nn.Module):
+    """Where we fuse several of the checkpoint's matrices, such as q, k and v, each has its own A and B, as in PEFT."""
+
+    def __init__(self, inputs: int, parts: dict[str, int], rank: int, alpha: float) -> None:
+        super().__init__()
+        self.parts, self.rank, self.alpha, self.on = parts, rank, alpha, True
+        self.a = nn.Parameter(torch.empty(len(parts) * rank, inputs, device="meta"))
+        self.b = nn.Parameter(torch.empty(sum(parts.values()), rank, device="meta"))
+
+    def forward(self, x: Tensor) -> Tensor:
+        low = (F.linear(x, self.a.to(x.dtype)) * (self.alpha / self.rank)).split(self.rank, dim=1)
+        return torch.cat([F.linear(h, b) for h, b in zip(low, self.b.to(x.dtype).split([*self.parts.values()]))], dim=1)
+
+
+def add_adapters(model: GPT, rank: int, alpha: float) -> None:
+    """model.Linear.forward adds what its adapter gives."""
+    model.requires_grad_(False)
+    for name, linear in list(model.blocks.named_modules(prefix="blocks")):
+        if isinstance(linear, Linear):
+            parts = {part: rows or linear.out_features for part, rows in hf_modules(name, model.config).items()}
+            linear.lora = Adapter(linear.in_features, parts, rank, alpha)
+
+
+def adapters(model: GPT) -> dict[str, Adapter]:
+    return {name: module for name, module in model.named_modules() if isinstance(module, Adapter)}
+
+
+def initial_weights(model: GPT, seed: int) -> Iterator[tuple[str, Tensor]]:
+    """B is 0, so the policy starts as the base."""
+    generator = torch.Generator().manual_seed(seed)
+    for name, adapter in adapters(model).items():
+        yield f"{name}.a", (2 * torch.rand(adapter.a.shape, generator=generator) - 1) / adapter.a.shape[1] ** 0.5
+        yield f"{name}.b", torch.zeros(adapter.b.shape)
+
+
+@contextmanager
+def disabled(model: GPT) -> Iterator[GPT]:
+    """The base model, which is the reference, at no cost in memory."""
+    try:
+        for adapter in adapters(model).values():
+            adapter.on = False
+        yield model
+    finally:
+        for adapter in adapters(model).values():
+            adapter.on = True
+
+
+def export_and_merge(model: GPT, weights: dict[str, Tensor], base: str | None, folder: Path) -> None:
+    """Write an adapter that PEFT loads, and fold it into `weights`, which are the model's, whole."""
+    tensors, targets = {}, set()
+    for name, adapter in adapters(model).items():
+        a, b = weights.pop(f"{name}.a").split(adapter.rank), weights.pop(f"{name}.b").split([*adapter.parts.values()])
+        for part, a_part, b_part in zip(adapter.parts, a, b):
+            tensors[f"base_model.model.{part}.lora_A.weight"] = a_part.clone()
+            tensors[f"base_model.model.{part}.lora_B.weight"] = b_part.clone()
+            targets.add(part.rsplit(".", 1)[1])
+        matrix = name.removesuffix("lora") + "weight"
+        weights[matrix] = weights[matrix] + adapter.alpha / adapter.rank * torch.cat([y @ x for x, y in zip(a, b)])
+    settings = dict(
+        peft_type="LORA", task_type="CAUSAL_LM", base_model_name_or_path=base, r=adapter.rank, lora_alpha=adapter.alpha,
+        target_modules=sorted(targets), fan_in_fan_out=model.config.gpt2,
+    )  # fmt: skip
+    (folder / "adapter_config.json").write_text(json.dumps(settings, indent=2))
+    save_file(tensors, folder / "adapter_model.safetensors", metadata={"format": "pt"})

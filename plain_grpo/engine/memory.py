@@ -1,0 +1,159 @@
+"""What a device will hold, worked out beforehand, and the largest --slots and --microbatch_tokens that fit."""
+
+import math
+import os
+import re
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from plain_grpo.base import parallel
+from plain_grpo.config import Config
+from plain_grpo.engine import lora
+from plain_grpo.engine.generation import needs_copy
+from plain_grpo.engine.pretrained import skeleton
+from plain_grpo.kernels.attention import QUERY_BLOCK
+from plain_grpo.kernels.logprobs import CHUNK
+
+from model import PREFILL_TOKENS, GPTConfig
+
+GB = 1e9
+USABLE = 0.85  # of a device's memory; the rest is for fragmentation
+RUNTIME = {"cpu": 0.55 * GB, "mps": 0.55 * GB, "cuda": 1.0 * GB}  # Python with its libraries, or CUDA's context
+MOST_SLOTS = {"cpu": 64, "mps": 64, "cuda": 512}  # beyond these, there is no more speed to gain
+FEWEST_SLOTS = 8  # fewer would save little, and cost most of the speed
+MOST_TOKENS = {"cpu": 1280, "mps": 2048, "cuda": 16384}
+PHASES = {"sample": ("KV cache", "packed weights", "sampling"), "update": ("gradients", "activations")}
+
+
+def layer_bytes(cfg: Config, c: GPTConfig, length: int) -> float:
+    """What one block keeps for backward, for each token."""
+    low = getattr(torch, cfg.dtype).itemsize
+    q, kv, hidden = c.heads * c.head_dim, 2 * c.kv_heads * c.head_dim, (1 if c.gpt2 else 2) * c.mlp_width
+    if cfg.device == "cuda" and low == 2:  # flash kernels: keys are gathered once a completion
+        keys = kv * length / cfg.max_completion_length
+    else:  # once a block of queries, and off the CPU for every query head
+        keys = (kv if cfg.device == "cpu" else 2 * q) * (1 + length / (2 * QUERY_BLOCK))
+    numbers = 2 * c.width + 3 * q + keys + hidden + (2 * q + kv) * c.qk_norm
+    return low * (numbers + (4 * c.width + hidden) * bool(cfg.lora_rank))  # adapters keep what Linear.after does not
+
+
+def plan(
+    cfg: Config, c: GPTConfig, prompt: int, ranks: int, phases: tuple[str, ...] = tuple(PHASES)
+) -> dict[str, float]:
+    """Bytes on one device, for prompts of up to `prompt` tokens."""
+    assert cfg.slots and cfg.microbatch_tokens
+    model, low = skeleton(c), getattr(torch, cfg.dtype).itemsize
+    base, block = (sum(p.numel() for p in m.parameters()) for m in (model, model.blocks[0]))
+    if cfg.lora_rank:
+        lora.add_adapters(model, cfg.lora_rank, 1.0)
+    trained = sum(p.numel() for p in model.parameters() if p.requires_grad)
+    shards, head, length = ranks if cfg.fsdp else 1, c.vocab_size * c.width, prompt + cfg.max_completion_length
+    frozen = base * (4 if shards > 1 else low) if cfg.lora_rank else 0
+    layer, cache = layer_bytes(cfg, c, length), 2 * c.layers * c.kv_heads * c.head_dim * low  # for each token
+
+    tokens = max(cfg.microbatch_tokens, length)
+    activations = tokens * (low * c.width * c.layers + 2 * layer if cfg.gradient_checkpointing else layer * c.layers)
+    activations += (4 if cfg.device == "cpu" else 12) * min(tokens * c.vocab_size, CHUNK)  # logits
+    if not cfg.lora_rank:  # the head's gradient and the embedding's before they are added, and the head in bf16
+        activations += (8 + 2 * (low == 2)) * head
+    if shards > 1:  # the root and two blocks, gathered, and their gradients on the way out
+        activations += (low + 4 * (not cfg.lora_rank)) * (base - (c.layers - 2) * block)
+    parts = {
+        "weights": (frozen + 4 * trained) / shards,
+        "gradients": 4 * trained / shards,
+        "optimizer": 8 * trained / shards,
+        "reference": low * base / shards if cfg.beta and not cfg.lora_rank else 0,
+        "sampler copy": low * base if needs_copy(cfg, ranks) else 0,
+        "KV cache": cfg.slots * length * cache,
+        "packed weights": 4 * base if cfg.device == "cpu" and low == 4 else 0,
+        "sampling": cfg.slots * 16 * c.vocab_size + (PREFILL_TOKENS + prompt) * (2 * layer + cache),
+        "activations": activations,
+        "runtime": RUNTIME[cfg.device],
+    }
+    if "update" not in phases:
+        parts |= dict.fromkeys(("optimizer", "reference", "sampler copy", *PHASES["update"]), 0)
+        parts["weights"] = low * base
+    if "sample" not in phases:
+        parts |= dict.fromkeys(("reference", "sampler copy", *PHASES["sample"]), 0)
+    return parts
+
+
+def peak(parts: dict[str, float], cfg: Config) -> float:
+    """Sampling and the update take turns, except that CUDA graphs keep what they use."""
+    if cfg.device == "cuda" and cfg.cuda_graphs:
+        return sum(parts.values())
+    return sum(parts.values()) - min(sum(parts[name] for name in names) for names in PHASES.values())
+
+
+def choose(
+    cfg: Config, c: GPTConfig, prompt: int, wanted: int, ranks: int, size: float, phases: tuple[str, ...]
+) -> Config:
+    """Start from the most that is of use, and halve whichever frees more, until the plan fits in `size` bytes."""
+    small = c.layers * c.width <= 256  # a toy's cost is all overhead, so it takes everything at once
+    shortest = prompt + cfg.max_completion_length
+    fitted = replace(
+        cfg,
+        slots=cfg.slots or min(wanted, 2048 if small else MOST_SLOTS[cfg.device]),
+        microbatch_tokens=cfg.microbatch_tokens
+        or max(8192 if small else MOST_TOKENS[cfg.device], min(2 * prompt, 4096), shortest),
+    )
+
+    def need(cfg: Config) -> tuple[float, float]:
+        parts = plan(cfg, c, prompt, ranks, phases)
+        return peak(parts, cfg), sum(parts.values())
+
+    while need(fitted)[0] > USABLE * size:
+        options = []
+        if not cfg.slots and fitted.slots and fitted.slots > FEWEST_SLOTS:
+            options.append(replace(fitted, slots=max(fitted.slots // 2, FEWEST_SLOTS)))
+        if not cfg.microbatch_tokens and fitted.microbatch_tokens and fitted.microbatch_tokens > shortest:
+            options.append(replace(fitted, microbatch_tokens=max(fitted.microbatch_tokens // 2, shortest)))
+        if not options:
+            break
+        fitted = min(options, key=need)
+    return fitted
+
+
+def fit(cfg: Config, c: GPTConfig, prompt: int, held_out: int, device: torch.device, phases: tuple[str, ...]) -> Config:
+    """The settings with slots and microbatch_tokens filled in, alike on all ranks. Prints the plan."""
+    ranks, size = parallel.world(), min(parallel.gather(capacity(device)))
+    wanted = max(
+        math.ceil(cfg.prompts_per_step / ranks) * cfg.num_generations,
+        math.ceil(held_out / ranks) * cfg.eval_generations,
+    )
+    cfg = choose(cfg, c, prompt, wanted, ranks, size, phases)
+    parts = plan(cfg, c, prompt, ranks, phases)
+    shown = ", ".join(f"{name} {n / GB:.2f}" for name, n in parts.items())
+    parallel.say(
+        f"memory plan per device (GB): {shown}\n  peak {peak(parts, cfg) / GB:.2f} of {size / GB:.1f} GB, "
+        f"with --slots {cfg.slots} --microbatch_tokens {cfg.microbatch_tokens}"
+    )
+    if peak(parts, cfg) > USABLE * size:
+        parallel.warn(
+            "this may not fit. --lora_rank, --fsdp, --gradient_checkpointing and a shorter completion all help"
+        )
+    return cfg
+
+
+def capacity(device: torch.device) -> float:
+    """Total, not free: the choice must be the same each time, or a resumed run would round differently."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    size, container = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), Path("/sys/fs/cgroup/memory.max")
+    if container.exists() and container.read_text().strip().isdigit():
+        size = min(size, int(container.read_text()))
+    return size / parallel.local_world()
+
+
+def measured_peak(device: torch.device) -> float:
+    """The most bytes that this process has held: in tensors on a GPU, and in all on a CPU."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    if sys.platform == "linux":  # getrusage would start from the peak of the process that launched this one
+        return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

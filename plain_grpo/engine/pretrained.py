@@ -1,0 +1,236 @@
+"""Hugging Face checkpoints in and out: their config.json, and their names for our weights."""
+
+import hashlib
+import json
+import re
+import shutil
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from plain_grpo.base.errors import UserError
+from plain_grpo.base.files import read_json
+
+from model import GPT, GPTConfig
+
+TOKENIZER_FILES = [
+    "tokenizer*",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.*",
+    "vocab.*",
+    "merges.txt",
+]
+SMALL_FILES = ["config.json", "generation_config.json", *TOKENIZER_FILES]
+LLAMA_NAMES = {
+    "embed": "model.embed_tokens", "norm": "model.norm", "head": "lm_head", "blocks": "model.layers",
+    "norm1": "input_layernorm", "qkv": "self_attn.q_proj self_attn.k_proj self_attn.v_proj", "proj": "self_attn.o_proj",
+    "q_norm": "self_attn.q_norm", "k_norm": "self_attn.k_norm",
+    "norm2": "post_attention_layernorm", "up": "mlp.gate_proj mlp.up_proj", "down": "mlp.down_proj",
+}  # fmt: skip
+GPT2_NAMES = {
+    "embed": "transformer.wte", "position_embed": "transformer.wpe", "norm": "transformer.ln_f", "head": "lm_head",
+    "blocks": "transformer.h", "norm1": "ln_1", "qkv": "attn.c_attn", "proj": "attn.c_proj",
+    "norm2": "ln_2", "up": "mlp.c_fc", "down": "mlp.c_proj",
+}  # fmt: skip
+NOT_WEIGHTS = (".attn.bias", ".attn.masked_bias", ".rotary_emb.inv_freq")  # buffers that old checkpoints hold
+
+
+@dataclass
+class Checkpoint:
+    folder: Path
+    config: GPTConfig
+    files: dict[str, tuple[Path, str]]  # for each tensor, its shard and its name there
+
+    def tensor(self, name: str) -> Tensor:
+        path, stored = self.files[name]
+        with safe_open(path, "pt") as shard:
+            return shard.get_tensor(stored)
+
+
+def locate(model: str, patterns: list[str] = SMALL_FILES) -> Path:
+    """The folder of a hub id, a checkpoint or a run. From the hub, only files that match `patterns` are fetched."""
+    path = Path(model).expanduser()
+    if (path / "model" / "config.json").is_file():
+        return path / "model"
+    if path.is_dir():
+        if not (path / "config.json").is_file() or (path / "metrics.jsonl").exists():
+            raise UserError(
+                f"--model {model} holds no model: it has no config.json, or is a run that has not finished."
+            )
+        return path
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(model, allow_patterns=patterns, ignore_patterns=["*/*"]))
+    except Exception as error:  # the hub's client raises many kinds, from several packages
+        reason = str(error).strip().split("\n")[0]
+        raise UserError(f"{model} is not a folder, and could not be fetched from the hub: {reason}") from error
+
+
+def require(hf: dict, key: str, *allowed: Any) -> None:
+    if hf.get(key, allowed[0]) not in allowed:
+        options = ", ".join(map(json.dumps, allowed))
+        raise UserError(f"the model's config.json has {key} = {json.dumps(hf[key])}, and we implement only {options}.")
+
+
+def read_config(folder: Path) -> GPTConfig:
+    hf = {"model_type": None} | read_json(folder / "config.json")
+    require(hf, "model_type", "gpt2", "llama", "qwen2", "qwen3")
+    require(hf, "quantization_config", None)
+    try:
+        return gpt2_config(hf) if hf["model_type"] == "gpt2" else llama_config(hf)
+    except KeyError as error:
+        raise UserError(f"{folder / 'config.json'} has no {error}.") from error
+
+
+def gpt2_config(hf: dict) -> GPTConfig:
+    require(hf, "activation_function", "gelu_new", "gelu_pytorch_tanh")
+    require(hf, "scale_attn_weights", True)
+    require(hf, "scale_attn_by_inverse_layer_idx", False)
+    require(hf, "add_cross_attention", False)
+    width, heads = hf["n_embd"], hf["n_head"]
+    return GPTConfig(
+        vocab_size=hf["vocab_size"], n_ids=hf["vocab_size"], context=hf["n_positions"], layers=hf["n_layer"],
+        width=width, heads=heads, kv_heads=heads, head_dim=width // heads, mlp_width=hf.get("n_inner") or 4 * width,
+        gpt2=True, tied=hf.get("tie_word_embeddings", True), qkv_bias=True, proj_bias=True, mlp_bias=True,
+        norm_eps=hf.get("layer_norm_epsilon", 1e-5),
+    )  # fmt: skip
+
+
+def llama_config(hf: dict) -> GPTConfig:
+    family, width, heads = hf["model_type"], hf["hidden_size"], hf["num_attention_heads"]
+    rope = hf | (hf.get("rope_scaling") or hf.get("rope_parameters") or {})  # transformers 4 and 5 spell it differently
+    rope.setdefault("rope_type", rope.get("type", "default"))
+    require(rope, "rope_type", "default", "linear", "llama3")
+    require(rope, "partial_rotary_factor", 1.0, None)
+    require(hf, "hidden_act", "silu")
+    require(hf, "use_sliding_window", False, None)
+    for kind in hf.get("layer_types") or []:
+        require({"layer_types": kind}, "layer_types", "full_attention")
+    context, bias, ramp = hf["max_position_embeddings"], hf.get("attention_bias", False), None
+    if rope["rope_type"] == "llama3":
+        ramp = rope["low_freq_factor"], rope["high_freq_factor"], rope.get("original_max_position_embeddings", context)
+    return GPTConfig(
+        vocab_size=hf["vocab_size"], n_ids=hf["vocab_size"], context=context, layers=hf["num_hidden_layers"],
+        width=width, heads=heads, kv_heads=hf.get("num_key_value_heads", None if family == "llama" else 32) or heads,
+        head_dim=hf.get("head_dim") or (128 if family == "qwen3" else width // heads),
+        mlp_width=hf["intermediate_size"], tied=hf.get("tie_word_embeddings", False),
+        qkv_bias=family == "qwen2" or bias, proj_bias=family != "qwen2" and bias,
+        mlp_bias=family == "llama" and hf.get("mlp_bias", False),
+        qk_norm=family == "qwen3", norm_eps=hf.get("rms_norm_eps", 1e-6), rope_theta=rope.get("rope_theta", 10000.0),
+        rope_factor=1.0 if rope["rope_type"] == "default" else rope["factor"], rope_ramp=ramp,
+    )  # fmt: skip
+
+
+def hf_modules(module: str, c: GPTConfig) -> dict[str, int | None]:
+    """Their modules for one of ours, each with its share of our rows where several are fused."""
+    names = GPT2_NAMES if c.gpt2 else LLAMA_NAMES
+    block = re.fullmatch(r"blocks\.(\d+)\.(\w+)", module)
+    if not block:
+        return {names[module]: None}
+    parts = [f"{names['blocks']}.{block[1]}.{part}" for part in names[block[2]].split()]
+    if len(parts) == 1:
+        return {parts[0]: None}
+    q, kv = c.heads * c.head_dim, c.kv_heads * c.head_dim
+    return dict(zip(parts, [q, kv, kv] if block[2] == "qkv" else [c.mlp_width] * 2))
+
+
+def to_hf(name: str, tensor: Tensor, c: GPTConfig) -> dict[str, Tensor]:
+    """Their tensors, as views of one of ours. GPT-2 stores the matrices of its blocks as (in, out)."""
+    module, kind = name.rsplit(".", 1)
+    modules = hf_modules(module, c)
+    parts = tensor.split([rows or len(tensor) for rows in modules.values()])
+    transposed = c.gpt2 and module.startswith("blocks") and tensor.ndim == 2
+    return {f"{m}.{kind}": part.T if transposed else part for m, part in zip(modules, parts)}
+
+
+def open_checkpoint(model: str) -> Checkpoint:
+    """Fetch the weights, and check that their names and shapes are the ones that config.json promises."""
+    folder = locate(model, [*SMALL_FILES, "model*.safetensors", "model.safetensors.index.json"])
+    config, index = read_config(folder), folder / "model.safetensors.index.json"
+    sharded = index.exists() and not (folder / "model.safetensors").exists()
+    files, shapes = {}, {}
+    for shard in set(read_json(index)["weight_map"].values()) if sharded else ["model.safetensors"]:
+        try:
+            with safe_open(folder / shard, "pt") as file:
+                for stored in file.keys():  # noqa: SIM118
+                    bare = config.gpt2 and not stored.startswith(("transformer.", "lm_head."))
+                    name = f"transformer.{stored}" if bare else stored
+                    files[name], shapes[name] = (folder / shard, stored), file.get_slice(stored).get_shape()
+        except (OSError, SafetensorError) as error:
+            raise UserError(f"cannot read the weights {folder / shard} (only safetensors are read): {error}") from error
+    checkpoint = Checkpoint(folder, config, files)
+    embed = f"{next(iter(hf_modules('embed', config)))}.weight"
+    if config.tied and "lm_head.weight" in files and embed in files:
+        if torch.equal(checkpoint.tensor("lm_head.weight"), checkpoint.tensor(embed)):
+            del shapes["lm_head.weight"]
+        else:  # transformers also trusts the stored head over the config
+            checkpoint.config = replace(config, tied=False)
+    for name, parameter in skeleton(checkpoint.config).named_parameters():
+        for theirs, part in to_hf(name, parameter, config).items():
+            if (shape := shapes.pop(theirs, None)) != list(part.shape):
+                found = "is missing" if shape is None else f"has shape {shape}"
+                raise UserError(f"{model}: config.json needs {theirs} of shape {list(part.shape)}, but it {found}.")
+    if extra := [name for name in shapes if not name.endswith(NOT_WEIGHTS)]:
+        raise UserError(
+            f"{model} holds weights that a causal language model of its config has no place for: {extra[0]}."
+        )
+    return checkpoint
+
+
+def digest(model: str) -> str:
+    """Of the start of every tensor: enough to tell two trainings apart, without reading gigabytes."""
+    checkpoint, sha = open_checkpoint(model), hashlib.sha256()
+    for name in sorted(checkpoint.files):
+        sha.update(checkpoint.tensor(name).flatten()[:4096].float().numpy().tobytes())
+    return sha.hexdigest()
+
+
+def skeleton(config: GPTConfig) -> GPT:
+    with torch.device("meta"):
+        return GPT(config)
+
+
+def read_weights(checkpoint: Checkpoint) -> Iterator[tuple[str, Tensor]]:
+    """Our weights in fp32, one at a time, so that the model is never whole in host memory."""
+    for name, parameter in skeleton(checkpoint.config).named_parameters():
+        tensor = torch.empty(parameter.shape)
+        for theirs, part in to_hf(name, tensor, checkpoint.config).items():
+            part.copy_(checkpoint.tensor(theirs))
+        yield name, tensor
+
+
+def export(weights: dict[str, Tensor], c: GPTConfig, source: Path | None, folder: Path) -> None:
+    """A folder that transformers loads. In fp32: rounding to bf16 would undo most of what small updates did."""
+    if source:
+        for path in (path for pattern in SMALL_FILES for path in source.glob(pattern) if path.is_file()):
+            shutil.copyfile(path, folder / path.name)
+    hf = read_json(source / "config.json") if source else scratch_config(c)
+    hf.pop("torch_dtype", None)
+    hf |= {"dtype": "float32", "tie_word_embeddings": c.tied}
+    (folder / "config.json").write_text(json.dumps(hf, indent=2))
+    tensors = {k: v.float().contiguous() for name, w in weights.items() for k, v in to_hf(name, w, c).items()}
+    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+
+
+def scratch_config(c: GPTConfig) -> dict:
+    """The config.json of a model that was trained from scratch."""
+    common = dict(vocab_size=c.vocab_size, bos_token_id=None, eos_token_id=None)
+    if c.gpt2:
+        return common | dict(
+            model_type="gpt2", n_positions=c.context, n_layer=c.layers, n_embd=c.width, n_head=c.heads,
+            n_inner=c.mlp_width, layer_norm_epsilon=c.norm_eps,
+        )  # fmt: skip
+    return common | dict(
+        model_type="qwen3" if c.qk_norm else "llama", max_position_embeddings=c.context, num_hidden_layers=c.layers,
+        hidden_size=c.width, num_attention_heads=c.heads, num_key_value_heads=c.kv_heads, head_dim=c.head_dim,
+        intermediate_size=c.mlp_width, attention_bias=c.qkv_bias, mlp_bias=c.mlp_bias, rms_norm_eps=c.norm_eps,
+        rope_theta=c.rope_theta,
+    )  # fmt: skip

@@ -1,0 +1,88 @@
+"""On a GPU, hold each fast path against the plain one before trusting it: kernels vary by card, driver and version."""
+
+import sys
+from collections.abc import Callable
+from dataclasses import replace
+from itertools import count
+from typing import Any
+
+import torch
+
+from plain_grpo.engine import weights
+from plain_grpo.engine.cuda_graphs import SHORTEST_SPAN, Graphs
+from plain_grpo.engine.packing import pad, token_logprobs
+
+from model import GPT, GPTConfig, Sample, Sampling, Slots, allocate_slots, decode_eagerly, generate
+
+TOLERANCE = 0.05  # relative: above bf16's rounding on this probe, and far below what a wrong mask does
+FALLBACK = {"flash": "torch", "torch": "plain"}
+PROMPTS = [[1 + (7 * i + n) % 250 for i in range(n)] for n in (1, 19, 150)]
+
+
+def probe_model(config: GPTConfig, dtype: torch.dtype, device: torch.device) -> GPT:
+    """Two layers with the real model's heads."""
+    small = replace(config, layers=2, width=128, mlp_width=128, vocab_size=256, n_ids=256, context=256)
+    return weights.load(GPT(small, dtype).to(device), weights.random_weights(small, seed=0))
+
+
+def compare(what: str, fast: torch.Tensor, plain: torch.Tensor, scale: torch.Tensor) -> None:
+    error = float((fast - plain).norm() / scale.norm())
+    if not error < TOLERANCE:
+        raise ArithmeticError(f"{what} differ from the plain path's by {error:.0%}")
+
+
+def probe_samples(model: GPT, sampling: Sampling, slots: Slots, step: Callable[..., None]) -> list[Sample]:
+    calls = count()
+
+    def decode(*args: Any) -> None:
+        if next(calls) > 12 * 24:  # a replay that does nothing would otherwise hang
+            raise ArithmeticError("decoding does not advance")
+        step(*args)
+
+    seeds = [list(range(4 * p, 4 * p + 4)) for p in range(len(PROMPTS))]
+    return [s for group in generate(model, PROMPTS, seeds, sampling, slots, decode) for s in group]
+
+
+def check(model: GPT, backend: str, graphs: bool) -> None:
+    """Sample by the fast path, then score those samples by both, forward and backward."""
+    model.backend = backend
+    slots = allocate_slots(model, 10, SHORTEST_SPAN, 24, top_k=20)  # so long that graphs see a slice, as in a run
+    step = Graphs(slots).decode if graphs else decode_eagerly
+    sampling = Sampling(24, stop_ids=tuple(range(12)))
+    if graphs:  # these two use other kernels, which must be fit to capture too
+        for other in (replace(sampling, temperature=0), replace(sampling, top_k=20, top_p=0.9)):
+            probe_samples(model, other, slots, step)
+    samples = probe_samples(model, sampling, slots, step)
+    results = []
+    for name in (backend, "plain"):
+        model.backend = name
+        logp, _, mask = token_logprobs(model, samples)
+        gradient = torch.autograd.grad(logp.sum(), [p for n, p in model.named_parameters() if "qkv.weight" in n])
+        results.append((logp.detach()[mask], torch.cat(gradient)))
+    (fast, fast_gradient), (plain, plain_gradient) = results
+    compare("log-probs", fast, plain, plain - plain.mean())
+    compare("gradients", fast_gradient, plain_gradient, plain_gradient)
+    compare("the sampler's log-probs", pad([s.logp for s in samples], model.device)[mask], plain, plain - plain.mean())
+
+
+def passes(attempt: Callable[[], None], name: str, instead: str) -> bool:
+    try:
+        attempt()
+    except Exception as error:  # whatever went wrong, a slower path may still be right
+        print(
+            f"\nWARNING: {name} FAILED ITS SELF-CHECK: {error!r}\nWARNING: falling back to {instead}\n", file=sys.stderr
+        )
+        return False
+    return True
+
+
+def trusted(
+    config: GPTConfig, dtype: torch.dtype, device: torch.device, backend: str, graphs: bool
+) -> tuple[str, bool]:
+    """The attention backend to use, and whether to use CUDA graphs."""
+    model = probe_model(config, dtype, device)
+    while backend in FALLBACK:
+        if passes(lambda: check(model, backend, False), f"{backend} attention", f"{FALLBACK[backend]} attention"):  # noqa: B023
+            break
+        backend = FALLBACK[backend]
+    return backend, graphs and passes(lambda: check(model, backend, True), "decoding by CUDA graph", "eager decoding")

@@ -1,0 +1,141 @@
+"""The --output_dir: choosing it, locking it against a second run, and writing its settings and logs."""
+
+import json
+import os
+import platform
+import shutil
+import subprocess
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from importlib import metadata
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import filelock
+from safetensors import SafetensorError
+
+from plain_grpo.base import parallel
+from plain_grpo.base.errors import UserError
+from plain_grpo.base.files import flush as flush
+from plain_grpo.base.files import read_json, write_then_rename
+from plain_grpo.base.own_modules import ROOT
+
+FORMAT = 1  # of config.json and the two logs
+LOGS = ("metrics.jsonl", "samples.jsonl")
+RESULTS = ("checkpoint", "model", "adapter", "evaluation.json", "accepted.jsonl")
+TASK_SETTINGS = (
+    "task", "data", "eval_data", "answer_column", "prompt_template", "system_prompt", "reward_funcs", "reward_weights",
+    "max_ones", "max_completion_length", "eval_size",
+)  # fmt: skip
+
+
+def fresh_folder(name: str) -> Path:
+    for attempt in count(1):
+        folder = Path("runs") / (f"{name}-{time.strftime('%Y%m%d-%H%M%S')}" + f"-{attempt}" * (attempt > 1))
+        with suppress(FileExistsError):
+            folder.mkdir(parents=True)
+            break
+    return folder
+
+
+def holds_a_run(folder: Path) -> bool:
+    """Whether the folder has anything to lose. A run that failed before it logged anything does not count."""
+    if any((folder / name).exists() for name in RESULTS) or any(log_sizes(folder).values()):
+        return True
+    config = folder / "config.json"
+    return config.exists() and b'"plain_grpo_format"' not in config.read_bytes()
+
+
+@contextmanager
+def claim(output_dir: str | None, name: str, resume: bool = False) -> Iterator[Path]:
+    """Yields the run's folder, locked. The operating system holds the lock, and drops it however the process ends."""
+    locks = []
+
+    def take() -> Path:
+        try:
+            folder = Path(output_dir) if output_dir else fresh_folder(name)
+            folder.mkdir(parents=True, exist_ok=True)
+            locks.append(filelock.FileLock(folder / ".lock"))
+            locks[0].acquire(timeout=0)
+        except filelock.Timeout as error:
+            raise UserError(f"another run is writing to {folder}. Stop it, or choose another --output_dir.") from error
+        except OSError as error:
+            raise UserError(f"cannot write to --output_dir {output_dir or 'runs'}: {error}") from error
+        if holds_a_run(folder) and not resume:
+            raise UserError(f"{folder} already holds a run. Choose another --output_dir, or train on with --resume.")
+        return folder
+
+    try:
+        yield parallel.on_main(take)
+    finally:
+        for lock in locks:
+            lock.release()
+
+
+@contextmanager
+def atomic_folder(folder: Path) -> Iterator[Path]:
+    """Yields a folder to fill. It takes the name `folder` once all of it is on the disk, or else it is removed."""
+    try:
+        with write_then_rename(folder, ".partial") as partial:
+            partial.mkdir(parents=True)
+            yield partial
+    except (OSError, SafetensorError) as error:
+        raise UserError(
+            f"could not write {folder}: {error}. If the disk is full, make room. What was saved before is whole, and "
+            "--resume continues from it."
+        ) from error
+
+
+def write_config(folder: Path, settings: dict[str, Any], fingerprint: dict[str, str]) -> None:
+    versions = {"python": platform.python_version()}
+    for package in ("torch", "transformers", "numpy", "flash-attn"):
+        with suppress(metadata.PackageNotFoundError):
+            versions[package] = metadata.version(package)
+    commit = None
+    if (ROOT / ".git").exists() and shutil.which("git"):
+        command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+        commit = subprocess.run(command, cwd=ROOT, capture_output=True, text=True).stdout.strip() or None
+    about = dict(plain_grpo_format=FORMAT, versions=versions, git_commit=commit, ranks=parallel.world())
+    with write_then_rename(folder / "config.json") as partial:
+        partial.write_text(json.dumps(settings | about | {"fingerprint": fingerprint}, indent=2) + "\n")
+
+
+def inherit(flags: dict[str, Any], models: list[str]) -> dict[str, Any]:
+    """Unless `flags` name a task or data, the rest of the task comes from the last run folder among the models."""
+    runs = [Path(model) for model in models if (Path(model) / "metrics.jsonl").exists()]
+    if not runs or {"task", "data"} & flags.keys():
+        return flags
+    run = read_json(runs[-1] / "config.json")
+    inherited = {name: run[name] for name in (*TASK_SETTINGS, "eval_every") if run[name] != []}
+    for given, goes_with in (("reward_funcs", "reward_weights"), ("eval_data", "eval_size")):
+        if given in flags:
+            inherited.pop(goes_with, None)
+    parallel.say(f"the data, the template, the rewards and the length come from {runs[-1]}, unless given")
+    return inherited | flags
+
+
+def log_sizes(folder: Path) -> dict[str, int]:
+    return {name: (folder / name).stat().st_size if (folder / name).exists() else 0 for name in LOGS}
+
+
+def append(path: Path, rows: list[dict]) -> None:
+    """Add rows to a JSONL file. If the disk is full, none of them is added, so the file never ends in half a line."""
+    size = path.stat().st_size if path.exists() else 0
+    try:
+        with path.open("a", encoding="utf-8") as file:
+            file.writelines(json.dumps(row, default=str) + "\n" for row in rows)
+    except OSError as error:
+        with suppress(OSError):
+            os.truncate(path, size)
+        raise UserError(
+            f"could not write {path}: {error}. Make room; --resume continues from the last checkpoint."
+        ) from error
+
+
+def read_log(path: Path) -> Iterator[dict]:
+    """The rows of a JSONL log. A last line without its newline is left out, since a run may be writing it."""
+    if path.exists():
+        with path.open(encoding="utf-8") as file:
+            yield from (json.loads(line) for line in file if line.endswith("\n"))

@@ -1,0 +1,97 @@
+"""The numbers that describe one step."""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from plain_grpo.base import parallel
+from plain_grpo.completion import Completion
+from plain_grpo.engine import memory
+from plain_grpo.run.state import Run
+
+from rollout import Rollout, is_tied
+
+
+def mean(values: Iterable[float | None]) -> float | None:
+    present = [value for value in values if value is not None]
+    return sum(present) / len(present) if present else None
+
+
+def spread(values: Iterable[float | None]) -> float | None:
+    present = [value for value in values if value is not None]
+    return float(np.std(present)) if present else None
+
+
+def step_metrics(run: Run, rollout: Rollout) -> dict[str, Any]:
+    """Rewards and lengths are of all that was sampled, so that dynamic sampling and filtering do not colour them."""
+    groups = rollout.groups + rollout.dropped
+    sampled = [c for group in groups for c in group]
+    tokens = sum(len(c.ids) for c in sampled)
+
+    def ratio(name: str, over: str) -> float | None:
+        denominator = sum(update.get(over, 0) for update in rollout.updates)
+        return sum(update.get(name, 0) for update in rollout.updates) / denominator if denominator else None
+
+    low, high = (ratio(f"clipped_{side}", "active_tokens") or 0.0 for side in ("low", "high"))
+    row = {
+        "step": run.step,
+        "reward": mean(c.reward for c in sampled),
+        "reward_std": spread(c.reward for c in sampled),
+        **{
+            f"rewards/{reward.name}/{statistic}": function(c.rewards[reward.name] for c in sampled)
+            for reward in run.env.rewards
+            for statistic, function in (("mean", mean), ("std", spread))
+        },
+        **{
+            f"logged/{name}": mean(c.metrics.get(name) for c in sampled)
+            for name in sorted({n for c in sampled for n in c.metrics})
+        },
+        "accuracy": mean(c.right for c in sampled),
+        "frac_reward_zero_std": mean(map(is_tied, groups)),
+        "groups/attempted": len(groups),
+        "groups/kept": len(rollout.groups),
+        "length/mean": tokens / len(sampled),
+        "length/right": mean(len(c.ids) for c in sampled if c.right),
+        "length/wrong": mean(len(c.ids) for c in sampled if not c.right),
+        "truncated": mean(not c.finished for c in sampled),
+        "entropy": sum(float(c.entropy.sum()) for c in sampled) / tokens,
+        "kl": ratio("kl", "tokens") if run.cfg.beta else None,
+        "clip_ratio": low + high,
+        "clip_ratio/low": low,
+        "clip_ratio/high": high,
+        "logp_gap": ratio("logp_gap", "tokens"),
+        "policy_version": rollout.policy_version,
+        "loss": mean(update.get("loss", 0.0) for update in rollout.updates),
+        "grad_norm": rollout.updates[0]["grad_norm"],
+        "learning_rate": rollout.updates[0]["learning_rate"],
+        "skipped_updates": run.learner.skipped,
+        "completion_tokens": tokens,
+        "total_tokens": run.tokens,
+        **{f"time/{phase}": seconds for phase, seconds in rollout.seconds.items()},
+        "time/step": sum(rollout.seconds.values()),
+        "time/total": run.seconds,
+        "tokens_per_second": tokens / sum(rollout.seconds.values()),
+        "peak_memory_gb": max(parallel.gather(memory.measured_peak(run.learner.policy.device))) / memory.GB,
+    }
+    return finite(row)
+
+
+def finite(row: dict[str, Any]) -> dict[str, Any]:
+    """JSON has no NaN."""
+    return {name: None if isinstance(x, float) and not math.isfinite(x) else x for name, x in row.items()}
+
+
+def completion_row(c: Completion) -> dict[str, Any]:
+    return dict(
+        group=c.group, prompt=c.prompt, completion=c.text, prompt_ids=c.prompt_ids, completion_ids=c.ids,
+        finished=c.finished, reward=c.reward, rewards=c.rewards,
+    )  # fmt: skip
+
+
+def sample_row(step: int, c: Completion, dropped: bool) -> dict[str, Any]:
+    row = {"step": step, **completion_row(c), "overlong_penalty": c.penalty, "advantage": float(c.advantage[0])}
+    varies = {"token_advantages": c.advantage.tolist()} if (c.advantage != c.advantage[0]).any() else {}
+    optional = {"steps": c.steps, "extra": c.extra, "dropped": dropped}
+    return row | varies | {name: value for name, value in optional.items() if value}

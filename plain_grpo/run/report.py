@@ -1,0 +1,195 @@
+"""What a person sees of a run: the logs, the progress line, samples, warnings and curves. Rank 0 alone writes."""
+
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+from plain_grpo.base import parallel
+from plain_grpo.checks import notices
+from plain_grpo.completion import Group
+from plain_grpo.config import Config
+from plain_grpo.run import curves
+from plain_grpo.run.folder import append, read_log, write_config
+from plain_grpo.run.metrics import mean, sample_row
+from plain_grpo.run.state import Run
+from plain_grpo.run.trackers import Tracker, open_tracker
+
+from rollout import Rollout, is_tied
+
+WINDOW = 5  # steps that a warning looks back on
+EVERY = {"progress": 0.5, "group": 120.0, "curves": 20.0}  # seconds between two of a kind
+
+
+@dataclass
+class Report:
+    folder: Path
+    cfg: Config
+    trackers: list[Tracker] = field(default_factory=list)
+    first: list[dict] = field(default_factory=list)  # the first WINDOW training rows,
+    recent: deque[dict] = field(default_factory=lambda: deque(maxlen=WINDOW))  # and the last
+    evaluated: int = -1  # the last step that has an evaluation
+    warned: set[str] = field(default_factory=set)
+    shown: dict[str, float] = field(default_factory=dict)
+
+
+@contextmanager
+def open_report(run: Run, folder: Path) -> Iterator[Report]:
+    report = Report(folder, run.cfg, shown={"curves": time.monotonic()})
+
+    def begin() -> int:
+        settings = asdict(run.cfg) | {"output_dir": str(folder)}
+        write_config(folder, settings, run.env.fingerprint)
+        report.trackers = [
+            open_tracker(name, folder, settings, run.step) for name in run.cfg.report_to if name != "none"
+        ]
+        for row in read_log(folder / "metrics.jsonl"):
+            remember(report, row)
+        return report.evaluated
+
+    report.evaluated = parallel.on_main(begin)
+    parallel.say(f"writing to {folder}; {len(run.env.train)} problems to train on, {len(run.env.test)} to evaluate on")
+    parallel.say(f"--- the first prompt, as the model sees it\n{run.env.train[0].text}\n---")
+    try:
+        yield report
+    finally:
+        for tracker in report.trackers:
+            tracker.close()
+    if parallel.rank() == 0:
+        curves.draw_runs([folder], folder / "curves.png")
+
+
+def remember(report: Report, row: dict) -> None:
+    if "eval/accuracy" in row:
+        report.evaluated = row["step"]
+    else:
+        report.recent.append(row)
+        report.first = [*report.first, row][:WINDOW]
+
+
+def due(report: Report, kind: str) -> bool:
+    if time.monotonic() - report.shown.get(kind, -1e9) < EVERY[kind]:
+        return False
+    report.shown[kind] = time.monotonic()
+    return True
+
+
+def log(report: Report, row: dict[str, Any], then: Callable[[], None]) -> None:
+    remember(report, row)
+    if parallel.rank() == 0:
+        append(report.folder / "metrics.jsonl", [row])
+        for tracker in report.trackers:
+            tracker.log({name: value for name, value in row.items() if value is not None})
+        then()
+
+
+def log_evaluation(report: Report, row: dict[str, Any]) -> None:
+    low, high = row["eval/accuracy_low"], row["eval/accuracy_high"]
+    kinds = [name for name in row if name in ("eval/strict", "eval/lenient") or name.startswith("eval/accuracy/")]
+    parts = "".join(f" | {name.split('/')[-1]} {row[name]:.3f}" for name in kinds)
+    line = f"eval accuracy {row['eval/accuracy']:.3f} [{low:.3f}, {high:.3f}]{parts} | step {row['step']}"
+    log(report, row, lambda: print(line, flush=True))
+
+
+def log_step(report: Report, row: dict[str, Any], rollout: Rollout) -> None:
+    def show() -> None:
+        cfg, step = report.cfg, row["step"]
+        sampled = rollout.groups + rollout.dropped  # when nothing is kept, the dropped ones show why
+        groups = sampled if cfg.log_samples < 0 else sampled[: cfg.log_samples]
+        rows = [sample_row(step, c, i >= len(rollout.groups)) for i, group in enumerate(groups) for c in group]
+        append(report.folder / "samples.jsonl", rows)
+        if due(report, "progress") or step == cfg.max_steps:
+            print(progress_line(report, row), flush=True)
+        if due(report, "group"):
+            print(describe(min(sampled, key=is_tied)), flush=True)
+        _notice_step_rewards(report, sampled[0])
+        for name, message in symptoms(report).items():
+            if name not in report.warned:
+                report.warned.add(name)
+                parallel.warn(f"step {step}: {message}")
+        if due(report, "curves"):
+            curves.draw_runs([report.folder], report.folder / "curves.png")
+
+    log(report, row, show)
+
+
+def _notice_step_rewards(report: Report, group: Group) -> None:
+    """Only its results show that a user's reward gives steps, so the notices that depend on that come now."""
+    stepwise = [any(name in c.steps for c in group) for name in group[0].rewards]
+    if any(stepwise) and "steps" not in report.warned:
+        report.warned.add("steps")
+        told = notices(report.cfg, parallel.world())
+        for notice in notices(report.cfg, parallel.world(), stepwise):
+            if notice not in told:
+                parallel.say(notice)
+
+
+def number(x: float | None, spec: str = ".3f") -> str:
+    return "-" if x is None else format(x, spec)
+
+
+def time_left(report: Report) -> timedelta:
+    steps = report.cfg.max_steps - report.recent[-1]["step"]
+    return timedelta(seconds=round(steps * (mean(row["time/step"] for row in report.recent) or 0)))
+
+
+def progress_line(report: Report, row: dict[str, Any]) -> str:
+    cfg = report.cfg
+    kept = f" | kept {row['groups/kept']} of {row['groups/attempted']} groups" * cfg.dynamic_sampling
+    return (
+        f"reward {number(row['reward'])} | step {row['step']}/{cfg.max_steps} | "
+        f"tied {row['frac_reward_zero_std']:.0%}{kept} | length {row['length/mean']:.1f} | "
+        f"entropy {number(row['entropy'])} | {row['tokens_per_second']:.0f} tokens/s | "
+        f"{row['time/step']:.2f} s/step | {time_left(report)} left"
+    )
+
+
+def describe(group: Group) -> str:
+    def shorten(text: str) -> str:
+        return repr(text if len(text) <= 150 else f"{text[:50]} ... {text[-95:]}")
+
+    lines = [f"  reward {number(c.reward):>6}  advantage {c.advantage[0]:+.2f}  {shorten(c.text)}" for c in group[:8]]
+    return "\n".join([f"  one group, for {shorten(group[0].prompt)}:", *lines])
+
+
+def symptoms(report: Report) -> dict[str, str]:
+    """What looks wrong in the last few steps, each with its remedy."""
+    cfg, last, found = report.cfg, report.recent[-1], {}
+    if last["groups/kept"] < cfg.prompts_per_step:
+        found["short"] = (
+            f"dynamic sampling kept only {last['groups/kept']} of {cfg.prompts_per_step} groups in "
+            f"{cfg.max_sampling_rounds} rounds, and trains on those. --max_sampling_rounds sets the bound."
+        )
+    if len(report.recent) < min(3, cfg.max_steps):
+        return found
+    now, before = (
+        {
+            name: mean(row[name] for row in rows) or 0.0
+            for name in ("frac_reward_zero_std", "truncated", "entropy", "logp_gap", "accuracy")
+        }
+        for rows in (report.recent, report.first)
+    )
+    solved = now["accuracy"] > 0.9
+    if now["frac_reward_zero_std"] > 0.9 and cfg.baseline in ("group", "leave_one_out"):
+        remedy = "It looks solved: stop, or use harder" if solved else "Check the reward, or use easier"
+        found["ties"] = (
+            f"nearly all groups tie, and a tie teaches nothing. {remedy} problems, a larger "
+            "--num_generations or --dynamic_sampling."
+        )
+    if now["truncated"] > 0.5:
+        found["truncated"] = "most completions are truncated. Raise --max_completion_length, or set --overlong_buffer."
+    if now["entropy"] < 0.1 * before["entropy"] and not solved:
+        found["entropy"] = (
+            f"entropy has collapsed, from {before['entropy']:.3f} to {now['entropy']:.3f}. Lower --learning_rate, "
+            "or raise --epsilon_high, --beta or --entropy_coef."
+        )
+    if now["logp_gap"] > 0.05 or now["logp_gap"] > max(0.02, 3 * before["logp_gap"]):
+        found["gap"] = (
+            f"the gap between the sampler's log-probs and the trainer's has grown to {now['logp_gap']:.3f}. "
+            "Set --tis_cap 2, or lower --sampler_refresh_every, or use --dtype float32."
+        )
+    return found

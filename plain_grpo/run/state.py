@@ -1,0 +1,104 @@
+"""Everything that a run holds, and how it is put together."""
+
+import os
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+
+from plain_grpo.base import parallel
+from plain_grpo.base.errors import UserError, out_of_memory
+from plain_grpo.config import C, Config
+from plain_grpo.engine import lora, memory, pretrained, selfcheck, weights
+from plain_grpo.engine.generation import Sampler, make_sampler, needs_copy
+from plain_grpo.engine.learner import Learner, make_learner
+from plain_grpo.kernels.attention import choose_backend
+from plain_grpo.run.folder import atomic_folder
+from plain_grpo.tasks.tokenized import Environment, initial_weights
+
+from model import GPT
+from rollout import Rollout
+
+REMEDY = "Add --fsdp or --lora_rank, or choose a smaller --model."
+
+
+@dataclass
+class Run:
+    cfg: Config
+    env: Environment
+    learner: Learner
+    reference: GPT | None  # None at beta 0, and with LoRA, where it is the policy with its adapters off
+    sampler: Sampler
+    step: int = 0  # rollouts trained on
+    cursor: int = 0  # prompts drawn
+    tokens: int = 0  # tokens generated
+    seconds: float = 0.0  # spent in steps
+    rollout: Rollout | None = None  # one that is sampled, but not yet done with
+
+    def count(self, done: Rollout) -> Rollout:
+        self.step, self.rollout = self.step + 1, None
+        self.cursor += len(done.groups) + len(done.dropped)
+        self.tokens += sum(len(c.ids) for c in done.generated)
+        self.seconds += sum(done.seconds.values())
+        return done
+
+
+def start(cfg: C) -> tuple[C, torch.device, str]:
+    """Join the other ranks, settle the device, the dtype and the attention backend, and say what they are."""
+    parallel.say(f"task: {cfg.task}, with {cfg.model or 'a new random model'}")
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # torch then asks Linux for huge pages: page faults are slow
+    device = parallel.start(cfg.device)
+    has_bf16 = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
+    if cfg.dtype == "bfloat16" and device.type == "cuda" and not has_bf16:
+        raise UserError("--dtype bfloat16 needs a GPU of compute capability 8.0 or more. Pass --dtype float32.")
+    if cfg.dtype == "auto":
+        cfg = replace(cfg, dtype="bfloat16" if all(parallel.gather(has_bf16)) else "float32")
+    backend, why = choose_backend(device, getattr(torch, cfg.dtype))
+    parallel.say(f"device: {parallel.world()} x {device.type}, computing in {cfg.dtype}\nattention: {backend} ({why})")
+    return replace(cfg, device=device.type), device, backend
+
+
+def load_model(
+    cfg: Config, env: Environment, device: torch.device, backend: str, role: str, phases: tuple[str, ...]
+) -> tuple[Config, GPT]:
+    """The model in its `role`, and the settings with memory fitted for the `phases` that will run."""
+    architecture, initial = initial_weights(cfg, env)
+    if device.type == "cuda":
+        backend, graphs = selfcheck.trusted(architecture, getattr(torch, cfg.dtype), device, backend, cfg.cuda_graphs)
+        cfg = replace(cfg, cuda_graphs=all(parallel.gather(graphs)))  # it shapes the batches, which ranks must agree on
+    cfg = memory.fit(cfg, architecture, env.longest_prompt, len(env.test), device, phases)
+    with out_of_memory("loading the model", REMEDY):
+        model = weights.load(weights.empty_model(architecture, cfg, device, backend, role), initial)
+    return cfg, weights.load(model, lora.initial_weights(model, cfg.seed))
+
+
+def make_run(cfg: Config, env: Environment, device: torch.device, backend: str, samples: bool = True) -> Run:
+    """`samples` is off for a supervised run without evaluations, which needs no memory for a sampler."""
+    cfg, policy = load_model(cfg, env, device, backend, "policy", ("sample", "update") if samples else ("update",))
+
+    def copy(role: str) -> GPT:
+        with out_of_memory(f"making the {role}'s copy of the model", REMEDY):
+            empty = weights.empty_model(policy.config, cfg, device, policy.backend, role)
+            return weights.load(empty, weights.read(policy))
+
+    reference = copy("reference") if cfg.beta and not cfg.lora_rank else None
+    sampler = Sampler(policy, slots=1)
+    if samples:
+        model = copy("sampler") if needs_copy(cfg, parallel.world()) else policy
+        sampler = make_sampler(model, cfg, env.longest_prompt)
+    return Run(cfg, env, make_learner(policy, cfg), reference, sampler)
+
+
+def export(policy: GPT, env: Environment, cfg: Config, folder: Path) -> None:
+    """model/ for transformers, and with LoRA adapter/ for PEFT."""
+    whole = weights.on_host(weights.read(policy))
+
+    def write() -> None:
+        if cfg.lora_rank:
+            whole.update(initial_weights(cfg, env)[1])  # the frozen base may have been rounded to bf16
+            with atomic_folder(folder / "adapter") as partial:
+                lora.export_and_merge(policy, whole, cfg.model, partial)
+        with atomic_folder(folder / "model") as partial:
+            pretrained.export(whole, policy.config, env.folder, partial)
+
+    parallel.on_main(write)

@@ -1,0 +1,193 @@
+"""Finding the functions that --reward_funcs names, and calling them as TRL does, so that TRL's work unchanged."""
+
+import asyncio
+import copy
+import importlib.util
+import inspect
+import math
+import os
+import sys
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from plain_grpo.base import interrupt
+from plain_grpo.base.errors import UserError
+from plain_grpo.checks import suggest
+from plain_grpo.completion import Group, Steps
+from plain_grpo.config import Config
+from plain_grpo.text.data_files import REWARD_ARGUMENTS, Row
+
+from rewards import BUILT_IN
+
+
+@dataclass
+class Reward:
+    name: str
+    function: Callable
+    weight: float
+
+
+@dataclass
+class TrainerState:
+    global_step: int  # steps completed
+    max_steps: int
+
+
+def load_rewards(cfg: Config, own: dict[str, Callable], columns: set[str], device: torch.device) -> list[Reward]:
+    """`own` are the task's named functions, and `columns` those that all of its rows have."""
+    weights = cfg.reward_weights or [1.0] * len(cfg.reward_funcs)
+    if len(weights) != len(cfg.reward_funcs):
+        raise UserError(f"--reward_weights has {len(weights)} values for the rewards {' '.join(cfg.reward_funcs)}.")
+    rewards: list[Reward] = []
+    for spec, weight in zip(cfg.reward_funcs, weights):
+        name, function = find(spec, BUILT_IN | own, device)
+        for p in inspect.signature(function).parameters.values():
+            required = p.default is p.empty and p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)
+            if required and p.name not in REWARD_ARGUMENTS | columns:
+                raise UserError(
+                    f"the reward {spec} needs `{p.name}`, which is not a column of the data "
+                    f"({', '.join(sorted(columns))}) nor one of {', '.join(sorted(REWARD_ARGUMENTS))}. "
+                    "--answer_column names the answer's column."
+                )
+        taken = any(reward.name == name for reward in rewards)
+        rewards.append(Reward(f"{name}_{len(rewards) + 1}" if taken else name, function, weight))
+    return rewards
+
+
+def find(spec: str, named: dict[str, Callable], device: torch.device) -> tuple[str, Callable]:
+    path, _, name = spec.rpartition(":")
+    if spec in named:
+        return spec, named[spec]
+    if path.endswith(".py"):
+        module = import_file(Path(path).resolve())
+        if not callable(getattr(module, name, None)):
+            raise UserError(f"{path} has no function {name}.{suggest(name, vars(module))}")
+        return name, getattr(module, name)
+    if ("/" in spec or os.path.isdir(spec)) and not spec.endswith(".py"):
+        from plain_grpo.tasks.reward_model import load_reward_model
+
+        return Path(spec).name, load_reward_model(spec, device)
+    raise UserError(
+        f"--reward_funcs {spec} is not one of {', '.join(named)}, nor file.py:function, nor a reward model's hub id or "
+        f"folder.{suggest(spec, named)}"
+    )
+
+
+@cache
+def import_file(path: Path) -> ModuleType:
+    if not path.is_file():
+        raise UserError(f"the reward file {path} does not exist.")
+    spec: Any = importlib.util.spec_from_file_location(f"reward_file_{path.stem}", path)
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    sys.path.append(str(path.parent))  # it may import its neighbours
+    try:
+        spec.loader.exec_module(module)
+    except Exception as error:
+        raise UserError(f"importing the reward file {path} failed: {explain(error)}") from error
+    return module
+
+
+def explain(error: Exception) -> str:
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    return f"{type(error).__name__}: {error} (at {frame.filename}:{frame.lineno})"
+
+
+@cache
+def event_loop() -> asyncio.AbstractEventLoop:
+    return asyncio.new_event_loop()  # one for the whole run: an async client stays bound to the loop that it first met
+
+
+def arguments(completions: Group, rows: list[Row], seeds: list[int], state: TrainerState) -> dict[str, Any]:
+    """All that a function may ask for: the data's columns, and data.REWARD_ARGUMENTS."""
+
+    def log_metric(name: str, value: float) -> None:
+        for c in completions:
+            c.metrics[name] = float(value)
+
+    def log_extra(column: str, values: list) -> None:
+        for c, value in zip(completions, values):
+            c.extra[column] = value
+
+    def reply(text: str, row: Row) -> str | list[dict]:
+        return text if isinstance(row["prompt"], str) else [{"role": "assistant", "content": text}]
+
+    return {column: [row.get(column) for row in rows] for column in rows[0]} | dict(
+        prompts=[row["prompt"] for row in rows],
+        completions=[reply(c.text, row) for c, row in zip(completions, rows)],
+        completion_ids=[list(c.ids) for c in completions],
+        finished=[c.finished for c in completions],
+        rendered_prompts=[c.prompt for c in completions],
+        random_seeds=seeds,
+        trainer_state=state,
+        log_metric=log_metric,
+        log_extra=log_extra,
+    )
+
+
+def invoke(function: Callable, arguments: dict[str, Any]) -> Any:
+    """With only what its signature accepts, and with copies, since a function may change its lists."""
+    parameters = inspect.signature(function).parameters
+    takes_all = any(p.kind == p.VAR_KEYWORD for p in parameters.values())
+    result = function(**{k: copy.copy(v) for k, v in arguments.items() if takes_all or k in parameters})
+    return event_loop().run_until_complete(result) if inspect.isawaitable(result) else result
+
+
+def call(reward: Reward, arguments: dict[str, Any]) -> list[float | Steps | None]:
+    """One checked value for each completion. A fault stops the run, and names the function and the sample."""
+    interrupt.poll()
+    texts = [c if isinstance(c, str) else c[0]["content"] for c in arguments["completions"]]
+
+    def sample(i: int) -> str:
+        return f"\n  prompt: {arguments['prompts'][i]!r:.1000}\n  completion: {texts[i]!r:.1000}"
+
+    try:
+        values = invoke(reward.function, arguments)
+    except Exception as error:
+        culprit = first_failing(reward.function, arguments, type(error))
+        where = f"on a batch that starts with:{sample(0)}" if culprit is None else f"on:{sample(culprit)}"
+        raise UserError(f"the reward {reward.name} raised {explain(error)} {where}") from error
+    values = values.tolist() if hasattr(values, "tolist") else values
+    if not isinstance(values, list | tuple) or len(values) != len(texts):
+        got = f"{len(values)} values" if isinstance(values, list | tuple) else f"{values!r:.100}"
+        raise UserError(f"the reward {reward.name} returned {got} for {len(texts)} completions. The first:{sample(0)}")
+    checked = []
+    for i, (value, text) in enumerate(zip(values, texts)):
+        try:
+            checked.append(check(value, text))
+        except (TypeError, ValueError, OverflowError) as error:
+            raise UserError(
+                f"the reward {reward.name} returned {value!r:.200}, which is not a finite number, None, or a list of "
+                f"(character offset, number), for:{sample(i)}"
+            ) from error
+    return checked
+
+
+def check(value: Any, text: str) -> float | Steps | None:
+    def number(x: Any) -> float:
+        if isinstance(x, str) or not math.isfinite(x):
+            raise ValueError(x)
+        return float(x)
+
+    if not isinstance(value, list | tuple):
+        return None if value is None else number(value)
+    if not all(int(offset) == offset and 0 <= offset <= len(text) for offset, _ in value):
+        raise ValueError(value)
+    return [(int(offset), number(reward)) for offset, reward in value]
+
+
+def first_failing(function: Callable, arguments: dict[str, Any], kind: type) -> int | None:
+    """The first completion on which the function fails in the same way by itself."""
+    for i in range(len(arguments["completions"])):
+        try:
+            invoke(function, {k: v[i : i + 1] if isinstance(v, list) else v for k, v in arguments.items()})
+        except Exception as error:
+            if isinstance(error, kind):
+                return i
+    return None

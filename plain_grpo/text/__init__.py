@@ -1,0 +1,1 @@
+"""Files to rows, text to ids, and text to an answer."""

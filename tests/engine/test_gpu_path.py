@@ -1,0 +1,203 @@
+"""The GPU path as far as a CPU can test it, and then, marked `gpu`, on a real card."""
+
+import sys
+from dataclasses import replace
+
+import pytest
+import torch
+
+from plain_grpo.engine import cuda_graphs, pretrained, selfcheck
+from plain_grpo.engine.packing import pad, token_logprobs
+from plain_grpo.kernels import attention
+
+import flash_stand_in
+import model as gpt
+import tiny
+from model import Sampling
+
+CPU = torch.device("cpu")
+PROMPTS = [[5], [9, 8, 7, 6, 5, 4, 3], list(range(20, 60))]
+STOPS = tuple(range(0, 272, 12))
+
+
+@pytest.fixture
+def stand_ins(monkeypatch):
+    def capture(step, pool):
+        step()
+        return step
+
+    monkeypatch.setitem(sys.modules, "flash_attn", flash_stand_in)
+    monkeypatch.setattr(attention, "torch_varlen", lambda *a: flash_stand_in.flash_attn_varlen_func(*a, causal=True))
+    monkeypatch.setattr(cuda_graphs, "capture", capture)
+
+
+def assert_like_fp32(fast, checkpoint, **kwargs):
+    """The tolerances are bf16's."""
+    plain = tiny.ours(checkpoint)
+    samples = tiny.sample(fast, PROMPTS, Sampling(12, STOPS), n=4, slots=5, **kwargs)
+    (a, _, _), (b, _, _) = token_logprobs(fast, samples), token_logprobs(plain, samples)
+    a.sum().backward(), b.sum().backward()
+    tiny.assert_near(pad([s.logp for s in samples]), b, 0.01)
+    tiny.assert_near(a.cpu(), b, 0.01)
+    tiny.assert_near(tiny.gradient(fast).cpu(), tiny.gradient(plain), 0.06)
+
+
+@pytest.mark.parametrize("backend", ["flash", "torch"])
+def test_flash_kernels_are_called_as_their_contract_asks(checkpoint, backend, stand_ins):
+    assert_like_fp32(tiny.ours(checkpoint, torch.bfloat16, backend), checkpoint)
+
+
+def test_the_stand_in_is_strict(checkpoints, stand_ins):
+    with pytest.raises(AssertionError, match="16-bit"):
+        tiny.logits(tiny.ours(checkpoints["llama"], torch.float32, "flash"), [1, 2])
+
+
+def test_torchs_own_kernel_takes_our_arguments():
+    q, k = (torch.empty(n, h, 16, device="meta", dtype=torch.bfloat16) for n, h in ((9, 4), (13, 2)))
+    cu = torch.empty(3, device="meta", dtype=torch.int32)
+    assert attention.torch_varlen(q, k, k, cu, cu, 5, 7).shape == q.shape
+    names = [a.name for a in torch.ops.aten._flash_attention_forward.default._schema.arguments]
+    assert names[3:10] == ["cum_seq_q", "cum_seq_k", "max_q", "max_k", "dropout_p", "is_causal", "return_debug_mask"]
+
+
+@pytest.mark.parametrize(
+    "device, capability, dtype, module, expected",
+    [("cuda", (9, 0), torch.bfloat16, flash_stand_in, "flash"), ("cuda", (8, 0), torch.bfloat16, None, "torch"),
+     ("cuda", (8, 0), torch.bfloat16, sys, "torch"), ("cuda", (7, 5), torch.float32, flash_stand_in, "plain"),
+     ("cuda", (9, 0), torch.float32, flash_stand_in, "plain"), ("mps", None, torch.float32, None, "plain")],
+)  # fmt: skip
+def test_the_choice_of_backend(device, capability, dtype, module, expected, monkeypatch):
+    monkeypatch.setitem(sys.modules, "flash_attn", module)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
+    assert attention.choose_backend(torch.device(device), dtype)[0] == expected
+
+
+class OnlyMeta(torch.overrides.TorchFunctionMode):
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        assert not isinstance(result, torch.Tensor) or result.is_meta, f"{function} made a tensor on the host"
+        return result
+
+
+@pytest.mark.parametrize("settings", [{}, dict(temperature=0), dict(temperature=0.7, top_k=9, top_p=0.9)], ids=str)
+def test_a_decode_step_never_waits_for_the_device_nor_leaves_it(checkpoint, settings):
+    """A meta tensor has no values: reading one, or a shape that depends on one, raises."""
+    model = pretrained.skeleton(pretrained.read_config(checkpoint))
+    model.dtype = torch.bfloat16
+    slots = gpt.allocate_slots(model, 4, 10, 6, settings.get("top_k", 0))
+    held = list(vars(slots).values())
+    with torch.no_grad(), OnlyMeta():
+        gpt.decode_step(model, slots, Sampling(6, (1, 2), **settings))
+    assert all(a is b for a, b in zip(held, vars(slots).values())), "a graph needs its tensors to stay in place"
+    with pytest.raises(RuntimeError, match="meta"):
+        gpt.decode_eagerly(model, slots, 4, Sampling(6, (1, 2)))
+
+
+def test_buckets():
+    assert [cuda_graphs.bucket(live, 40) for live in (1, 8, 9, 16, 17, 33, 40)] == [8, 8, 16, 16, 32, 40, 40]
+    assert cuda_graphs.bucket(2, 3) == 3
+
+
+@pytest.mark.parametrize("rows", [3, 20, 64])
+def test_replaying_padded_buckets_gives_the_eager_samples(checkpoint, rows, stand_ins, monkeypatch):
+    monkeypatch.setattr(cuda_graphs, "SHORTEST_SPAN", 8)
+    model, prompts = tiny.ours(checkpoint), [*PROMPTS, [7] * 290]  # the last reaches the end of the context
+    graphs = cuda_graphs.Graphs(gpt.allocate_slots(model, rows, 290, 30, top_k=50))
+    seeds = [[100 * p + g for g in range(7)] for p in range(4)]
+    for sampling in (Sampling(30, STOPS, top_k=50), Sampling(30, STOPS, 0.0), Sampling(30, STOPS, top_k=50)):
+        got = [s for g in gpt.generate(model, prompts, seeds, sampling, graphs.slots, graphs.decode) for s in g]
+        expected = tiny.sample(model, prompts, sampling, n=7, slots=28)
+        assert [s.ids for s in got] == [s.ids for s in expected]
+        torch.testing.assert_close(pad([s.logp for s in got]), pad([s.logp for s in expected]), atol=1e-4, rtol=0)
+    assert {size for size, _, _ in graphs.replays} <= {8, 16, 32, rows}
+
+
+def test_a_capture_that_fails_in_a_run_names_the_way_out(checkpoints, monkeypatch):
+    def refuse(step, pool):
+        raise RuntimeError("operation not permitted when stream is capturing")
+
+    monkeypatch.setattr(cuda_graphs, "capture", refuse)
+    model = tiny.ours(checkpoints["llama"])
+    graphs = cuda_graphs.Graphs(gpt.allocate_slots(model, 2, 40, 4))
+    with pytest.raises(RuntimeError, match="--no-cuda_graphs"):
+        gpt.generate(model, [[5]], [[0]], Sampling(4, STOPS), graphs.slots, graphs.decode)
+
+
+def trusted(checkpoint):
+    config = replace(pretrained.read_config(checkpoint), head_dim=64)
+    return selfcheck.trusted(config, torch.bfloat16, CPU, "flash", True)
+
+
+def test_the_self_check_accepts_a_right_kernel(checkpoint, stand_ins, capsys):
+    assert trusted(checkpoint) == ("flash", True) and "WARNING" not in capsys.readouterr().err
+
+
+def top_left(q, k, v, causal, attend=flash_stand_in.attend):
+    return attend(q, k[: len(q)], v[: len(q)], True) if causal else attend(q, k, v, False)
+
+
+def no_key_gradient(q, k, v, causal, attend=flash_stand_in.attend):
+    return attend(q, k.detach(), v, causal)
+
+
+@pytest.mark.parametrize(
+    "target, fault, expected",
+    [("flash_stand_in.attend", top_left, ("plain", True)), ("flash_stand_in.attend", no_key_gradient, ("plain", True)),
+     ("flash_stand_in.flash_attn_with_kvcache", lambda q, *a, **k: q, ("torch", True)),
+     ("plain_grpo.engine.cuda_graphs.capture", None, ("flash", False)),
+     ("plain_grpo.engine.cuda_graphs.capture", lambda step, pool: lambda: None, ("flash", False))],
+)  # fmt: skip
+def test_the_self_check_falls_back_loudly(target, fault, expected, checkpoints, stand_ins, monkeypatch, capsys):
+    monkeypatch.setattr(target, fault)
+    assert trusted(checkpoints["qwen2"]) == expected
+    assert "FAILED ITS SELF-CHECK" in capsys.readouterr().err
+
+
+@pytest.mark.gpu
+def test_the_real_kernels_pass_the_self_check(checkpoint):
+    device, config = torch.device("cuda"), replace(pretrained.read_config(checkpoint), head_dim=64)
+    dtype = torch.bfloat16 if torch.cuda.get_device_capability() >= (8, 0) else torch.float32
+    best = attention.choose_backend(device, dtype)[0]
+    for backend in {best, selfcheck.FALLBACK.get(best, "plain")}:
+        assert selfcheck.trusted(config, dtype, device, backend, True) == (backend, True)
+        assert_like_fp32(tiny.ours(checkpoint, dtype, backend).to(device), checkpoint)
+
+
+@pytest.mark.gpu
+def test_plain_logits_have_a_gradient_in_bf16(checkpoints):
+    model, layout = tiny.ours(checkpoints["llama"], torch.bfloat16).cuda(), attention.Layout([(3, [])], "cuda")
+    logits = model(torch.tensor([5, 6, 7]).cuda(), layout.positions(), attention.packed_attention(layout, "plain"))
+    logits.logsumexp(-1).sum().backward()
+    assert logits.dtype == torch.float32 and model.head_weight.grad.any()
+
+
+@pytest.mark.gpu
+def test_real_graphs_give_the_cpus_samples(checkpoint):
+    model, sampling = tiny.ours(checkpoint).cuda(), Sampling(12, STOPS)
+    graphs = cuda_graphs.Graphs(gpt.allocate_slots(model, 20, 40, 12))
+    seeds = [[100 * p + g for g in range(9)] for p in range(3)]
+    got = [s.ids for g in gpt.generate(model, PROMPTS, seeds, sampling, graphs.slots, graphs.decode) for s in g]
+    assert got == [s.ids for s in tiny.sample(tiny.ours(checkpoint), PROMPTS, sampling, n=9)]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("flags", [{}, dict(lora_rank=4, gradient_checkpointing=True), dict(beta=0.1, top_k=20)])
+def test_a_run_on_the_card(text_flags, flags, tmp_path):
+    for steps in (2, 4):
+        tiny.train(tmp_path / "run", **text_flags | flags, device="cuda", max_steps=steps, resume=True)
+    gaps = [row["logp_gap"] for row in tiny.read_lines(tmp_path / "run" / "metrics.jsonl") if "reward" in row]
+    assert len(gaps) == 4 and max(gaps) < 0.05
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("flags", [{}, dict(fsdp=True)])
+def test_two_cards(text_flags, flags, tmp_path):
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two CUDA devices")
+    tiny.train(tmp_path / "one", **text_flags, max_steps=1)
+    tiny.command("train.py", ranks=2, **text_flags | flags, dtype="float32", max_steps=1, output_dir="two")
+    one, two = (tiny.read_lines(tmp_path / name / "metrics.jsonl")[1]["grad_norm"] for name in ("one", "two"))
+    assert two == pytest.approx(one, rel=1e-3)
+    tiny.command("train.py", ranks=2, **text_flags | flags | dict(prompts_per_step=1, num_generations=3, minibatches=3),
+                 max_steps=1, output_dir="uneven")  # fmt: skip
+    assert tiny.read_lines(tmp_path / "uneven" / "metrics.jsonl")[1]["logp_gap"] < 0.05

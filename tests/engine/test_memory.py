@@ -1,0 +1,50 @@
+"""The memory plan, and the benchmark that measures beside it."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from plain_grpo.config import Config
+from plain_grpo.engine import memory
+from plain_grpo.engine.pretrained import skeleton
+
+import tiny
+from model import GPTConfig, allocate_slots
+
+SEVEN_B = GPTConfig(152064, 151665, 32768, 28, 3584, 28, 4, 128, 18944, tied=False, qkv_bias=True)
+GPU = Config(device="cuda", dtype="bfloat16", max_completion_length=512)
+
+
+def test_the_cache_of_the_worked_example():
+    config = GPTConfig(100, 100, 8192, 32, 4096, 32, 8, 128, 64)
+    model = skeleton(config)
+    model.dtype = torch.bfloat16
+    cfg = replace(GPU, slots=1, microbatch_tokens=1, max_completion_length=8000)
+    assert memory.plan(cfg, config, 192, 1)["KV cache"] == allocate_slots(model, 1, 192, 8000).cache.nbytes == 2**30
+
+
+def test_fixed_costs_are_sixteen_bytes_a_parameter_over_the_shards():
+    cfg = replace(GPU, slots=1, microbatch_tokens=1)
+    for ranks, fsdp in [(8, False), (8, True)]:
+        parts = memory.plan(replace(cfg, fsdp=fsdp), SEVEN_B, 100, ranks)
+        assert parts["weights"] + parts["gradients"] + parts["optimizer"] == 16 * 7_615_616_512 / (8 if fsdp else 1)
+        assert parts["sampler copy"] == 2 * 7_615_616_512
+
+
+def test_what_is_not_given_is_chosen_to_fit_and_what_is_given_stays():
+    cfg = replace(GPU, lora_rank=16)
+    small, large, given = (
+        memory.choose(c, SEVEN_B, 256, 256, 1, size, ("sample", "update"))
+        for c, size in ((cfg, 26e9), (cfg, 200e9), (replace(cfg, slots=99), 26e9))
+    )
+    assert memory.peak(memory.plan(small, SEVEN_B, 256, 1), small) < 26e9
+    assert small.slots < large.slots == 256 and small.microbatch_tokens < large.microbatch_tokens and given.slots == 99
+
+
+@pytest.mark.slow
+def test_the_benchmark_runs_on_every_side(tmp_path):
+    pytest.importorskip("trl")
+    model = tiny.save_checkpoint(tmp_path / "model")
+    out = tiny.command("bench.py", model=model, workloads="long_tail", peers=["trl", "generate"]).stdout
+    assert "ours / trl" in out and "ours / generate" in out and "peak memory" in out

@@ -1,0 +1,50 @@
+"""The recipes of docs/extending.md, applied to a copy of the source as they are written."""
+
+import re
+import runpy
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+import tiny
+
+*RECIPES, FROM_A_PROGRAM = (tiny.ROOT / "docs" / "extending.md").read_text().split("\n## ")[1:]
+
+
+def apply(recipe, fork):
+    for words, code in re.findall(r"((?:Create|Put above|Add to) `[^:]*):\n\n```python\n(.*?)```", recipe, re.DOTALL):
+        *table, name = re.findall(r"`(.*?)`", words)
+        if words.startswith("Create"):
+            (fork / name).write_text(code)
+            continue
+        source = (fork / name).read_text()
+        found = re.search(rf"^{table[0]} = {{", source, re.MULTILINE)
+        at = found.start() if words.startswith("Put") else found.end()
+        (fork / name).write_text(source[:at] + code + source[at:])
+    return re.search(r"```sh\npython (.*)\n", recipe)[1].split()
+
+
+def test_a_loop_of_your_own(capsys):
+    exec(re.search(r"```python\n(.*?)```", FROM_A_PROGRAM, re.DOTALL)[1], {})
+    assert re.findall(r"^(\d) \d+ right$", capsys.readouterr().out, re.MULTILINE) == ["1", "2", "3"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("recipe", RECIPES, ids=lambda recipe: recipe.split(":")[0])
+def test_a_recipe(recipe, tmp_path, checkpoints):
+    for path in tiny.ROOT.glob("*.py"):
+        shutil.copy(path, tmp_path)
+    shutil.copytree(tiny.ROOT / "plain_grpo", tmp_path / "plain_grpo")
+    line = [sys.executable, *apply(recipe, tmp_path), "--output_dir", "run", "--device", "cpu"]
+    if "--task" in line:
+        line += ["--model", checkpoints["llama"], *"--max_steps 1 --max_completion_length 8 --eval_size 4".split()]  # noqa: SIM905
+    subprocess.run(line, check=True, timeout=120)
+    rows = tiny.read_lines(tmp_path / "run" / "metrics.jsonl")
+    if "--task" in line:
+        assert rows[1]["rewards/countdown/mean"] == 0
+        answers = [f"<answer>{x}</answer>" for x in ("7 + 2 - 5", "4", "7+2+5", "2+2")]
+        assert runpy.run_path("countdown_task.py")["countdown"](answers, [[2, 5, 7]] * 4, [4] * 4) == [1, 0, 0, 0]
+    else:
+        assert rows[-1]["eval/accuracy"] > 0.7

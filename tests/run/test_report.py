@@ -1,0 +1,139 @@
+"""What a run writes and prints."""
+
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from pytest import approx
+
+from plain_grpo.base.errors import UserError
+from plain_grpo.config import Config
+from plain_grpo.run import curves, report
+
+import plots
+import tiny
+
+
+def test_the_metrics_agree_with_the_samples(tmp_path, capsys):
+    tiny.train(tmp_path, reward_funcs=["copy", "random"], reward_weights=[1, 0.1], log_samples=-1, prompts_per_step=8)
+    rows, samples = (tiny.read_lines(tmp_path / name) for name in ("metrics.jsonl", "samples.jsonl"))
+    assert [(row["step"], "reward" in row) for row in rows] == [(0, False), (1, True), (2, True), (3, True), (3, False)]
+    for row in rows[1:4]:
+        mine = [s for s in samples if s["step"] == row["step"]]
+        reward, copy = np.array([(s["reward"], s["rewards"]["copy"]) for s in mine]).T.reshape(2, 8, 8)
+        length = np.array([len(s["completion_ids"]) for s in mine]).reshape(8, 8)
+        expected = {
+            "reward": reward.mean(), "rewards/copy/std": copy.std(), "completion_tokens": length.sum(),
+            "frac_reward_zero_std": (np.ptp(reward, axis=1) == 0).mean(), "length/wrong": length[copy == 0].mean(),
+            "truncated": np.mean([not s["finished"] for s in mine]), "policy_version": row["step"] - 1,
+        }  # fmt: skip
+        assert {name: row[name] for name in expected} == approx(expected)
+        z = (reward - reward.mean(1, keepdims=True)) / (reward.std(1, ddof=1, keepdims=True) + 1e-4)
+        assert [s["advantage"] for s in mine] == approx(z.flatten(), abs=1e-5)
+        assert all(s["finished"] == (s["completion_ids"][-1] == 2) for s in mine)
+    assert rows[1]["entropy"] == approx(np.log(3), abs=0.05)
+    config = json.loads((tmp_path / "config.json").read_text())
+    assert config["reward_weights"] == [1, 0.1] and "torch" in config["versions"]
+    out = capsys.readouterr().out
+    assert "the first prompt" in out and "advantage" in out and "\nreward 0." in out
+
+
+def test_the_config_names_the_commit_of_the_checkout(tmp_path):
+    if not (tiny.ROOT / ".git").exists():
+        pytest.skip("not a git checkout")
+    tiny.train(tmp_path, max_steps=1)
+    head = subprocess.check_output(["git", "rev-parse", "HEAD"], cwd=tiny.ROOT, text=True).strip()
+    assert json.loads((tmp_path / "config.json").read_text())["git_commit"] in (head, f"{head}-dirty")
+
+
+def test_a_step_reward_is_known_by_its_results_and_not_by_its_name(tmp_path, capsys):
+    (tmp_path / "r.py").write_text(
+        "def count_steps(completions): return [len(c) for c in completions]\n"
+        "def lines(completions): return [[(len(c), len(c))] for c in completions]\n"
+    )
+    for name, notices in (("count_steps", 0), ("lines", 1)):
+        tiny.train(tmp_path / name, reward_funcs=[f"r.py:{name}"], algo="gspo")
+        assert capsys.readouterr().out.count("sequence_token keeps the token's own") == notices
+
+
+HEALTHY = {
+    "groups/kept": 16,
+    "frac_reward_zero_std": 0.3,
+    "truncated": 0.1,
+    "entropy": 1.0,
+    "logp_gap": 0.001,
+    "accuracy": 0.3,
+}
+
+
+@pytest.mark.parametrize(
+    "change, remedy",
+    [({}, None), ({"frac_reward_zero_std": 1.0}, "--dynamic_sampling"), ({"truncated": 0.8}, "--max_completion_length"),
+     ({"entropy": 0.01}, "--entropy_coef"), ({"logp_gap": 0.03}, "--tis_cap"),
+     ({"entropy": 0.01, "accuracy": 1}, None)],
+)  # fmt: skip
+def test_symptoms_name_their_remedy(change, remedy, tmp_path):
+    seen = report.Report(tmp_path, Config())
+    for row in [HEALTHY] * 10 + [HEALTHY | change] * 10:
+        report.remember(seen, row)
+    assert [remedy in message for message in report.symptoms(seen).values()] == [True] * bool(remedy)
+
+
+def test_a_warning_comes_once(text_flags, tmp_path, capsys):
+    tiny.train(tmp_path / "run", **text_flags, max_steps=8)
+    assert capsys.readouterr().err.count("most completions are truncated") == 1
+
+
+def test_curves_are_redrawn_during_the_run(tmp_path, monkeypatch):
+    drawn = []
+    monkeypatch.setitem(report.EVERY, "curves", 0)
+    monkeypatch.setattr(
+        curves, "draw_runs", lambda runs, path: drawn.append(len(plots.read_series(runs[0], "step")["reward"]))
+    )
+    tiny.train(tmp_path)
+    assert drawn == [1, 2, 3, 3]
+
+
+def test_overlaying_runs(tmp_path, monkeypatch, with_curves):
+    rows = [
+        {"step": 0, "eval/accuracy": 0.1},
+        {"step": 1, "reward": 0.5, "total_tokens": 70},
+        {"step": 1, "eval/accuracy": 0.4},
+    ]
+    for name in "ab":
+        (tmp_path / name).mkdir()
+        tiny.write_lines(tmp_path / name / "metrics.jsonl", rows)
+    assert plots.read_series(tmp_path / "a", "tokens")["eval/accuracy"] == [(0, 0.1), (70, 0.4)]
+    monkeypatch.setattr(sys, "argv", ["plots.py", "a", "b", "--by", "tokens"])
+    plots.main()
+    with pytest.raises(UserError, match="no run has logged rewart"):
+        plots.draw_runs([tmp_path / "a"], tmp_path / "x.png", metrics=["reward", "rewart"])
+    assert (tmp_path / "compare.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_tensorboard(tmp_path):
+    events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
+    for steps in (2, 3):
+        tiny.train(tmp_path, report_to=["tensorboard"], max_steps=steps, resume=True)
+    logged = events.EventAccumulator(str(tmp_path / "tensorboard")).Reload().Scalars("entropy")
+    expected = [row["entropy"] for row in tiny.read_lines(tmp_path / "metrics.jsonl") if "reward" in row]
+    assert [e.step for e in logged] == [1, 2, 3] and [e.value for e in logged] == approx(expected)
+
+
+@pytest.mark.slow
+def test_wandb_offline(tmp_path, monkeypatch):
+    pytest.importorskip("wandb")
+    for name, value in dict(MODE="offline", ERROR_REPORTING="false", CONFIG_DIR=".", CACHE_DIR=".").items():
+        monkeypatch.setenv(f"WANDB_{name}", value)
+    tiny.command("train.py", report_to="wandb", max_steps=2, output_dir="run")
+    (log,) = (tmp_path / "run" / "wandb").glob("offline-run-*/*.wandb")
+    entropy = tiny.read_lines(tmp_path / "run" / "metrics.jsonl")[2]["entropy"]
+    assert repr(entropy).encode() in log.read_bytes()
+
+
+def test_a_missing_logger_is_refused_at_the_start(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "wandb", None)
+    with pytest.raises(UserError, match="pip install wandb"):
+        tiny.train(tmp_path, report_to=["wandb"])
