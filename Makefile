@@ -27,10 +27,10 @@ gpu-check: .venv/.tests
 	HF_HUB_OFFLINE=1 $(BIN)/python bench.py --model random --workloads gpu --peers generate
 
 # A torch that is already there stays, since flash-attn is built for one version.
-.venv/.runs: requirements.txt
+.venv/.runs: requirements.txt pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip show -qq torch || $(BIN)/python -m pip install -q $(TORCH)
-	$(BIN)/python -m pip install -q -r requirements.txt
+	$(BIN)/python -m pip install -q -e .
 	touch $@
 
 .venv/.tests: .venv/.runs requirements-dev.txt

@@ -59,8 +59,8 @@ def cast(weight: Tensor | None, x: Tensor) -> Tensor | None:
 
 
 class Linear(nn.Linear):
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
+    def __init__(self, in_features: int, out_features: int, bias: bool = True, device: Any = None, dtype: Any = None):
+        super().__init__(in_features, out_features, bias, device, dtype)
         self.lora: Any = None  # with --lora_rank, an adapter that computes (alpha / rank) B A x
         self.prepacked: Callable | None = None  # while sampling on a CPU, the same product in a faster memory layout
 

@@ -8,7 +8,7 @@ each arrives as a list with one entry for each completion:
     prompts            what it was asked, and `rendered_prompts` the same inside the chat template
     answer, ...        any column of the data
 
-A step's reward is the weighted sum of the functions that are chosen. The first of them also decides what is "right".
+A completion's reward is the weighted sum of the functions that are chosen. The first also decides what is "right".
 """
 
 import re

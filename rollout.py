@@ -33,7 +33,8 @@ from model import Sampling
 
 # A Group is a list of the G Completions of one prompt. A Completion `c` gathers its fields as the step goes on:
 #   from the sampler   c.prompt_ids, c.ids, c.text, c.logp, and c.finished, which is False if it was cut off
-#   from the rewards   c.rewards (by the function's name), c.score (their weighted sum), c.penalty (for its length)
+#   from the rewards   c.rewards (by the function's name), c.score (their weighted sum), c.penalty (for its length),
+#                      and only under process supervision c.steps, the rewards of its reasoning steps
 #   for the loss       c.advantage, c.old and c.ref, each with one number for each token of c.ids
 
 
@@ -148,7 +149,9 @@ def sample_groups(
     return join_shares(groups)
 
 
-def score(completions: Group, rows: list[dict], seeds: list[int], env: Environment, state: TrainerState) -> None:
+def score(
+    completions: list[Completion], rows: list[dict], seeds: list[int], env: Environment, state: TrainerState
+) -> None:
     """Call each reward function once, on all the completions, and store what it says of each."""
     if not completions:
         return
@@ -192,7 +195,8 @@ def assign_advantages(rollout: Rollout, rewards: list[Reward], cfg: grpo.Objecti
 
     advantages = outcome_advantages(rollout, rewards, mask, cfg).expand_as(mask)  # (P, G, T)
     for group, by_outcome in zip(rollout.groups, advantages):
-        by_steps = sum(reward.weight * step_advantages(group, reward.name, T, cfg) for reward in rewards)  # mostly 0
+        # Process supervision adds a part from the rewards of reasoning steps. Without it, that part is 0.
+        by_steps = sum(reward.weight * step_advantages(group, reward.name, T, cfg) for reward in rewards)
         for c, advantage in zip(group, (by_outcome + by_steps).float().numpy()):
             c.advantage = advantage[: len(c.ids)].copy()
 
@@ -221,20 +225,20 @@ def outcome_advantages(rollout: Rollout, rewards: list[Reward], mask: Tensor, cf
     return grpo.advantages(total, cfg, greedy)[..., None]  # (reward - baseline) / scale
 
 
-def outcomes(completions: Group) -> Tensor:
+def outcomes(completions: list[Completion]) -> Tensor:
     """The parts of each completion's reward, (N, K + 1). A part that is missing is NaN, which grpo.py leaves out."""
     rows = []
     for c in completions:
         row = []
         for name, value in c.rewards.items():
-            missing = value is None or name in c.steps  # step_advantages takes care of a reward that gave steps
+            missing = value is None or name in c.steps  # step_advantages takes care of reasoning steps
             row.append(math.nan if missing else value)
         judged = c.score is not None or bool(c.steps)  # if no function had an opinion, a penalty is no reward either
         rows.append(row + [c.penalty if judged else math.nan])
     return torch.tensor(rows, dtype=torch.float64)
 
 
-def token_kl(completions: Group, cfg: grpo.Objective) -> Tensor:
+def token_kl(completions: list[Completion], cfg: grpo.Objective) -> Tensor:
     """The KL estimate of each token, between the policy before the update and the reference: (N, T), 0 on padding."""
     old = pad([c.old for c in completions if c.old is not None]).double()
     ref = pad([c.ref for c in completions if c.ref is not None]).double()
@@ -255,7 +259,7 @@ def step_advantages(group: Group, name: str, T: int, cfg: grpo.Objective) -> Ten
 # What each optimizer step trains on.
 
 
-def minibatches(rollout: Rollout, cfg: Config) -> list[Group]:
+def minibatches(rollout: Rollout, cfg: Config) -> list[list[Completion]]:
     """The completions of each optimizer step: cfg.minibatches even parts, gone through cfg.num_iterations times."""
     completions = rollout.completions
     one_pass = []

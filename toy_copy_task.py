@@ -74,6 +74,7 @@ def load(cfg: Config) -> Task:
         size=END + 1,
         stop_ids=(END,),
     )
+    # The embedding has a row for each prompt too. Those ids are read and never sampled, so n_ids leaves them out.
     architecture = GPTConfig(
         vocab_size=END + 1 + cfg.max_ones, n_ids=END + 1, context=1 + cfg.max_completion_length,
         layers=2, width=32, heads=2, kv_heads=2, head_dim=16, mlp_width=128,

@@ -5,6 +5,7 @@ python train.py --algo dapo                                  # any of the 16 pre
 torchrun --standalone --nproc_per_node=8 train.py            # GSM8K with Qwen2.5-0.5B-Instruct
 python train.py --model M --data mine.jsonl --reward_funcs mine.py:check
 
+Without --algo no preset applies: the loss is PPO's clip, averaged over all tokens. --algo grpo is the paper's loss.
 From a program: train(cli.resolve({"algo": "dapo", "max_steps": 10})).
 """
 
@@ -100,14 +101,18 @@ def record_old_and_ref(rollout: Rollout, policy: GPT, reference: GPT | None, cfg
             c.old = logp
 
     if cfg.beta > 0:
-        with lora.disabled(policy) as base:  # LoRA needs no second model: its reference is the base, adapters off
-            for c, logp in zip(completions, all_logprobs(reference or base, completions, cfg)):
-                c.ref = logp
+        if reference is not None:
+            ref = all_logprobs(reference, completions, cfg)
+        else:  # LoRA needs no second model: its reference is the policy with the adapters off
+            with lora.disabled(policy):
+                ref = all_logprobs(policy, completions, cfg)
+        for c, logp in zip(completions, ref):
+            c.ref = logp
 
 
 def needs_gradient(c: Completion, cfg: Config) -> bool:
-    """False if the completion's gradient is exactly 0, as in a group whose rewards all tie. Skipping it saves time."""
-    if cfg.kl_in_loss or cfg.entropy_coef != 0:  # these terms have a gradient whatever the advantage
+    """False if the advantage is 0, as in a tied group, and no other term has a gradient. Skipping it saves time."""
+    if cfg.kl_in_loss or cfg.entropy_coef != 0:  # with either term in the loss, nothing is skipped
         return True
     if cfg.aggregation == "microbatch_mean":  # leaving one out would change the weights of its neighbours
         return True
@@ -123,7 +128,7 @@ def backward(policy: GPT, completions: list[Completion], cfg: Config) -> dict[st
     # The loss is a weighted sum over tokens, with weights such as 1 / (all tokens of the minibatch). They are fixed
     # here, for the whole minibatch, so that no split can change the gradient. Skipped completions still count in them.
     lengths = [[len(c.ids) for c in batch] for batch in [*batches, skipped]]
-    weights = grpo.token_weights(lengths, cfg.max_completion_length, cfg)  # a (B,) tensor for each micro-batch
+    weights = grpo.token_weights(lengths, cfg.max_completion_length, cfg)  # a (B,) tensor for each; the last is unused
 
     all_stats = []
     for i in my_turns(batches, cfg):  # every micro-batch or, under torchrun, this process's share of them
@@ -136,10 +141,12 @@ def backward(policy: GPT, completions: list[Completion], cfg: Config) -> dict[st
 
 def forward(policy: GPT, batch: list[Completion], cfg: Config) -> grpo.Tokens:
     """Run the policy on one micro-batch, and lay out all that the loss needs as (B completions, T tokens) tensors."""
+    # logp[b, t] = log_softmax(logits / temperature)[ids[t]], with the logits that follow the prompt and ids[:t].
+    # The model reads the whole micro-batch as one row, [prompt, completion, completion, ...]: see model.py.
     logp, entropy, mask = batch_logprobs(policy, batch, cfg, with_entropy=cfg.entropy_coef != 0)
 
     def recorded(rows: list) -> Tensor:
-        """Numbers that were stored on the completions, padded to (B, T)."""
+        """Log-probs that were stored on the completions, padded to (B, T)."""
         if any(row is None for row in rows):
             # `old` is not stored for a single update, nor `ref` at beta 0. The policy's own log-probs stand in,
             # without their gradient. The ratio is then exactly 1, and still has a gradient through `logp`.
@@ -152,7 +159,7 @@ def forward(policy: GPT, batch: list[Completion], cfg: Config) -> grpo.Tokens:
         sampled=recorded([c.logp for c in batch]),  # take care: a Completion's `logp` is the sampler's
         ref=recorded([c.ref for c in batch]),
         entropy=entropy,
-        advantage=recorded([c.advantage for c in batch]),
+        advantage=pad([c.advantage for c in batch], logp.device),
         mask=mask,
     )
 

@@ -154,7 +154,7 @@ def read_text(path: Path) -> str:
         raise UserError(f"{path} is a workbook, an archive or Parquet, not text. Export, unpack or rename it.")
     matches = charset_normalizer.from_bytes(raw, threshold=math.inf, cp_isolation=ENCODINGS, preemptive_behaviour=False)
     # Its ranking is for prose, and can put UTF-8 with a "€5" second. Our files have a column's name, and no NUL.
-    match = min(matches, key=lambda m: ("\0" in str(m), not WORD.search(str(m)), m.encoding != "utf_8"), default=None)
+    match = min(matches, key=lambda m: (not WORD.search(str(m)), "\0" in str(m), m.encoding != "utf_8"), default=None)
     if match is None:
         raise UserError(f"{path} is not UTF-8, UTF-16, UTF-32 or Windows-1252 text, or is damaged. Save it as UTF-8.")
     if match.encoding != "utf_8":

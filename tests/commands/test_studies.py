@@ -2,7 +2,9 @@
 
 import importlib
 import math
+import re
 
+import matplotlib.image
 import pytest
 import torch
 from pytest import approx
@@ -11,7 +13,16 @@ import tiny
 from studies.alternatives import dpo_loss, gae
 from studies.difficulty import SCALES, expected_update
 
-NAMES = ("difficulty", "estimators", "length_bias", "off_policy", "dapo_ablation", "alternatives", "iterative")
+NUMBER = r"(-?\d+(?:\.\d+)?)"
+REPORTED = {  # for each study, variants that it must report, and the least number of figures
+    "difficulty": (["with the std", "without"], 6),
+    "estimators": (["REINFORCE", "group mean", "RLOO", "GRPO", "ReMax"], 30),
+    "length_bias": (["sequence_mean", "token_mean", "constant"], 9),
+    "off_policy": (["clip", "clip-higher", "GSPO", "CISPO"], 24),
+    "dapo_ablation": (["GRPO", "+ overlong filtering", "+ clip-higher", "+ token mean", "+ dynamic sampling"], 11),
+    "alternatives": (["start", "SFT", "offline rejection", "online rejection", "DPO", "PPO", "GRPO"], 28),
+    "iterative": (["frozen reward model", "retrained, reference reset"], 4),
+}
 
 
 def test_dpo():
@@ -33,8 +44,13 @@ def test_the_exact_update():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", NAMES)
-def test_a_study_runs(name, tmp_path):
+@pytest.mark.parametrize("name", REPORTED)
+def test_a_study_reports_every_variant_and_draws_it(name, tmp_path):
     assert importlib.import_module(f"studies.{name}").__doc__
-    assert "[" in tiny.command(f"studies.{name}", quick=True, output_dir="out").stdout
-    assert (tmp_path / "out" / f"{name}.png").read_bytes().startswith(b"\x89PNG")
+    out, (variants, least) = tiny.command(f"studies.{name}", quick=True, output_dir="out").stdout, REPORTED[name]
+    figures = [[*map(float, found)] for found in re.findall(rf"{NUMBER} \[{NUMBER}, {NUMBER}\]", out)]
+    assert len(figures) >= least and all(low <= mean <= high for mean, low, high in figures)
+    assert any(low < high for _, low, high in figures), "the seeds must differ"
+    assert [v for v in variants if not re.search(rf"^{re.escape(v)}\W.*\d\]", out, re.MULTILINE)] == []
+    pixels = matplotlib.image.imread(tmp_path / "out" / f"{name}.png")
+    assert (pixels[..., 2] - pixels[..., 0] > 0.3).sum() > 100, "the first variant's blue is in the picture"

@@ -33,13 +33,45 @@ def test_the_manuals_flags_links_and_files_exist(page):
     assert all((tiny.ROOT / name).exists() for name in set(re.findall(r"`([\w/]+\.py)`", text)) - {"countdown_task.py"})
 
 
+def install(source, tmp_path, monkeypatch):
+    subprocess.run([sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", "site", source], check=True)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site"))
+
+
+def solves_the_toy_task(*line):
+    subprocess.run([*line, "--output_dir", "toy"], check=True)
+    return tiny.read_lines("toy/metrics.jsonl")[-1]["eval/accuracy"] > 0.98
+
+
 @pytest.mark.slow
 def test_the_wheel(tmp_path, monkeypatch):
-    pip = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", "site"]
     subprocess.run([sys.executable, "-m", "build", "--wheel", "--outdir", ".", tiny.ROOT], check=True)
-    subprocess.run([*pip, *tmp_path.glob("*.whl")], check=True)
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site"))
-    subprocess.run(["site/bin/grpo-train", "--output_dir", "toy"], check=True)
-    assert tiny.read_lines("toy/metrics.jsonl")[-1]["eval/accuracy"] > 0.98
+    install(next(tmp_path.glob("*.whl")), tmp_path, monkeypatch)
+    assert not {"tests", "test_grpo.py", "studies", "compat"} & {path.name for path in (tmp_path / "site").iterdir()}
     assert "device: 2 x cpu" in tiny.command("train", ranks=2, task="copy", max_steps=2).stdout
-    assert not {"tests", "test_grpo.py", "studies"} & {path.name for path in (tmp_path / "site").iterdir()}
+
+    # A user's files with any of the former modules' names do not matter to the user's script.
+    former = [path.name for path in (tiny.ROOT / "compat").glob("*.py")]
+    for name in [*former, "cli.py", "run.py", "environment.py", "config.py", "data.py"]:
+        (tmp_path / name).write_text("raise SystemExit('the wrong file was imported')")
+    script = "import train\nfrom plain_grpo import cli\ntrain.train(cli.resolve({'max_steps': 1}))"
+    (tmp_path / "mine.py").write_text(script)
+    subprocess.run([sys.executable, "mine.py"], check=True)
+
+    # One with the name of a root module is named in the error, and still does not matter to the commands.
+    for name in ("rollout.py", "toy_copy_task.py", "task.py", "rewards.py", "model.py", "grpo.py"):
+        (tmp_path / name).write_text("mine = 1")
+        done = subprocess.run([sys.executable, "mine.py"], capture_output=True, text=True)
+        assert f"{tmp_path / name} hides plain-grpo's own" in done.stderr
+        (tmp_path / name).rename(tmp_path / f"{name}.later")
+    for path in tmp_path.glob("*.later"):
+        path.rename(path.with_suffix(""))
+    assert solves_the_toy_task("site/bin/grpo-train")
+
+
+@pytest.mark.slow
+def test_an_install_from_a_git_url(tmp_path, monkeypatch):
+    if not (tiny.ROOT / ".git").exists():
+        pytest.skip("needs a git checkout")
+    install(f"git+{tiny.ROOT.as_uri()}", tmp_path, monkeypatch)
+    assert solves_the_toy_task(sys.executable, "-m", "train")

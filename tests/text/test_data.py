@@ -1,6 +1,8 @@
 import csv
 import datetime
 import json
+import random
+import re
 import sys
 from decimal import Decimal
 
@@ -39,6 +41,10 @@ def read_parquet(tmp_path):
     return write_and_read
 
 
+def without_variant(encoding):
+    return re.sub("-(sig|le|be)$", "", encoding)
+
+
 def short(value):
     return ascii(value)[:40]
 
@@ -48,8 +54,19 @@ def short(value):
 @pytest.mark.parametrize("extension, text", [("csv", CSV), ("tsv", TSV), ("jsonl", JSONL), ("json", ARRAY)], ids=short)
 def test_encodings_and_line_ends(read, capsys, extension, text, encoding, newline):
     assert read(extension, text.replace("\n", newline).encode(encoding)) == ROWS
-    notice = capsys.readouterr().err
-    assert notice.count("\n") == notice.count("Windows-1252") == (encoding == "cp1252")
+    name = {"utf-8": None, "utf-16": "UTF-16", "utf-32": "UTF-32", "cp1252": "Windows-1252"}[without_variant(encoding)]
+    assert re.findall(r"reading it as (.*)\.\n", capsys.readouterr().err) == ([name] if name else [])
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
+def test_random_text_comes_back_from_any_encoding(read, encoding):
+    rng = random.Random(0)
+    western = ["€5", "café", "“quoted”", "½", "x²", "ß", "3 × 4", "the", "sum", "–"]
+    words = western if encoding == "cp1252" else [*western, "π", "число", "数学题", "😀", "∑", "مرحبا"]
+    for _ in range(60):
+        prompts = [" ".join(rng.choices(words, k=rng.randint(1, 6))) for _ in range(rng.randint(1, 4))]
+        text = "prompt\n" + "\n".join(prompts)
+        assert read("csv", text.encode(encoding)) == [{"prompt": prompt} for prompt in prompts]
 
 
 @pytest.mark.parametrize(
@@ -173,9 +190,8 @@ def test_refused_json_rows(read, layout, row, cause):
         ("csv", CSV + "Total,20.5\n", "line 6: .*total"),
         ("csv", CSV + "a\0,1\n", "line 6: a NUL"),
         ("csv", CSV + "a" * (MAX_ROW_CHARS + 1) + ",1\n", "line 6: the row has more than"),
-        ("csv", CSV.encode() + b"\xe9,1\n", "line 6: broken utf-8"),
-        ("csv", b"prompt\r\x81\r", "line 2: broken utf-8"),
-        ("csv", CSV.encode("utf-16") + b"a", "line 6: broken utf-16"),
+        ("csv", b"prompt\r\x81\r", "or is damaged"),
+        ("csv", CSV.encode("utf-16") + b"a", "Save it as UTF-8|save the file as UTF-8"),
         ("csv", "title\nprompt,x,x\na,1,2\n", "line 2: duplicate name 'x'"),
         ("csv", "question,problem\na,b\n", "could be the prompt"),
         ("csv", "text,answer\na,1\n", "line 1: no prompt, question or problem column"),
@@ -193,7 +209,7 @@ def test_refused_json_rows(read, layout, row, cause):
     ids=short,
 )
 def test_refused_files(read, extension, content, message):
-    with pytest.raises(UserError, match=rf"d\.{extension}.*{message}"):
+    with pytest.raises(UserError, match=rf"d\.{extension}.*(?:{message})"):
         read(extension, content)
 
 
