@@ -10,8 +10,7 @@ import sys
 import pytest
 from safetensors.torch import load_file
 
-from plain_grpo.run import curves
-
+import plots
 import tiny
 from released.freeze import flags_of, parameters, small_run
 
@@ -20,7 +19,7 @@ pytestmark = pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.
 BY_KEYWORD = ("Objective", "Config", "Flags")  # classes of settings, whose fields have no order to keep
 
 
-def test_every_name_is_there_and_takes_its_old_calls(release):
+def test_every_name_is_there_and_takes_its_old_calls(release, with_curves):
     names = json.loads((release / "names.json").read_text())
     assert len(names) > 500
     for name, signature in names.items():
@@ -66,4 +65,4 @@ def test_a_run_that_was_stopped_in_an_update_resumes_to_the_releases_result(rele
 
 def test_its_exported_model_and_its_logs_open(release):
     assert tiny.ours(release / "finished").config.width == 8
-    assert [step for step, _ in curves.read_series(release / "finished", "step")["reward"]] == [1, 2, 3, 4, 5]
+    assert [step for step, _ in plots.read_series(release / "finished", "step")["reward"]] == [1, 2, 3, 4, 5]
