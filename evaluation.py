@@ -1,7 +1,7 @@
-"""Evaluate a model or a run, or compare two, on held-out problems, with 95% intervals.
+"""Evaluate a model or a run, or compare several, on held-out problems, with 95% intervals.
 
 python evaluation.py --model runs/mine                             # on that run's own data, template and rewards
-python evaluation.py --model Qwen/Qwen2.5-0.5B-Instruct runs/mine --num_generations 16
+python evaluation.py --model Qwen/Qwen2.5-0.5B-Instruct runs/mine/best runs/mine --num_generations 16
 torchrun --nproc_per_node=8 evaluation.py --model Qwen/Qwen2.5-0.5B-Instruct --task gsm8k
 """
 
@@ -18,17 +18,20 @@ import torch
 from plain_grpo import cli
 from plain_grpo.base import parallel
 from plain_grpo.base.errors import UserError
-from plain_grpo.base.files import read_json
 from plain_grpo.checks import check_choice
 from plain_grpo.completion import Completion, Group
-from plain_grpo.config import Config
+from plain_grpo.config import Config, as_list
+from plain_grpo.config_files import with_config
+from plain_grpo.engine import run_models
 from plain_grpo.engine.generation import make_sampler
-from plain_grpo.run import curves, eval_statistics
-from plain_grpo.run.folder import TASK_SETTINGS, append, claim, inherit
-from plain_grpo.run.held_out import COUNTS, Scores, interval, measure, sample_test
+from plain_grpo.run import curves, eval_statistics, verdict
+from plain_grpo.run.folder import TASK_SETTINGS, append, claim, inherit, settings_of
+from plain_grpo.run.held_out import Scores, by_problem, interval, is_count, measure, sample_test
 from plain_grpo.run.metrics import completion_row
+from plain_grpo.run.provenance import check_runs_data
 from plain_grpo.run.state import load_model, start
 from plain_grpo.tasks.tokenized import Environment, load_environment
+from plain_grpo.text.answers import vote_key
 
 from rewards import extract_answer
 from task import task_module
@@ -42,12 +45,12 @@ class EvalConfig(Config):
 
 @dataclass
 class EvalFlags(EvalConfig):
-    model: list[str] = field(default_factory=list)  # type: ignore[assignment]  # one or two hub ids or folders
+    model: list[str] = field(default_factory=list)  # type: ignore[assignment]  # hub ids, folders, runs or checkpoints
 
 
 FLAGS = (
     *TASK_SETTINGS, "model", "num_generations", "temperature", "top_k", "top_p", "best_of_by", "dtype", "slots",
-    "cuda_graphs", "device", "output_dir", "seed",
+    "cuda_graphs", "device", "output_dir", "seed", "config",
 )  # fmt: skip
 
 
@@ -65,9 +68,9 @@ def settings(flags: dict[str, Any], models: list[str]) -> EvalConfig:
 
 def check_held_out(model: str, cfg: Config, env: Environment) -> None:
     """A slice is drawn anew from the file. If the file or the slice's size changed, it holds rows that a run saw."""
-    if cfg.task != "file" or cfg.eval_data or not (Path(model) / "metrics.jsonl").exists():
+    if cfg.task != "file" or cfg.eval_data or not (found := settings_of([model])):
         return
-    run = read_json(Path(model) / "config.json")
+    _, run = found
     same_file = run["data"] and Path(run["data"]).resolve() == Path(cfg.data or "").resolve()
     if same_file and run["fingerprint"]["split"] != env.fingerprint["split"]:
         raise UserError(f"{model} did not hold out these problems: {cfg.data} or --eval_size differ. Pass --eval_data.")
@@ -86,7 +89,7 @@ def by_k(groups: list[Group], cfg: EvalConfig) -> Scores:
     n = cfg.num_generations
     right = [[c.right for c in group] for group in groups]
     ranks = [[rank(c) for c in group] for group in groups]
-    answers = [[vote(c) for c in group] for group in groups]
+    answers = [[vote_key(c.text, strict=not c.finished) or vote(c) for c in group] for group in groups]
     ks = sorted({2**i for i in range(n.bit_length())} | {n})
     scores = {f"pass@{k}": [eval_statistics.pass_at_k(n, sum(r), k) for r in right] for k in ks}
     scores |= {f"maj@{k}": [eval_statistics.majority_at_k(a, r, k) for a, r in zip(answers, right)] for k in ks[1:]}
@@ -104,8 +107,10 @@ def evaluate_model(
     scores: Scores = {}
     for kind, (n, temperature) in passes.items():
         groups = sample_test(sampler, env, cfg, n, temperature)
-        scores |= {f"{kind} {name}": values for name, values in measure(groups, env).items()}
-        scores |= by_k(groups, cfg) if kind == "sampled" else {}
+        by_row = {f"{kind} {name}": values for name, values in measure(groups, env).items()}
+        scores |= by_problem(by_row | (by_k(groups, cfg) if kind == "sampled" else {}), env, f"{kind} accuracy")
+        if kind == "greedy" and (message := verdict.disagreement([group[0] for group in groups], cfg)):
+            parallel.warn(f"{cfg.model}: {message}")
         tokens += sum(len(c.ids) for group in groups for c in group)
         if parallel.rank() == 0:
             about = dict(model=cfg.model, kind=kind)
@@ -116,11 +121,11 @@ def evaluate_model(
 def tabulate(models: list[str], scores: list[Scores]) -> dict[str, dict[str, eval_statistics.Interval]]:
     labels = [model if models.count(model) == 1 else f"{model} ({i + 1})" for i, model in enumerate(models)]
     table = {label: {name: interval(name, values) for name, values in s.items()} for label, s in zip(labels, scores)}
-    if len(scores) == 2:
-        a, b = scores
-        table["paired difference"] = {
+    a = scores[0]
+    for label, b in zip(labels[1:], scores[1:]):  # each model minus the first
+        table["paired difference" if len(scores) == 2 else f"paired difference: {label}"] = {
             name: eval_statistics.mean_interval(np.subtract(b[name], a[name]).tolist())
-            if name.endswith(COUNTS)
+            if is_count(name)
             else eval_statistics.rate_difference(a[name], b[name])
             for name in a
         }
@@ -134,7 +139,8 @@ def present(table: dict[str, dict[str, eval_statistics.Interval]], tokens: list[
     ]
     lines.append(["tokens spent", *map(str, tokens), *[""] * (len(table) - len(tokens))])
     widths = [max(map(len, column)) for column in zip(*lines)]
-    print("\n".join("   ".join(cell.ljust(width) for cell, width in zip(line, widths)).rstrip() for line in lines))
+    for line in lines:
+        parallel.say("   ".join(cell.ljust(width) for cell, width in zip(line, widths)).rstrip())
     if ks := [int(name[5:]) for name in first if name.startswith("pass@")]:
         figure, (ax,) = curves.new_figure(1, 1, 6, 4)
         for label in list(table)[: len(tokens)]:
@@ -149,26 +155,38 @@ def present(table: dict[str, dict[str, eval_statistics.Interval]], tokens: list[
 
 def evaluate(flags: dict[str, Any]) -> dict[str, dict[str, eval_statistics.Interval]]:
     """`flags` as on the command line. Returns, for each column of the table, each measure with its interval."""
-    models = flags.get("model", [])
-    if len(models) not in (1, 2):
-        raise UserError("--model takes one model to evaluate, or two to compare.")
+    flags = with_config(flags, EvalFlags, FLAGS)
+    if not (models := [str(model) for model in as_list(flags.get("model"))]):
+        raise UserError("--model takes one model to evaluate, or several to compare.")
     cfg, device, backend = start(settings({**flags, "model": " and ".join(models)}, models))
     configs = [replace(cfg, model=model) for model in models]
     task = task_module(cfg.task).load(cfg)
-    envs = [load_environment(c, device, task) for c in configs]
+    envs = [load_environment(c, device, task, trains=False) for c in configs]
+    if not envs[0].test:
+        raise UserError("the run held no problems out. Pass --eval_data.")
     for model, env in zip(models, envs):
         check_held_out(model, cfg, env)
-    if [problem.row for problem in envs[0].test] != [problem.row for problem in envs[-1].test]:
-        raise UserError("the two models' contexts leave them different problems. Lower --max_completion_length.")
+        if [problem.row for problem in env.test] != [problem.row for problem in envs[0].test]:
+            raise UserError("the models' contexts leave them different problems. Lower --max_completion_length.")
+    check_runs_data(flags, models, cfg, envs[0], task)
     check_choice("best_of_by", configs[0].best_of_by, ["logp", *(reward.name for reward in envs[0].rewards)])
+    steps = [run_models.step_of(model) for model in models]
     with claim(cfg.output_dir, "evaluation") as folder:
-        results = [evaluate_model(c, env, device, backend, folder) for c, env in zip(configs, envs)]
+        results = []
+        for model, c, env in zip(models, configs, envs):
+            parallel.say(f"scoring {run_models.describe(model)}")
+            results.append(evaluate_model(c, env, device, backend, folder))
         table, tokens = tabulate(models, [scores for scores, _ in results]), [n for _, n in results]
         if parallel.rank() == 0:
-            print(f"\n{len(envs[0].test)} problems; mean [95% interval]; written to {folder}")
+            problems, rows = len({problem.text for problem in envs[0].test}), len(envs[0].test)
+            data = " ".join(map(str, as_list(cfg.eval_data or cfg.data or cfg.task)))
+            repeats = f" on {rows} rows" * (rows > problems)
+            parallel.say(f"\n{problems} problems{repeats} from {data}; mean [95% interval]; written to {folder}")
+            parallel.say(verdict.describe(envs[0]))
             present(table, tokens, folder)
             used = {name: value for name, value in asdict(cfg).items() if name in FLAGS} | {"model": models}
-            summary = dict(settings=used, problems=len(envs[0].test), tokens=tokens, results=table)
+            summary = dict(settings=used, problems=problems, rows=rows, steps=steps, verdict=envs[0].verdict)
+            summary |= dict(tokens=tokens, results=table)
             (folder / "evaluation.json").write_text(json.dumps(summary, indent=2) + "\n")
     return table
 

@@ -1,6 +1,8 @@
 """Draw the curves of a run, or of several on top of each other.
 
 python plots.py runs/a runs/b --by tokens --output compare.png
+
+Runs that differ only in --seed become one line, their mean, with a band from the lowest to the highest.
 """
 
 import argparse

@@ -14,14 +14,18 @@ from plain_grpo.base import parallel
 from plain_grpo.base.errors import UserError
 from plain_grpo.completion import Group
 from plain_grpo.config import Config
+from plain_grpo.config_files import with_config
 from plain_grpo.engine.generation import make_sampler
+from plain_grpo.run import verdict
 from plain_grpo.run.folder import TASK_SETTINGS, append, claim, inherit
+from plain_grpo.run.provenance import check_runs_data
 from plain_grpo.run.state import load_model, start
 from plain_grpo.tasks.prompts import Problem, data_order
 from plain_grpo.tasks.reward_calls import TrainerState
 from plain_grpo.tasks.tokenized import Environment, load_environment
 
 from rollout import sample_groups, sampling_at
+from task import task_module
 
 
 @dataclass
@@ -33,12 +37,12 @@ class RejectionConfig(Config):
 
 FLAGS = (
     *TASK_SETTINGS, "model", "max_prompts", "keep", "num_generations", "prompts_per_step", "temperature", "top_k",
-    "top_p", "eval_every", "dtype", "slots", "cuda_graphs", "device", "output_dir", "seed",
+    "top_p", "eval_every", "dtype", "slots", "cuda_graphs", "device", "output_dir", "seed", "config",
 )  # fmt: skip
 
 
 def accepted(group: Group, keep: int = 0) -> Group:
-    """Verified means that the first reward calls it right."""
+    """Verified means that the verdict calls it right."""
     distinct: dict[str, Any] = {}
     for c in sorted(group, key=lambda c: -(c.score or 0.0)):
         if c.finished and c.right and c.text:
@@ -57,11 +61,14 @@ def sft_row(problem: Problem, completion: str, env: Environment, cfg: Config) ->
 
 def rejection_sample(flags: dict[str, Any]) -> Path:
     """`flags` as on the command line. Returns the file, which grows a batch at a time."""
+    flags = with_config(flags, RejectionConfig, FLAGS)
     if not flags.get("model"):
         raise UserError("rejection_sampling.py needs --model: a hub id, a model folder or a run folder.")
-    flags = inherit(flags, [flags["model"]])
-    cfg, device, backend = start(cli.resolve_as(RejectionConfig, flags))
-    env = load_environment(cfg, device)
+    cfg, device, backend = start(cli.resolve_as(RejectionConfig, inherit(flags, [flags["model"]])))
+    task = task_module(cfg.task).load(cfg)
+    env = load_environment(cfg, device, task)
+    check_runs_data(flags, [flags["model"]], cfg, env, task)
+    parallel.say(verdict.describe(env))
     count = min(cfg.max_prompts or len(env.train), len(env.train))
     problems = [env.train[i] for i in data_order(len(env.train), cfg.seed, 0, count)]
     sampling = sampling_at(cfg.temperature, env, cfg)

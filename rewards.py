@@ -8,14 +8,15 @@ each arrives as a list with one entry for each completion:
     prompts            what it was asked, and `rendered_prompts` the same inside the chat template
     answer, ...        any column of the data
 
-A completion's reward is the weighted sum of the functions that are chosen. The first also decides what is "right".
+A completion's reward is the weighted sum of the functions that are chosen. One of them is also the verdict, which
+decides what the log counts as right: the first, unless --accuracy_reward names another.
 """
 
 import re
 from collections.abc import Callable
 from random import Random
 
-from plain_grpo.text import answers, writing_systems
+from plain_grpo.text import algebra, answers, writing_systems
 from plain_grpo.text.answers import extract_answer, is_correct
 from plain_grpo.text.arithmetic_steps import score_steps
 from plain_grpo.text.writing_systems import words_by_script
@@ -34,6 +35,11 @@ def last_number(completions: list[Text], answer: list[str | float], finished: li
     for completion, gold, done in zip(completions, answer, finished):
         rewards.append(float(done and is_correct(text_of(completion), gold, strict=False)))
     return rewards
+
+
+def correct_by_algebra(completions: list[Text], answer: list[str | float]) -> list[float]:
+    """`correct`, for answers that are formulas: (x + 1)^2 is x^2 + 2x + 1. It needs the math-verify library."""
+    return [float(algebra.is_equivalent(text_of(c), gold)) for c, gold in zip(completions, answer)]
 
 
 def marked_format(completions: list[Text], finished: list[bool]) -> list[float]:
@@ -91,6 +97,7 @@ def arithmetic_steps(completions: list[Text]) -> list[list[tuple[int, float]]]:
 BUILT_IN: dict[str, Callable] = {
     "correct": correct,
     "last_number": last_number,
+    "math": correct_by_algebra,
     "format": marked_format,
     "think_format": think_format,
     "language": language,

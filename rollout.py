@@ -132,15 +132,12 @@ def sample_groups(
     # Sample. `sample` runs model.generate, which sees only token ids.
     prompts = [problem.ids for _, problem in numbered]
     seeds = [[stream_seed(key, number, g) for g in range(n)] for number, _ in numbered]
-    sampled = sample(sampler, prompts, seeds, sampling)
+    sampled = sample(sampler, prompts, seeds, sampling, env.stop_texts)
 
     # Decode the text, for the rewards to read. The loss will use the ids as they were sampled, and never the text.
     groups: list[Group] = []
     for (number, problem), samples in zip(numbered, sampled):
-        groups.append([])
-        for s in samples:
-            text = env.tokenizer.decode(s.ids[:-1] if s.finished else s.ids)  # without the stop token
-            groups[-1].append(Completion.from_sample(s, group=number, prompt=problem.text, text=text))
+        groups.append([env.completion(s, number, problem) for s in samples])  # this gives each sample its c.text
 
     # Score. Reward functions take flat lists, with one entry for each completion.
     completions = [c for group in groups for c in group]

@@ -1,10 +1,11 @@
 """Supervised fine-tuning, with the loss on completion tokens only: R1's cold start, and its second SFT.
 
-python sft.py --model M --data examples.jsonl                  # rows with a prompt and a completion
+python sft.py --model M --data examples.jsonl                  # rows with a prompt and a completion, or with messages
 torchrun --standalone --nproc_per_node=8 sft.py --model runs/rl --data runs/rejection/accepted.jsonl
 """
 
 import math
+from collections import Counter
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -15,18 +16,21 @@ from plain_grpo import cli
 from plain_grpo.base import parallel
 from plain_grpo.base.errors import UserError
 from plain_grpo.base.own_modules import refuse_hidden
+from plain_grpo.checks import check_run
 from plain_grpo.completion import Completion
 from plain_grpo.config import Config
+from plain_grpo.config_files import with_config
 from plain_grpo.engine.generation import refresh
 from plain_grpo.run.metrics import finite
 from plain_grpo.run.report import Report, due, log, number, time_left
 from plain_grpo.run.state import Run, start
 from plain_grpo.run.trackers import check_installed
+from plain_grpo.tasks import sft_targets
 from plain_grpo.tasks.prompts import Problem, data_order
 from plain_grpo.tasks.tokenized import Environment, load_environment
 
 import train
-from task import Task
+from task import Task, task_module
 
 refuse_hidden("train")
 
@@ -41,31 +45,30 @@ class SFTConfig(Config):
 FLAGS = """task model data eval_data answer_column completion_column prompt_template system_prompt reward_funcs
     num_train_epochs max_steps prompts_per_step max_completion_length learning_rate warmup_steps weight_decay
     max_grad_norm lora_rank lora_alpha dtype slots microbatch_tokens fsdp gradient_checkpointing cuda_graphs device
-    output_dir seed eval_every eval_size save_every save_total_limit resume report_to""".split()  # noqa: SIM905
+    output_dir seed eval_every eval_size save_every save_total_limit resume report_to config prompt_column
+    max_prompt_length chat_template chat_template_kwargs chat_template_date stop accuracy_reward reward_inputs hold_out
+    lr_scheduler_type warmup_ratio adam_beta1 adam_beta2 adam_epsilon keep_best export_dtype""".split()  # noqa: SIM905
 DEFAULTS = dict(learning_rate=2e-5, prompts_per_step=16, max_completion_length=512)
 # Maximum likelihood is REINFORCE with an advantage of 1, so the update is GRPO's own.
 OBJECTIVE = dict(surrogate="reinforce", aggregation="token_mean", beta=0.0, num_generations=1)
 
 
 def completion_text(problem: Problem, cfg: SFTConfig) -> str:
-    value = problem.row.get(cfg.completion_column)
-    if isinstance(value, list) and len(value) == 1 and isinstance(value[0], dict):
-        value = value[0].get("content")
-    if isinstance(value, bool) or not isinstance(value, str | int) or value == "":
-        raise UserError(
-            f"{cfg.data}: the row with the prompt {problem.text!r:.200} has no text in the column "
-            f"`{cfg.completion_column}`. Its columns are {', '.join(problem.row)}; --completion_column names the one."
-        )
-    return str(value)
+    return sft_targets.reply_of(problem, cfg.completion_column, str(cfg.data))["content"]
 
 
 def make_examples(env: Environment, cfg: SFTConfig) -> list[Completion]:
-    """Prompt and completion are encoded apart, as they meet in sampling, and the completion ends with a stop token."""
-    stops, examples = env.tokenizer.stop_ids, []
-    for problem, ids in zip(env.train, env.tokenizer.encode([completion_text(p, cfg) for p in env.train])):
-        ids = ids if ids and ids[-1] in stops else [*ids, stops[0]]
-        if len(ids) <= cfg.max_completion_length:
-            examples.append(Completion(problem.ids, ids))
+    """Each row's conversation as the chat template renders it, with the reply and its stop token as the target."""
+    examples, left_out = [], Counter[str]()
+    for problem in env.train:
+        reply = sft_targets.reply_of(problem, cfg.completion_column, str(cfg.data))
+        text = sft_targets.conversation_text(problem, reply, env.tokenizer)
+        left_out.update(sft_targets.left_out(reply, text))
+        context, target = sft_targets.split_tokens(problem, reply["content"], text, env.tokenizer)
+        if len(target) <= cfg.max_completion_length and len(context + target) <= env.architecture.context:
+            examples.append(Completion(context, target))
+    for part, count in left_out.items():
+        parallel.warn(f"the chat template does not show the {part} of {count} completions, so they are not trained on")
     reason = f"longer than --max_completion_length {cfg.max_completion_length}"
     if not examples:
         raise UserError(f"there is nothing to train on: pass --data, with completions that are not {reason}.")
@@ -95,23 +98,23 @@ def advance(examples: list[Completion], run: Run, report: Report) -> None:
 
     def show() -> None:
         if due(report, "progress") or run.step == cfg.max_steps:
-            print(
-                f"loss {number(row['sft_loss'])} | step {run.step}/{cfg.max_steps} | {time_left(report)} left",
-                flush=True,
-            )
+            parallel.say(f"loss {number(row['sft_loss'])} | step {run.step}/{cfg.max_steps} | {time_left(report)} left")
 
     log(report, row, show)
 
 
 def fine_tune(flags: dict[str, Any], task: Task | None = None) -> Run:
     """`flags` as on the command line. Accuracy is measured only if they ask for an evaluation."""
+    flags = with_config(flags, SFTConfig, FLAGS)
     if not task and not flags.get("data") and flags.get("task") != "gsm8k":
         raise UserError("sft.py needs --data: a file whose rows have a prompt and a completion.")
-    evaluates = flags.get("eval_every", bool({"eval_data", "eval_size"} & flags.keys()))
+    evaluates = flags.get("eval_every", bool({"eval_data", "eval_size", "keep_best"} & flags.keys()))
     quiet = {} if evaluates else dict(eval_every=0, reward_funcs=[])
     cfg = cli.resolve_as(SFTConfig, DEFAULTS | flags | quiet | OBJECTIVE)
+    check_run(cfg)
     check_installed(cfg.report_to)
     cfg, device, backend = start(cfg)
+    task = sft_targets.with_replies(task or task_module(cfg.task).load(cfg), cfg.completion_column, cfg.prompt_column)
     env = load_environment(cfg, device, task)
     examples = make_examples(env, cfg)
     if "max_steps" not in flags:

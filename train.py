@@ -3,6 +3,7 @@
 python train.py                                              # the toy task, in seconds on a CPU
 python train.py --algo dapo                                  # any of the 16 presets
 torchrun --standalone --nproc_per_node=8 train.py            # GSM8K with Qwen2.5-0.5B-Instruct
+python train.py --config recipes/dapo.yaml                   # settings from a file
 python train.py --model M --data mine.jsonl --reward_funcs mine.py:check
 
 Without --algo no preset applies: the loss is PPO's clip, averaged over all tokens. --algo grpo is the paper's loss.
@@ -27,7 +28,7 @@ from plain_grpo.engine.packing import pad
 from plain_grpo.engine.weights import copy_weights
 from plain_grpo.run import checkpoint
 from plain_grpo.run.held_out import evaluate_run
-from plain_grpo.run.lifecycle import open_run, start_training
+from plain_grpo.run.lifecycle import open_run, start_training, with_length
 from plain_grpo.run.metrics import step_metrics
 from plain_grpo.run.report import Report, log_evaluation, log_step
 from plain_grpo.run.state import Run
@@ -214,9 +215,9 @@ def loop(run: Run, report: Report, advance: Advance) -> None:
         if last or (run.step > 0 and every(cfg.save_every, run.step)):
             checkpoint.save(run, report.folder)
 
-        evaluation_due = cfg.eval_every > 0 and (last or every(cfg.eval_every, run.step))
+        evaluation_due = len(run.env.test) > 0 and (last or every(cfg.eval_every, run.step))
         if evaluation_due and report.evaluated < run.step:  # a resumed run may have this one in its log already
-            log_evaluation(report, evaluate_run(run))
+            log_evaluation(report, evaluate_run(run, report.folder))
 
         if last:
             return
@@ -236,13 +237,14 @@ def train(cfg: Config, task: Task | None = None) -> Run:
     """A whole run, of `task` or else of the task that cfg.task names."""
     cfg, device, backend = start_training(cfg)  # checks the settings; chooses the device and the attention kernel
     env = load_environment(cfg, device, task)  # the prompts as token ids, and the reward functions
+    cfg = with_length(cfg, env)  # turns --num_train_epochs, if that is given, into cfg.max_steps
     return fit(cfg, env, device, backend, step_and_log)
 
 
 def main() -> None:
     def command() -> None:
         flags = cli.parse(None, __doc__)
-        train(cli.resolve(flags))  # the defaults, then the task's, then --algo's, then the flags
+        train(cli.resolve(flags))  # the defaults, then the task's, then --algo's, then --config's, then the flags
 
     cli.run_command(command)  # a mistake in the flags or the data ends as one message, without a traceback
 

@@ -4,6 +4,7 @@ import difflib
 import math
 from collections.abc import Collection, Iterable
 from dataclasses import asdict
+from datetime import date
 
 from plain_grpo.base.errors import UserError
 from plain_grpo.config import CHOICES, Config
@@ -11,14 +12,15 @@ from plain_grpo.config import CHOICES, Config
 POSITIVE = """prompts_per_step num_generations minibatches num_iterations sampler_refresh_every max_completion_length
     top_p slots microbatch_tokens eval_size eval_generations save_total_limit max_sampling_rounds max_ones lora_alpha
     num_train_epochs cispo_cap tis_cap sapo_temperature_pos sapo_temperature_neg
-    vespo_lambda_pos vespo_lambda_neg""".split()  # noqa: SIM905
-AT_MOST_ONE = ("top_p", "epsilon", "overlong_buffer")
+    vespo_lambda_pos vespo_lambda_neg max_prompt_length adam_epsilon""".split()  # noqa: SIM905
+AT_MOST_ONE = ("top_p", "epsilon", "overlong_buffer", "warmup_ratio")
 _STEP_REWARDS = ("arithmetic_steps", "copy_steps")
 LOWEST = {"log_samples": -1, "entropy_coef": -math.inf, "reward_weights": -math.inf}  # for all other numbers it is 0
 
 
 def suggest(word: str, options: Iterable[str]) -> str:
-    close = difflib.get_close_matches(word, list(options), n=1)
+    """Only for what looks like a slip of the finger: a far-fetched guess does more harm than none."""
+    close = difflib.get_close_matches(word, list(options), n=1, cutoff=0.82 if word.startswith("--") else 0.75)
     return f" Did you mean {close[0]}?" if close else ""
 
 
@@ -33,6 +35,10 @@ def check_values(settings: dict) -> None:
         for value in setting if isinstance(setting, list) else [setting]:
             if name in CHOICES and value is not None:
                 check_choice(name, value, CHOICES[name])
+            if name == "stop" and value == "":
+                raise UserError("--stop has an empty text, which would end every completion at once.")
+            if name == "chat_template_date" and value is not None:
+                _check_date(value)
             if not isinstance(value, int | float):
                 continue
             if not math.isfinite(value):
@@ -43,6 +49,15 @@ def check_values(settings: dict) -> None:
                 raise UserError(f"--{name} must be at least {LOWEST.get(name, 0)}, not {value}.")
             if name in AT_MOST_ONE and value > 1:
                 raise UserError(f"--{name} must be at most 1, not {value}.")
+            if name in ("adam_beta1", "adam_beta2") and value >= 1:
+                raise UserError(f"--{name} must be below 1, not {value}.")
+
+
+def _check_date(text: str) -> None:
+    try:
+        date.fromisoformat(text)
+    except ValueError:
+        raise UserError(f"--chat_template_date {text} is not a date like 2025-01-31.") from None
 
 
 def check_training(c: Config) -> None:
@@ -78,8 +93,17 @@ def check_training(c: Config) -> None:
         raise UserError(
             "With --lora_rank the reference is the frozen base, which --reference_reset_every cannot move. Drop one."
         )
+    check_run(c)
+
+
+def check_run(c: Config) -> None:
+    """What holds for a supervised run too."""
     if c.resume and not c.output_dir:
         raise UserError("--resume needs --output_dir, to know where to look.")
+    if c.warmup_steps and c.warmup_ratio:
+        raise UserError("--warmup_steps and --warmup_ratio both set the warm-up's length. Drop one of the two.")
+    if c.keep_best and not c.eval_every:
+        raise UserError("--keep_best chooses by held-out accuracy, and needs --eval_every above 0.")
 
 
 def _check_without_groups(c: Config) -> None:

@@ -2,11 +2,14 @@
 
 import argparse
 import inspect
+import io
+import json
 import os
 import re
 import sys
 import typing
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from dataclasses import asdict, fields, replace
 from functools import cache
 from typing import Any, NoReturn
@@ -15,8 +18,10 @@ from plain_grpo.base import parallel
 from plain_grpo.base.errors import UserError
 from plain_grpo.base.interrupt import Interrupted
 from plain_grpo.base.own_modules import refuse_hidden
-from plain_grpo.checks import check_choice, check_values, suggest
+from plain_grpo.checks import check_choice, check_values
 from plain_grpo.config import CHOICES, C, Config
+from plain_grpo.config_files import unknown_setting, with_config
+from plain_grpo.text import data_sources
 
 refuse_hidden("model", "rewards", "task")
 
@@ -26,14 +31,21 @@ from task import TASKS, task_module
 
 
 def resolve(flags: dict[str, Any]) -> Config:
-    """Base defaults, then the task's, then --algo's, then `flags`. Programs call this too."""
+    """Base defaults, then the task's, then --algo's, then --config's, then `flags`. Programs call this too."""
     return resolve_as(Config, flags)
 
 
 def resolve_as(cls: type[C], flags: dict[str, Any]) -> C:
+    flags, names = with_config(flags, cls), [f.name for f in fields(cls)]
+    if unknown := [name for name in flags if name not in names]:
+        raise UserError(f"{unknown[0]} is not a setting here.{unknown_setting(unknown[0], names, '')}")
     check_values(flags)
-    flags = {**flags, "task": choose_task(flags)}
+    flags["task"] = choose_task(flags)
     settings = task_module(flags["task"]).defaults(cls(**flags))
+    if flags.get("warmup_ratio"):  # it takes the place of the task's own warm-up
+        settings.pop("warmup_steps", None)
+    if "max_steps" in flags and cls().num_train_epochs is None:
+        flags["num_train_epochs"] = None
     if flags.get("algo"):
         settings |= asdict(grpo.Objective(**grpo.PRESETS[flags["algo"]]))
     if flags.get("loss_type"):
@@ -47,13 +59,13 @@ def resolve_as(cls: type[C], flags: dict[str, Any]) -> C:
 
 def choose_task(flags: dict[str, Any]) -> str:
     data = flags.get("data")
-    if data and not os.path.exists(data):
-        raise UserError(f"--data {data} does not exist.")
+    if data:
+        data_sources.check_exists("data", str(data))
     if task := flags.get("task"):
         check_choice("task", task, TASKS)
         return task
     if data:
-        return "gsm8k" if os.path.isdir(data) else "file"
+        return "gsm8k" if data_sources.is_for_gsm8k(str(data)) else "file"
     return "gsm8k" if "LOCAL_RANK" in os.environ else "copy"
 
 
@@ -85,7 +97,8 @@ def parse(
     flags, unknown = parser.parse_known_args([respell(word) for word in (sys.argv[1:] if argv is None else argv)])
     if unknown:
         word = unknown[0].partition("=")[0]
-        raise UserError(f"{word} is not a flag here.{suggest(word, [f'--{name}' for name in names])} See --help.")
+        hint = unknown_setting(word.removeprefix("--").removeprefix("no-"), names)
+        raise UserError(f"{word} is not a flag here.{hint} See --help.")
     return vars(flags)
 
 
@@ -109,12 +122,21 @@ def respell(word: str) -> str:
 
 def argument(kind: Any) -> dict[str, Any]:
     if type(None) in typing.get_args(kind):
-        return argument(typing.get_args(kind)[0])
+        return argument(typing.get_args(kind)[-2])  # of `str | list[str] | None`, the list
     if typing.get_origin(kind) is list:
         return argument(typing.get_args(kind)[0]) | {"nargs": "+"}
     if kind is bool:
         return {"action": argparse.BooleanOptionalAction}
+    if kind is dict:
+        return {"type": _json_object, "metavar": "JSON"}
     return {"type": kind, "metavar": {int: "N", float: "X"}.get(kind, "TEXT")}
+
+
+def _json_object(text: str) -> dict:
+    with suppress(ValueError):
+        if isinstance(value := json.loads(text), dict):
+            return value
+    raise argparse.ArgumentTypeError(f"""{text} is not a JSON object, such as '{{"enable_thinking": false}}'""")
 
 
 def describe(name: str, comment: str, cls: type, own: dict) -> str:
@@ -129,12 +151,16 @@ def describe(name: str, comment: str, cls: type, own: dict) -> str:
 
 def run_command(command: Callable[[], object]) -> None:
     """A mistake of the user's ends as one message. Anything else is a bug, and keeps its traceback."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # for what a reward prints, too
     try:
         command()
         parallel.finish()
     except Interrupted as stop:
         parallel.say(str(stop))
         parallel.finish()
+        if stop.abandoned:  # a reward's threads or children may still hang, and Python would wait for them
+            os._exit(stop.exit_code)
         sys.exit(stop.exit_code)
     except KeyboardInterrupt:
         sys.exit(130)

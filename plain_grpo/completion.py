@@ -28,6 +28,8 @@ class Completion(Sample):
     advantage: np.ndarray = field(default_factory=lambda: np.zeros(1))  # for each token, as are the next two
     old: np.ndarray | None = None  # log-probs before the update; None if the one update computes them anyway
     ref: np.ndarray | None = None
+    answer: Any = field(default=None, kw_only=True)  # the data's, for the log
+    verdict: str | None = field(default=None, kw_only=True)  # the reward that decides `right`; None is the first
 
     @classmethod
     def from_sample(cls, sample: Sample, **more: Any) -> "Completion":
@@ -39,8 +41,7 @@ class Completion(Sample):
 
     @property
     def right(self) -> bool:
-        """The first reward's verdict."""
-        return (next(iter(self.rewards.values())) or 0.0) > 0.5
+        return (self.rewards[self.verdict or next(iter(self.rewards))] or 0.0) > 0.5
 
 
 Group = list[Completion]

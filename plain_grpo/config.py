@@ -1,8 +1,8 @@
 """Every setting. A field is a flag, its value the default and its comment the help. The objective's are in grpo.py."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from plain_grpo.base.own_modules import refuse_hidden
 
@@ -11,19 +11,50 @@ import grpo
 refuse_hidden("grpo")
 
 
+class FunctionName(str):
+    """A function that a program put in reward_funcs. To config.json and the logs, it is the text module:name."""
+
+    function: Callable
+
+    def __deepcopy__(self, memo: dict) -> "FunctionName":
+        return self
+
+
+def _named(function: Any) -> str:
+    if not callable(function):
+        return function
+    inner = getattr(function, "func", function)  # of a functools.partial
+    name = FunctionName(f"{getattr(inner, '__module__', None)}:{getattr(inner, '__name__', type(inner).__name__)}")
+    name.function = function
+    return name
+
+
 @dataclass
 class Config(grpo.Objective):
     # --- what
+    config: str | None = None  # a YAML file with flags as keys, or a run's config.json; flags override it
     task: str = "copy"  # copy under python, gsm8k under torchrun; --data decides under either
-    model: str | None = None  # a hub id, a Hugging Face folder or a run folder
-    data: str | None = None  # your own file, or a folder with GSM8K's train.jsonl and test.jsonl
-    eval_data: str | None = None  # a held-out file; unset, a slice of --data is held out
-    answer_column: str | None = None  # the column that holds the answer, if it is not `answer`
+    model: str | None = None  # a hub id, a Hugging Face folder, a run folder or one of its checkpoints
+    max_ones: int = 4  # the largest t of the copy task
+    # --- data
+    data: str | None = None  # a file, a folder of them, or a data set as NAME[:CONFIG][@SPLIT]
+    eval_data: str | list[str] | None = None  # held-out data; unset, the test split of --data, or a slice of it
+    hold_out: bool | None = None  # keep that slice out of training; unset, it is so if the run starts by evaluating
+    prompt_column: str | None = None  # unset, the first of prompt, question, problem and messages
+    answer_column: str | None = None  # if it is not `answer`; a.b is the cell b inside the column a
+    max_prompt_length: int | None = None  # in tokens, with the templates; longer prompts are dropped
+    # --- prompts
     prompt_template: str = "none"  # boxed, r1, none, your own text with {question} in it, or a file of such text
     system_prompt: str | None = None  # put before every prompt
-    reward_funcs: list[str] = field(default_factory=list)  # built-in names, file.py:function, or a reward model
+    chat_template: str | None = None  # none, or a Jinja file; unset, the model's own
+    chat_template_kwargs: dict | None = None  # variables for it, such as {"enable_thinking": false}
+    chat_template_date: str | None = None  # what it prints as today, YYYY-MM-DD; unset, the day that the run started
+    stop: list[str] = field(default_factory=list)  # texts that end a completion, and stay in it
+    # --- rewards
+    reward_funcs: list[str] = field(default_factory=list)  # built-in names, file.py:f, module:f, or a reward model
     reward_weights: list[float] | None = None  # unset, 1 each, but 0.2 for format, think_format and language
-    max_ones: int = 4  # the largest t of the copy task
+    accuracy_reward: str | None = None  # the reward that decides what is right, by being above 0.5; unset, the first
+    reward_inputs: str = "plain"  # trl passes the answer in its stored type, and messages wherever there is a chat
     # --- shorthand
     algo: str | None = None  # a preset for the whole objective; other flags override it
     loss_type: str | None = None  # TRL's name for a surrogate with an aggregation
@@ -33,6 +64,7 @@ class Config(grpo.Objective):
     minibatches: int = 1  # optimizer steps in one pass over a rollout
     num_iterations: int = 1  # passes over a rollout
     max_steps: int = 200  # steps; in GRPO, a step is a rollout with its updates
+    num_train_epochs: float | None = None  # passes over the prompts, in place of max_steps
     sampler_refresh_every: int = 1  # give the sampler new weights only every so many steps, as if it ran apart
     # --- sampling
     max_completion_length: int = 256  # in tokens, the stop token included
@@ -40,8 +72,13 @@ class Config(grpo.Objective):
     top_k: int = 0  # draw among the k likeliest tokens; 0: all
     top_p: float = 1.0  # and among the fewest that hold this much probability; training needs --top_k with it
     # --- optimizer
-    learning_rate: float = 1e-6  # of AdamW; constant after the warm-up
+    learning_rate: float = 1e-6  # of AdamW, at the end of the warm-up
+    lr_scheduler_type: str = "constant"  # after the warm-up; the other two fall to 0 by the end of the run
     warmup_steps: int = 0  # optimizer steps of linear warm-up
+    warmup_ratio: float = 0.0  # or the same as a share of all the run's optimizer steps
+    adam_beta1: float = 0.9  # the decay of the mean gradient
+    adam_beta2: float = 0.999  # and of its mean square
+    adam_epsilon: float = 1e-8  # added to the root of that
     weight_decay: float = 0.0  # of matrices, not of norms and biases
     max_grad_norm: float = 1.0  # 0: no clipping
     # --- weights
@@ -62,11 +99,26 @@ class Config(grpo.Objective):
     eval_size: int | None = None  # held-out problems; unset, the whole test set, or a tenth of --data up to 256
     eval_temperature: float = 0.0  # 0 is greedy
     eval_generations: int = 1  # samples of each held-out problem
-    save_every: int = 50  # also at the end and on SIGTERM or Ctrl-C; 0: only then
+    save_every: int = 50  # also at the end and on any stop; 0: only then
     save_total_limit: int = 1  # checkpoints kept
+    keep_best: bool = False  # keep the model with the best held-out accuracy in best/
+    export_dtype: str = "float32"  # of model/ and best/; a 16-bit type rounds small updates away
     resume: bool = False  # continue from the last checkpoint in --output_dir, or start if there is none
     log_samples: int = 1  # groups a step that go into samples.jsonl; -1: all
     report_to: list[str] = field(default_factory=list)  # also log to these
+
+    def __post_init__(self) -> None:
+        self.reward_funcs = [_named(function) for function in as_list(self.reward_funcs)]
+        self.stop = as_list(self.stop)
+        if isinstance(self.eval_data, list) and len(self.eval_data) < 2:
+            self.eval_data = self.eval_data[0] if self.eval_data else None
+
+
+def as_list(setting: Any) -> list:
+    """Of a setting that takes nothing, one value or several."""
+    if setting is None:
+        return []
+    return list(setting) if isinstance(setting, list | tuple) else [setting]
 
 
 C = TypeVar("C", bound=Config)  # a command may add settings of its own
@@ -81,6 +133,9 @@ CHOICES: dict[str, Collection[str]] = {
     "aggregation": grpo.AGGREGATIONS,
     "kl_estimator": grpo.KL_ESTIMATORS,
     "kl_in": ("loss", "reward"),
+    "reward_inputs": ("plain", "trl"),
+    "lr_scheduler_type": ("constant", "linear", "cosine"),
+    "export_dtype": ("float32", "bfloat16", "float16"),
     "dtype": ("auto", "float32", "bfloat16"),
     "device": ("auto", "cpu", "cuda", "mps"),
     "report_to": ("tensorboard", "wandb", "none"),

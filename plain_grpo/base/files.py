@@ -48,7 +48,10 @@ def write_then_rename(path: Path, partial_name: str | None = None) -> Iterator[P
             path.rename(replaced)
         partial.replace(path)
         flush(path.parent)
-        if path.is_dir():
+        if path.is_dir() and replaced.is_dir():
+            for old in replaced.iterdir():  # what we have not written again is the user's, such as a model card
+                if not os.path.lexists(path / old.name):
+                    old.rename(path / old.name)
             _remove(replaced)
     finally:
         _remove(partial)

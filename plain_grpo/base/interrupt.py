@@ -1,23 +1,36 @@
-"""SIGTERM and Ctrl-C: stop within a token or a micro-batch, on all ranks at the same point.
+"""Stopping: within a token or a micro-batch, on all ranks at the same point, where a checkpoint can be saved.
 
 A signal only sets a flag. Long local work calls `poll`, and ends with `agree`, before its next collective. A rank
 whose flag is set calls `agree` early, so it meets the others in that same call, and all raise `Interrupted` together.
+A rank whose reward has failed does the same through `fail`.
 """
 
+import os
 import signal
 import threading
 import time
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from typing import Any, NoReturn
 
 import torch.distributed as dist
 
 from plain_grpo.base import parallel
+from plain_grpo.base.errors import UserError
 
-_signal = 0  # a signal belongs to the process, so this is global by nature
+_SLOW = 30.0  # seconds until a line names the user's code that we are waiting for
+_GRACE = 5.0  # seconds that such code may go on after a signal
+_OTHER_SIGNALS = [getattr(signal, f"SIG{n}") for n in "HUP QUIT USR1 USR2 XCPU".split() if hasattr(signal, f"SIG{n}")]  # noqa: SIM905
+
+# A signal belongs to the process, so these are global by nature.
+_signal = 0
+_previous: dict[int, Any] = {}  # the handlers that ours have replaced
+_waiting_for = ""  # the user's code that the main thread is in
+_abandoned = False
 _next_look = 0.0
 _key = "interrupted"  # under which a rank tells the others, in torchrun's store
+_fork = threading.local()
 
 
 class Interrupted(BaseException):
@@ -26,28 +39,66 @@ class Interrupted(BaseException):
     def __init__(self, number: int) -> None:
         super().__init__(f"stopped by {signal.Signals(number).name}")
         self.exit_code = 128 + number
+        self.abandoned = _abandoned  # whether a user's code was left in the middle of a call
+
+
+class Failed(UserError):
+    """An error that all ranks raise together."""
+
+
+class _Abandon(BaseException):
+    """Raised inside a user's code that does not return after a signal."""
+
+
+def _handle(number: int, frame: object) -> None:
+    global _signal, _abandoned
+    if _signal and _waiting_for:
+        _abandoned = True
+        raise _Abandon
+    if _signal == number == signal.SIGINT and parallel.world() == 1:
+        raise KeyboardInterrupt
+    _signal = number
 
 
 @contextmanager
 def deferred() -> Iterator[None]:
     """Inside, a signal takes effect at the next `poll` or `agree`. A second Ctrl-C ends a lone process at once."""
-    global _signal, _key
+    global _signal, _key, _abandoned
     _key = parallel.gather(f"interrupted/{uuid.uuid4()}")[0]  # the store outlives a restart of the workers
-
-    def handle(number: int, frame: object) -> None:
-        global _signal
-        if _signal == number == signal.SIGINT and parallel.world() == 1:
-            raise KeyboardInterrupt
-        _signal = number
-
-    numbers = (signal.SIGTERM, signal.SIGINT) if threading.current_thread() is threading.main_thread() else ()
-    previous = {number: signal.signal(number, handle) for number in numbers}
+    if threading.current_thread() is threading.main_thread():
+        others = [number for number in _OTHER_SIGNALS if signal.getsignal(number) == signal.SIG_DFL]  # not under nohup
+        _previous.update(
+            {number: signal.signal(number, _handle) for number in (signal.SIGTERM, signal.SIGINT, *others)}
+        )
     try:
         yield
     finally:
-        _signal = 0
-        for number, handler in previous.items():
-            signal.signal(number, handler)
+        _signal, _abandoned, parallel.reader_left = 0, False, False
+        _restore_handlers()
+
+
+def _restore_handlers() -> None:
+    while _previous:
+        signal.signal(*_previous.popitem())
+
+
+# A forked child, such as a worker of a reward's pool, must die of SIGTERM as it would outside a run. Signals are held
+# back across the fork, or one that came before the child had its old handlers would be lost.
+def _before_fork() -> None:
+    _fork.mask = signal.pthread_sigmask(signal.SIG_BLOCK, list(_previous))
+
+
+def _after_fork() -> None:
+    signal.pthread_sigmask(signal.SIG_SETMASK, _fork.mask)
+
+
+def _in_child() -> None:
+    _restore_handlers()
+    _after_fork()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_in_child)
 
 
 def poll() -> None:
@@ -56,13 +107,70 @@ def poll() -> None:
         _next_look = time.monotonic() + 0.5
         if dist.distributed_c10d._get_default_store().check([_key]):
             agree()
-    if _signal:
+    if _signal or parallel.reader_left:
         agree()
 
 
+def pending() -> bool:
+    return bool(_signal)
+
+
 def agree() -> None:
-    mine = _signal
-    if mine and parallel.world() > 1:
+    _meet(None)
+
+
+def fail(error: UserError) -> NoReturn:
+    """Raise `error` on every rank. If a signal has come too, it is the likely cause, and is raised in its place."""
+    _meet(error)
+    raise AssertionError("_meet raises")
+
+
+def _meet(error: UserError | None) -> None:
+    mine = _signal or (signal.SIGPIPE if parallel.reader_left else 0)
+    if (mine or error) and parallel.world() > 1:
         dist.distributed_c10d._get_default_store().set(_key, "1")
-    if number := max(parallel.gather(mine)):
-        raise Interrupted(number)
+    numbers, messages = zip(*parallel.gather((mine, str(error or ""))))
+    if any(numbers):
+        raise Interrupted(max(numbers))
+    if error:
+        raise Failed(str(error)) from error.__cause__
+    for rank, message in enumerate(messages):
+        if message:
+            raise Failed(f"stopped by rank {rank}: {message}")
+
+
+@contextmanager
+def watched(what: str) -> Iterator[None]:
+    """Around a user's code, which cannot poll. If it is slow it is named, and after a signal it is not waited for."""
+    global _waiting_for
+    returned = threading.Event()
+    threading.Thread(target=_watch, args=(what, returned), daemon=True).start()
+    try:
+        _waiting_for = what
+        yield
+    finally:
+        _waiting_for = ""
+        returned.set()
+
+
+def _watch(what: str, returned: threading.Event) -> None:
+    start, patience, since_signal, overdue = time.monotonic(), _SLOW, 0.0, 0.0
+    while not returned.wait(tick := 0.1):
+        if time.monotonic() - start > patience:
+            _tell(f"{what} has been running for {patience:.0f} s. A signal, such as Ctrl-C, saves the run and ends it.")
+            patience *= 4
+        since_signal += tick * bool(_signal)
+        overdue += tick * bool(overdue or _abandoned)
+        if since_signal > _GRACE and not overdue and _waiting_for:
+            _tell(f"{what} has not returned since the signal, so it is not waited for.")
+            overdue = tick
+            signal.pthread_kill(threading.main_thread().ident or 0, _signal)
+        if overdue > _GRACE:  # it has caught the exception, or hangs while it cleans up
+            _tell(f"{what} cannot be interrupted. The run ends here; its last checkpoint is whole.")
+            os._exit(128 + _signal)
+
+
+def _tell(text: str) -> None:
+    """On any rank, and past sys.stderr, which the user's code may have replaced."""
+    with suppress(OSError):
+        os.write(2, f"warning: {text}\n".encode())

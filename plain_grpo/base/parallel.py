@@ -8,6 +8,7 @@ import os
 import sys
 import time
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -18,6 +19,7 @@ from plain_grpo.base.errors import UserError
 
 T = TypeVar("T")
 TIMEOUT = timedelta(hours=1)  # a rank that dies is noticed at once; this is for one that freezes
+reader_left = False  # as after `| head`. interrupt.py takes that as a signal to stop
 
 
 def rank() -> int:
@@ -41,17 +43,34 @@ def now() -> float:
 
 def say(text: str) -> None:
     """Print once for the whole job."""
-    if int(os.environ.get("RANK", 0)) == 0:
-        print(text, flush=True)
+    _print(text, sys.stdout)
 
 
 def warn(text: str) -> None:
-    if int(os.environ.get("RANK", 0)) == 0:
-        print(f"warning: {text}", file=sys.stderr, flush=True)
+    _print(f"warning: {text}", sys.stderr)
+
+
+def _print(text: str, stream: Any) -> None:
+    """It never raises, whatever the locale, and wherever the reader has gone."""
+    global reader_left
+    if int(os.environ.get("RANK", 0)) != 0:
+        return
+    encoding = getattr(stream, "encoding", None) or "utf-8"
+    try:
+        print(text.encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
+    except OSError as error:
+        reader_left = reader_left or isinstance(error, BrokenPipeError)
+        with suppress(OSError), open(os.devnull, "w") as nowhere:
+            os.dup2(nowhere.fileno(), stream.fileno())
 
 
 def start(device_name: str) -> torch.device:
     """Choose this process's device, and join the other ranks if there are any."""
+    if device_name == "auto" and torch.version.cuda and "LOCAL_RANK" in os.environ and not torch.cuda.is_available():
+        raise UserError(
+            f"this torch is built for CUDA {torch.version.cuda}, and cannot use a GPU. Check that nvidia-smi shows "
+            "one, with a driver that is new enough. To run the ranks on the CPU, pass --device cpu."
+        )
     if device_name == "auto":
         device_name = "cuda" if torch.cuda.is_available() else "cpu"
     device = torch.device(device_name)

@@ -11,6 +11,7 @@ from plain_grpo.config import Config
 from plain_grpo.engine import weights
 from plain_grpo.engine.cuda_graphs import Graphs
 from plain_grpo.engine.prepack import prepacked
+from plain_grpo.engine.stop_texts import StopTexts
 
 from model import GPT, Sample, Sampling, Slots, allocate_slots, decode_eagerly, generate
 
@@ -65,7 +66,11 @@ def up_to_date(sampler: Sampler, policy: GPT, step: int) -> Iterator[None]:
 
 
 def sample(
-    sampler: Sampler, prompts: list[list[int]], seeds: list[list[int]], sampling: Sampling
+    sampler: Sampler,
+    prompts: list[list[int]],
+    seeds: list[list[int]],
+    sampling: Sampling,
+    stop: StopTexts | None = None,
 ) -> list[list[Sample]]:
     if not prompts:
         return []
@@ -74,9 +79,12 @@ def sample(
     def decode(model: GPT, slots: Slots, live: int, sampling: Sampling) -> None:
         interrupt.poll()
         (graphs.decode if graphs else decode_eagerly)(model, slots, live, sampling)
+        if stop:
+            stop.end_rows(slots, live)
 
     with out_of_memory("sampling", REMEDY), prepacked(model, rows):
         # Without graphs nothing holds an address, so the cache lives only this long, and the update gets its memory.
         size = rows, max(map(len, prompts)), sampling.max_new_tokens, sampling.top_k
         slots = graphs.slots if graphs else allocate_slots(model, *size)
-        return generate(model, prompts, seeds, sampling, slots, decode)
+        groups = generate(model, prompts, seeds, sampling, slots, decode)
+    return [[stop.cut(s) for s in group] for group in groups] if stop else groups

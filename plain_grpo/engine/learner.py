@@ -33,7 +33,8 @@ def make_learner(policy: GPT, cfg: Config) -> Learner:
         {"params": [p for p in trained if p.ndim > 1], "weight_decay": cfg.weight_decay},
         {"params": [p for p in trained if p.ndim == 1], "weight_decay": 0.0},
     ]
-    return Learner(policy, torch.optim.AdamW(groups, cfg.learning_rate, fused=True))
+    betas = (cfg.adam_beta1, cfg.adam_beta2)
+    return Learner(policy, torch.optim.AdamW(groups, cfg.learning_rate, betas, cfg.adam_epsilon, fused=True))
 
 
 def sum_gradients(policy: GPT, cfg: Config) -> None:
@@ -51,8 +52,17 @@ def clip_gradient(policy: GPT, max_norm: float) -> float:
 
 
 def learning_rate(updates: int, cfg: Config) -> float:
-    """For the optimizer step that follows `updates` earlier ones."""
-    return cfg.learning_rate * min(1, (updates + 1) / max(cfg.warmup_steps, 1))
+    """For the optimizer step that follows `updates` earlier ones. It has no state, so a resumed run is exact."""
+    total = cfg.max_steps * cfg.minibatches * cfg.num_iterations
+    warmup = cfg.warmup_steps or math.ceil(cfg.warmup_ratio * total)
+    if updates < warmup:  # transformers starts at 0, which would waste the first update
+        return cfg.learning_rate * ((updates + 1) / warmup)
+    progress = min((updates - warmup) / max(total - warmup, 1), 1)
+    if cfg.lr_scheduler_type == "linear":
+        return cfg.learning_rate * (1 - progress)
+    if cfg.lr_scheduler_type == "cosine":
+        return cfg.learning_rate * (1 + math.cos(math.pi * progress)) / 2
+    return cfg.learning_rate
 
 
 def count_update(learner: Learner, taken: bool) -> None:

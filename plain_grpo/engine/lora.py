@@ -28,6 +28,11 @@ class Adapter(nn.Module):
         low = (F.linear(x, self.a.to(x.dtype)) * (self.alpha / self.rank)).split(self.rank, dim=1)
         return torch.cat([F.linear(h, b) for h, b in zip(low, self.b.to(x.dtype).split([*self.parts.values()]))], dim=1)
 
+    def matrix(self, a: Tensor, b: Tensor) -> Tensor:
+        """What it adds to the weight, given whole copies of its two parameters."""
+        pairs = zip(a.split(self.rank), b.split([*self.parts.values()]))
+        return self.alpha / self.rank * torch.cat([b_part @ a_part for a_part, b_part in pairs])
+
 
 def add_adapters(model: GPT, rank: int, alpha: float) -> None:
     """model.Linear.forward adds what its adapter gives."""
@@ -62,17 +67,23 @@ def disabled(model: GPT) -> Iterator[GPT]:
             adapter.on = True
 
 
+def merge(model: GPT, weights: dict[str, Tensor]) -> None:
+    """Fold the adapters into the matrices of `weights`, which are the model's, whole."""
+    for name, adapter in adapters(model).items():
+        matrix = name.removesuffix("lora") + "weight"
+        weights[matrix] = weights[matrix] + adapter.matrix(weights.pop(f"{name}.a"), weights.pop(f"{name}.b"))
+
+
 def export_and_merge(model: GPT, weights: dict[str, Tensor], base: str | None, folder: Path) -> None:
     """Write an adapter that PEFT loads, and fold it into `weights`, which are the model's, whole."""
     tensors, targets = {}, set()
     for name, adapter in adapters(model).items():
-        a, b = weights.pop(f"{name}.a").split(adapter.rank), weights.pop(f"{name}.b").split([*adapter.parts.values()])
+        a, b = weights[f"{name}.a"].split(adapter.rank), weights[f"{name}.b"].split([*adapter.parts.values()])
         for part, a_part, b_part in zip(adapter.parts, a, b):
             tensors[f"base_model.model.{part}.lora_A.weight"] = a_part.clone()
             tensors[f"base_model.model.{part}.lora_B.weight"] = b_part.clone()
             targets.add(part.rsplit(".", 1)[1])
-        matrix = name.removesuffix("lora") + "weight"
-        weights[matrix] = weights[matrix] + adapter.alpha / adapter.rank * torch.cat([y @ x for x, y in zip(a, b)])
+    merge(model, weights)
     settings = dict(
         peft_type="LORA", task_type="CAUSAL_LM", base_model_name_or_path=base, r=adapter.rank, lora_alpha=adapter.alpha,
         target_modules=sorted(targets), fan_in_fan_out=model.config.gpt2,

@@ -25,6 +25,7 @@ RUNTIME = {"cpu": 0.55 * GB, "mps": 0.55 * GB, "cuda": 1.0 * GB}  # Python with 
 MOST_SLOTS = {"cpu": 64, "mps": 64, "cuda": 512}  # beyond these, there is no more speed to gain
 FEWEST_SLOTS = 8  # fewer would save little, and cost most of the speed
 MOST_TOKENS = {"cpu": 1280, "mps": 2048, "cuda": 16384}
+_LONG_PROMPT = 2048
 PHASES = {"sample": ("KV cache", "packed weights", "sampling"), "update": ("gradients", "activations")}
 
 
@@ -94,11 +95,13 @@ def choose(
     """Start from the most that is of use, and halve whichever frees more, until the plan fits in `size` bytes."""
     small = c.layers * c.width <= 256  # a toy's cost is all overhead, so it takes everything at once
     shortest = prompt + cfg.max_completion_length
+    tokens = max(8192 if small else MOST_TOKENS[cfg.device], min(2 * prompt, 4096), shortest)
+    if prompt > _LONG_PROMPT:  # every micro-batch computes the prompt again, so a whole group should fit in one
+        tokens = max(tokens, prompt + cfg.num_generations * cfg.max_completion_length)
     fitted = replace(
         cfg,
         slots=cfg.slots or min(wanted, 2048 if small else MOST_SLOTS[cfg.device]),
-        microbatch_tokens=cfg.microbatch_tokens
-        or max(8192 if small else MOST_TOKENS[cfg.device], min(2 * prompt, 4096), shortest),
+        microbatch_tokens=cfg.microbatch_tokens or tokens,
     )
 
     def need(cfg: Config) -> tuple[float, float]:
@@ -110,7 +113,8 @@ def choose(
         if not cfg.slots and fitted.slots and fitted.slots > FEWEST_SLOTS:
             options.append(replace(fitted, slots=max(fitted.slots // 2, FEWEST_SLOTS)))
         if not cfg.microbatch_tokens and fitted.microbatch_tokens and fitted.microbatch_tokens > shortest:
-            options.append(replace(fitted, microbatch_tokens=max(fitted.microbatch_tokens // 2, shortest)))
+            kept = prompt if prompt > _LONG_PROMPT else 0  # then only the completions' part is halved
+            options.append(replace(fitted, microbatch_tokens=max((fitted.microbatch_tokens + kept) // 2, shortest)))
         if not options:
             break
         fitted = min(options, key=need)

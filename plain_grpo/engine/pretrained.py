@@ -59,16 +59,34 @@ def locate(model: str, patterns: list[str] = SMALL_FILES) -> Path:
     path = Path(model).expanduser()
     if (path / "model" / "config.json").is_file():
         return path / "model"
-    if path.is_dir():
-        if not (path / "config.json").is_file() or (path / "metrics.jsonl").exists():
-            raise UserError(
-                f"--model {model} holds no model: it has no config.json, or is a run that has not finished."
-            )
-        return path
+    folder = path if path.is_dir() else _download(model, [*patterns, "adapter_config.json"])
+    if (folder / "adapter_config.json").exists():
+        raise UserError(
+            f"--model {model} holds a LoRA adapter, which must be merged into its base first. For a run of ours, name "
+            f'the run\'s folder. Otherwise: peft.AutoPeftModelForCausalLM.from_pretrained("{model}").merge_and_unload()'
+            '.save_pretrained("merged"), and save the tokenizer there too.'
+        )
+    if path.is_dir() and (not (path / "config.json").is_file() or (path / "metrics.jsonl").exists()):
+        raise UserError(f"--model {model} holds no model: it has no config.json, or is a run that has saved nothing.")
+    return folder
+
+
+def _download(model: str, patterns: list[str]) -> Path:
     from huggingface_hub import snapshot_download
+    from huggingface_hub.utils import tqdm
+
+    class PatientBar(tqdm):
+        """It shows only once the work has taken a while, so never for files that are cached."""
+
+        def __init__(self, *args: Any, **kwargs: Any) -> None:
+            super().__init__(*args, **kwargs | {"delay": 5})
+
+        def refresh(self, *args: Any, **kwargs: Any) -> None:
+            if not self.disable and self.format_dict["elapsed"] > 5:
+                super().refresh(*args, **kwargs)
 
     try:
-        return Path(snapshot_download(model, allow_patterns=patterns, ignore_patterns=["*/*"]))
+        return Path(snapshot_download(model, allow_patterns=patterns, ignore_patterns=["*/*"], tqdm_class=PatientBar))
     except Exception as error:  # the hub's client raises many kinds, from several packages
         reason = str(error).strip().split("\n")[0]
         raise UserError(f"{model} is not a folder, and could not be fetched from the hub: {reason}") from error
@@ -207,16 +225,17 @@ def read_weights(checkpoint: Checkpoint) -> Iterator[tuple[str, Tensor]]:
         yield name, tensor
 
 
-def export(weights: dict[str, Tensor], c: GPTConfig, source: Path | None, folder: Path) -> None:
-    """A folder that transformers loads. In fp32: rounding to bf16 would undo most of what small updates did."""
+def export(weights: dict[str, Tensor], c: GPTConfig, source: Path | None, folder: Path, dtype: str = "float32") -> None:
+    """A folder that transformers loads. Rounding to bf16 undoes most of what small updates did."""
     if source:
         for path in (path for pattern in SMALL_FILES for path in source.glob(pattern) if path.is_file()):
             shutil.copyfile(path, folder / path.name)
     hf = read_json(source / "config.json") if source else scratch_config(c)
     hf.pop("torch_dtype", None)
-    hf |= {"dtype": "float32", "tie_word_embeddings": c.tied}
+    hf |= {"dtype": dtype, "tie_word_embeddings": c.tied}
     (folder / "config.json").write_text(json.dumps(hf, indent=2))
-    tensors = {k: v.float().contiguous() for name, w in weights.items() for k, v in to_hf(name, w, c).items()}
+    kind = getattr(torch, dtype)
+    tensors = {k: v.to(kind).contiguous() for name, w in weights.items() for k, v in to_hf(name, w, c).items()}
     save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
 
 

@@ -1,7 +1,7 @@
 """Save and resume. A checkpoint is JSON and safetensors of whole tensors, so any number of ranks can take it up.
 
 checkpoint/step-00000012/
-    state.json             the format, the settings, the counters, and how long the logs were
+    state.json             the format, the settings, the counters, the other files' hashes, and the logs' lengths
     policy.safetensors     the trained weights
     adam_STATE.safetensors Adam's step, exp_avg and exp_avg_sq
     reference.safetensors  if there is a reference model
@@ -11,8 +11,8 @@ checkpoint/step-00000012/
 
 import json
 import os
-import shutil
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -27,18 +27,15 @@ from plain_grpo.base.errors import UserError
 from plain_grpo.base.files import read_json
 from plain_grpo.completion import Completion
 from plain_grpo.config import Config
-from plain_grpo.engine import sharding, weights
-from plain_grpo.run.folder import LOGS, atomic_folder, flush, holds_a_run, log_sizes
+from plain_grpo.engine import run_models, sharding, weights
+from plain_grpo.run.folder import LOGS, atomic_folder, cut_log, flush, holds_a_run, log_sizes, set_logs_aside
+from plain_grpo.run.resumption import MAY_CHANGE as MAY_CHANGE
+from plain_grpo.run.resumption import check_same_run
 from plain_grpo.run.state import Run
 
 from rollout import Rollout
 
 FORMAT = 1
-MAY_CHANGE = {
-    "max_steps", "num_train_epochs", "slots", "microbatch_tokens", "fsdp", "gradient_checkpointing", "cuda_graphs",
-    "device", "output_dir", "resume", "save_every", "save_total_limit", "report_to",
-    "data", "eval_data",  # the files may move: it is their content that is compared
-}  # fmt: skip
 ADAM = ("step", "exp_avg", "exp_avg_sq")
 ARRAYS = dict.fromkeys(("logp", "entropy", "advantage", "old", "ref"), np.float32) | {"kept": np.int32}
 
@@ -64,16 +61,18 @@ def tensor_files(run: Run) -> Iterator[tuple[str, weights.Weights]]:
 
 
 def saved(folder: Path) -> list[Path]:
-    return sorted((folder / "checkpoint").glob("step-*"))
+    return run_models.checkpoints(folder)
 
 
 def save(run: Run, folder: Path) -> None:
     updates_done = f"+{len(run.rollout.updates):04d}" if run.rollout else ""
     path = folder / "checkpoint" / f"step-{run.step:08d}{updates_done}"
-    if parallel.on_main(path.exists):
+    if parallel.on_main(lambda: path in saved(folder)):
         return
 
     def write(files: Iterator[tuple[str, dict]]) -> None:
+        if path.exists():
+            raise UserError(f"{path} is in the way of a checkpoint, and is not that checkpoint. Rename it.")
         with atomic_folder(path) as target:
             for name, tensors in files:
                 save_file(tensors, target / f"{name}.safetensors")
@@ -83,11 +82,13 @@ def save(run: Run, folder: Path) -> None:
             for name in LOGS:
                 flush(folder / name)
             state = dict(format=FORMAT, settings=asdict(run.cfg), fingerprint=run.env.fingerprint)
+            state["working_dir"] = os.getcwd()
+            state["files"] = {file.name: run_models.file_hash(file) for file in sorted(target.iterdir())}
             state["logs"] = log_sizes(folder)
             state["counters"] = {name: getattr(holder, name) for name, holder in counters(run).items()}
             (target / "state.json").write_text(json.dumps(state, indent=2))
         for old in saved(folder)[: -run.cfg.save_total_limit]:
-            shutil.rmtree(old)
+            _prune(old)
 
     # One file's tensors are in host memory at a time. Gathering is a collective, so it goes on even if writing fails.
     files = ((name, weights.on_host(tensors)) for name, tensors in tensor_files(run))
@@ -103,30 +104,55 @@ def save(run: Run, folder: Path) -> None:
         raise failure
 
 
+def _prune(path: Path) -> None:
+    """Only the files that a checkpoint has. Whatever a user has put among them stays, and the folder with it."""
+    if not path.is_symlink():
+        for name in ("policy", "reference", "sampler", *(f"adam_{key}" for key in ADAM)):
+            (path / f"{name}.safetensors").unlink(missing_ok=True)
+        for name in ("rollout.json", "state.json"):
+            (path / name).unlink(missing_ok=True)
+        with suppress(OSError):
+            path.rmdir()
+
+
+def _damage(path: Path) -> str | None:
+    """What is wrong with a checkpoint, if anything is."""
+    try:
+        state = read_json(path / "state.json")
+    except UserError as error:
+        return str(error)
+    if state.get("format") != FORMAT:
+        return None  # find says so
+    files = state.get("files")
+    if files is None:  # a checkpoint without a list: its state tells which files it must have
+        names = ["policy", *(f"adam_{key}" for key in ADAM)]
+        names += ["reference"] * bool(state["settings"]["beta"] and not state["settings"]["lora_rank"])
+        names += ["sampler"] * (state["counters"]["version"] != state["counters"]["step"])
+        files = dict.fromkeys([f"{name}.safetensors" for name in names] + ["rollout.json"] * ("+" in path.name))
+    for name, digest in files.items():
+        if not (path / name).is_file():
+            return f"{path / name} is missing"
+        if digest and run_models.file_hash(path / name) != digest:
+            return f"{path / name} is damaged: it does not have the hash that state.json lists"
+    return None
+
+
 def find(folder: Path, cfg: Config, fingerprint: dict[str, str]) -> Path | None:
     """The checkpoint to continue from, if there is one. Refuses a folder whose run is not the one asked for."""
     if not holds_a_run(folder):
         return None
     if not (paths := saved(folder)) and (folder / "model").exists():
         raise UserError(f"{folder} holds a finished run and no checkpoint. Choose another --output_dir.")
-    state = read_json(paths[-1] / "state.json" if paths else folder / "config.json")
+    if paths and (damage := _damage(paths[-1])):
+        intact = next((path for path in reversed(paths[:-1]) if not _damage(path)), None)
+        way_out = f"move what is newer than {intact} away, to resume from that" if intact else "start another run"
+        raise UserError(f"cannot resume {folder}: {damage}. Restore it from a copy, or {way_out}.")
+    state = read_json(state_file := paths[-1] / "state.json" if paths else folder / "config.json")
     if (version := state.get("format" if paths else "plain_grpo_format")) is None:
         raise UserError(f"{folder} holds something other than a run. Choose another --output_dir.")
     if version != FORMAT:
         raise UserError(f"cannot resume {folder}: its format is {version}, and this version reads format {FORMAT}.")
-    before = asdict(type(cfg)()) | state.get("settings", state)  # a setting that is newer than the run had its default
-    changes = [
-        f"--{k} was {before[k]} and is now {v}"
-        for k, v in asdict(cfg).items()
-        if k not in MAY_CHANGE and v != before[k]
-    ]
-    changes = changes or [
-        f"the content of --{name} ({getattr(cfg, name) or cfg.data}) has changed"
-        for name, digest in fingerprint.items()
-        if hasattr(cfg, name) and digest != state["fingerprint"][name]
-    ]
-    if changes:
-        raise UserError(f"cannot resume {folder}: {'; '.join(changes)}. Put that back, or choose another --output_dir.")
+    check_same_run(folder, state_file, cfg, fingerprint)
     if paths and (reached := state["counters"]["step"] + (paths[-1] / "rollout.json").exists()) > cfg.max_steps:
         raise UserError(f"cannot resume {folder}: it has reached step {reached}, past --max_steps {cfg.max_steps}.")
     return paths[-1] if paths else None
@@ -141,15 +167,16 @@ def read_file(path: Path) -> weights.Weights:
 
 
 def restore(run: Run, folder: Path, path: Path | None) -> None:
-    """Put the run and its logs back to where they were at `path`, or the logs to nothing if that is None."""
-    sizes = load(run, path) if path else dict.fromkeys(LOGS, 0)
+    """Put the run and its logs back to where they were at `path`. If that is None, the logs start anew."""
+    sizes = load(run, path) if path else {}
 
     def cut_logs() -> None:
+        if not path:
+            set_logs_aside(folder)
         for name, size in log_sizes(folder).items():
-            if size < sizes[name]:
+            if size < sizes.get(name, 0):
                 parallel.warn(f"{folder / name} is shorter than when the checkpoint was saved; it will have a gap")
-            (folder / name).touch()
-            os.truncate(folder / name, min(size, sizes[name]))
+            cut_log(folder / name, sizes.get(name, 0))
 
     parallel.on_main(cut_logs)
 

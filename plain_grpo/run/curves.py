@@ -1,15 +1,16 @@
 """Drawing the curves of runs from their metrics.jsonl."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from plain_grpo.base.errors import UserError
-from plain_grpo.base.files import write_then_rename
+from plain_grpo.base.files import read_json, write_then_rename
 from plain_grpo.run.folder import read_log
+from plain_grpo.run.resumption import MAY_CHANGE
 
 AXES = {"step": ("step", "step"), "tokens": ("total_tokens", "generated tokens"), "time": ("time/total", "seconds")}
 PANELS = {  # title: its metrics
@@ -24,6 +25,8 @@ PANELS = {  # title: its metrics
     "gradient norm": ["grad_norm"],
     "seconds a step": ["time/sample", "time/update"],
 }
+# In config.json. `fingerprint` is compared, so the data still has to be the same.
+_NOT_COMPARED = {*MAY_CHANGE, "seed", "versions", "git_commit", "ranks", "working_dir"} - {"max_steps"}
 
 
 def new_figure(rows: int, columns: int, width: float = 4.4, height: float = 2.9) -> tuple[Any, list[Any]]:
@@ -55,30 +58,75 @@ def read_series(folder: Path, by: str) -> dict[str, list[tuple[float, float]]]:
 
 
 def draw_runs(folders: list[Path], path: Path, by: str = "step", metrics: Sequence[str] = ()) -> None:
-    """With one run a colour is a metric. With several it is a run, and the line's style is the metric."""
-    runs = [read_series(folder, by) for folder in folders]
-    wanted = {name: [name] for name in metrics} or PANELS
-    panels = {title: names for title, names in wanted.items() if any(run[name] for run in runs for name in names)}
-    if missing := [name for name in metrics if name not in panels]:
+    """With one run a colour is a metric. With several it is a run, and the line's style is the metric.
+
+    Runs that differ only in their seed count as one: the line is their mean, and a band spans them all.
+    """
+    lines = [{folder: read_series(folder, by) for folder in same} for same in _by_settings(folders)]
+    logged = dict.fromkeys(name for line in lines for series in line.values() for name in series)
+    if missing := [name for name in metrics if name not in logged]:
         raise UserError(f"no run has logged {missing[0]}. The names are the keys in metrics.jsonl.")
+    panels = {name: [name] for name in metrics} or _usual_panels(logged)
     figure, axes = new_figure(max(1, -(-len(panels) // 3)), min(len(metrics) or 3, 3))
     for ax in axes[len(panels) :]:
         ax.set_visible(False)
-    for number, (folder, series) in enumerate(zip(folders, runs)):
+    for number, line in enumerate(lines):
+        run_label = str(next(iter(line))) + f" ({len(line)} seeds)" * (len(line) > 1)
         for ax, (title, names) in zip(axes, panels.items()):
             ax.set_title(title, fontsize=10)
             for i, name in enumerate(names):
-                if not series[name]:
-                    continue
-                x, y = np.array(series[name]).T
-                style = dict(color=f"C{i}") if len(folders) == 1 else dict(color=f"C{number}", ls=["-", "--", ":"][i])
-                if (width := len(y) // 40) > 1:
-                    ax.plot(x, y, alpha=0.2, linewidth=0.7, **style)
-                    x, y = (np.convolve(z, np.ones(width) / width, "valid") for z in (x, y))
-                label = str(folder) if ax is axes[0] and not i and len(folders) > 1 else name if number == 0 else None
-                ax.plot(x, y, marker="o" if len(y) < 15 else None, markersize=3, label=label, **style)
+                style = dict(color=f"C{i}")
+                if len(lines) > 1:
+                    style = dict(color=f"C{number}", ls=["-", "--", ":", "-."][i % 4])
+                names_the_run = ax is axes[0] and i == 0 and len(folders) > 1
+                label = run_label if names_the_run else name if number == 0 else None
+                _draw(ax, [series for series in line.values() if series[name]], name, label, style)
     for ax in axes:
         if ax.get_legend_handles_labels()[0]:
             ax.legend(fontsize=8, frameon=False)
     figure.supxlabel(AXES[by][1], fontsize=10)
     save_figure(figure, path)
+
+
+def _usual_panels(logged: Collection[str]) -> dict[str, list[str]]:
+    each_reward = [name for name in logged if name.startswith("rewards/") and name.endswith("/mean")]
+    panels = {"reward": ["reward"], "each reward": each_reward if len(each_reward) > 1 else []} | PANELS
+    return {title: names for title, names in panels.items() if any(name in logged for name in names)}
+
+
+def _by_settings(folders: list[Path]) -> list[list[Path]]:
+    """The folders, with those together whose settings differ in the seed and in nothing else that shapes a result."""
+    groups: list[tuple[dict, dict[int, Path]]] = []
+    for folder in folders:
+        path = folder / "config.json"
+        config = read_json(path) if path.exists() else {"folder": str(folder)}
+        settings = {name: value for name, value in config.items() if name not in _NOT_COMPARED}
+        seed = config.get("seed", 0)
+        same = next((seeds for other, seeds in groups if other == settings and seed not in seeds), None)
+        if same is None:
+            groups.append((settings, {seed: folder}))
+        else:
+            same[seed] = folder
+    return [list(seeds.values()) for _, seeds in groups]
+
+
+def _draw(ax: Any, seeds: list[dict], name: str, label: str | None, style: dict[str, str]) -> None:
+    if not seeds:
+        return
+    curves = [np.array(series[name], dtype=float).T for series in seeds]  # each (2, points)
+    x = curves[0][0]
+    y = curves[0][1:]  # (seeds, points)
+    if len(seeds) > 1:  # only as far as all have come, and at the first one's points: tokens and seconds differ by seed
+        x = x[x <= min(xs[-1] for xs, _ in curves)]
+        y = np.array([np.interp(x, xs, ys) for xs, ys in curves])
+    elif seeds[0][f"{name}_low"]:
+        low, high = ([value for _, value in seeds[0][f"{name}_{end}"]] for end in ("low", "high"))
+        ax.fill_between(x, low, high, color=style["color"], alpha=0.15, linewidth=0)
+    if (width := len(x) // 40) > 1:
+        if len(seeds) == 1:
+            ax.plot(x, y[0], alpha=0.2, linewidth=0.7, **style)
+        smooth = [np.convolve(z, np.ones(width) / width, "valid") for z in (x, *y)]
+        x, y = smooth[0], np.array(smooth[1:])
+    if len(seeds) > 1:
+        ax.fill_between(x, y.min(0), y.max(0), color=style["color"], alpha=0.15, linewidth=0)
+    ax.plot(x, y.mean(0), marker="o" if len(x) < 15 else None, markersize=3, label=label, **style)

@@ -42,11 +42,23 @@ def best_of_k(ranks: Sequence[float], right: Sequence[bool], k: int) -> float:
 
 def rate_interval(values: Sequence[float]) -> Interval:
     """Wilson's interval, which holds up near 0 and 1. Values between 0 and 1 vary less, and count as more trials."""
+    n: float = len(values)
     p, variance = float(np.mean(values)), float(np.var(values))
-    n = len(values) * (p * (1 - p) / variance if variance > 1e-12 else 1)
+    if variance > 1e-12 and not _all_or_nothing(values):
+        # The variance is itself an estimate here, so the count shrinks as it would with Student's t in place of Z.
+        n = max(n, (n - 1) * p * (1 - p) / variance * (Z / _student(n - 1)) ** 2)
     half = Z * math.sqrt(max(p * (1 - p), 0) / n + Z**2 / (4 * n**2))
     centre, scale = p + Z**2 / (2 * n), 1 + Z**2 / n
     return p, max((centre - half) / scale, 0.0), min((centre + half) / scale, 1.0)
+
+
+def _all_or_nothing(values: Sequence[float]) -> bool:
+    return all(value in (0, 1) for value in values)
+
+
+def _student(degrees: float) -> float:
+    """The 97.5% quantile of Student's t, by the first terms of its Cornish-Fisher series."""
+    return Z + (Z**3 + Z) / (4 * degrees) + (5 * Z**5 + 16 * Z**3 + 3 * Z) / (96 * degrees**2)
 
 
 def mean_interval(values: Sequence[float]) -> Interval:
@@ -55,9 +67,15 @@ def mean_interval(values: Sequence[float]) -> Interval:
 
 
 def rate_difference(a: Sequence[float], b: Sequence[float]) -> Interval:
-    """b - a on the same problems. Half a pair added to each of the four outcomes keeps its width above 0."""
+    """b - a on the same problems. Where few problems differ, their spread alone would give too narrow an interval."""
     differences = np.subtract(b, a, dtype=float)
-    n = len(differences) + 2
-    centre = float(differences.sum()) / n
-    half = Z * math.sqrt(((float(np.square(differences).sum()) + 1) / n - centre**2) / n)
-    return float(differences.mean()), max(centre - half, -1.0), min(centre + half, 1.0)
+    mean, squares = float(differences.mean()), float(np.square(differences).sum())
+    if _all_or_nothing([*a, *b]):  # add half a pair to each of the four outcomes (Agresti and Min 2005)
+        n = len(differences) + 2
+        centre = float(differences.sum()) / n
+        half = Z * math.sqrt(((squares + 1) / n - centre**2) / n)
+    else:  # averages: add one difference as large as those that were seen, which may be far smaller than 1
+        n, centre = len(differences), mean
+        extra = float((differences**4).sum()) / squares if squares > 1e-12 and n > 1 else 1.0
+        half = Z * math.sqrt((float(np.square(differences - mean).sum()) + extra) / max(n - 1, 1) / n)
+    return mean, max(centre - half, -1.0), min(centre + half, 1.0)

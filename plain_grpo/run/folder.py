@@ -1,6 +1,7 @@
 """The --output_dir: choosing it, locking it against a second run, and writing its settings and logs."""
 
 import json
+import mmap
 import os
 import platform
 import shutil
@@ -19,15 +20,18 @@ from safetensors import SafetensorError
 from plain_grpo.base import parallel
 from plain_grpo.base.errors import UserError
 from plain_grpo.base.files import flush as flush
-from plain_grpo.base.files import read_json, write_then_rename
+from plain_grpo.base.files import write_then_rename
 from plain_grpo.base.own_modules import ROOT
+from plain_grpo.config_files import run_settings
+from plain_grpo.engine import run_models
 
-FORMAT = 1  # of config.json and the two logs
-LOGS = ("metrics.jsonl", "samples.jsonl")
-RESULTS = ("checkpoint", "model", "adapter", "evaluation.json", "accepted.jsonl")
+FORMAT = 1  # of config.json and the logs
+LOGS = ("metrics.jsonl", "samples.jsonl", "eval_samples.jsonl")
+RESULTS = ("checkpoint", "model", "adapter", "best", "evaluation.json", "accepted.jsonl")
 TASK_SETTINGS = (
     "task", "data", "eval_data", "answer_column", "prompt_template", "system_prompt", "reward_funcs", "reward_weights",
-    "max_ones", "max_completion_length", "eval_size",
+    "max_ones", "max_completion_length", "eval_size", "hold_out", "prompt_column", "max_prompt_length",
+    "chat_template", "chat_template_kwargs", "chat_template_date", "stop", "accuracy_reward", "reward_inputs",
 )  # fmt: skip
 
 
@@ -64,6 +68,8 @@ def claim(output_dir: str | None, name: str, resume: bool = False) -> Iterator[P
         except OSError as error:
             raise UserError(f"cannot write to --output_dir {output_dir or 'runs'}: {error}") from error
         if holds_a_run(folder) and not resume:
+            if name in ("evaluation", "rejection") or not (folder / "metrics.jsonl").exists():  # nothing to resume
+                raise UserError(f"{folder} already holds a run or its results. Choose another --output_dir.")
             raise UserError(f"{folder} already holds a run. Choose another --output_dir, or train on with --resume.")
         return folder
 
@@ -98,21 +104,39 @@ def write_config(folder: Path, settings: dict[str, Any], fingerprint: dict[str, 
         command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
         commit = subprocess.run(command, cwd=ROOT, capture_output=True, text=True).stdout.strip() or None
     about = dict(plain_grpo_format=FORMAT, versions=versions, git_commit=commit, ranks=parallel.world())
-    with write_then_rename(folder / "config.json") as partial:
-        partial.write_text(json.dumps(settings | about | {"fingerprint": fingerprint}, indent=2) + "\n")
+    about["working_dir"] = os.getcwd()  # where the settings' relative paths start
+    try:
+        with write_then_rename(folder / "config.json") as partial:
+            partial.write_text(json.dumps(settings | about | {"fingerprint": fingerprint}, indent=2) + "\n")
+    except OSError as error:
+        raise UserError(f"could not write {folder / 'config.json'}: {error}. Make room, and add --resume.") from error
+
+
+def settings_of(models: list[str]) -> tuple[str, dict[str, Any]] | None:
+    """The last of the models that a run made, with that run's settings."""
+    for model in reversed(models):
+        if (Path(model) / "state.json").exists() and (checkpoint := run_models.checkpoint_of(model)):
+            return model, run_settings(checkpoint / "state.json")
+        if run := run_models.run_of(model):
+            return model, run_settings(run / "config.json")
+    return None
 
 
 def inherit(flags: dict[str, Any], models: list[str]) -> dict[str, Any]:
-    """Unless `flags` name a task or data, the rest of the task comes from the last run folder among the models."""
-    runs = [Path(model) for model in models if (Path(model) / "metrics.jsonl").exists()]
-    if not runs or {"task", "data"} & flags.keys():
+    """Unless `flags` name a task or data, the rest of the task comes from the last run among the models."""
+    if {"task", "data"} & flags.keys() or not (found := settings_of(models)):
         return flags
-    run = read_json(runs[-1] / "config.json")
-    inherited = {name: run[name] for name in (*TASK_SETTINGS, "eval_every") if run[name] != []}
-    for given, goes_with in (("reward_funcs", "reward_weights"), ("eval_data", "eval_size")):
-        if given in flags:
-            inherited.pop(goes_with, None)
-    parallel.say(f"the data, the template, the rewards and the length come from {runs[-1]}, unless given")
+    model, run = found
+    inherited = {name: run[name] for name in (*TASK_SETTINGS, "eval_every") if run.get(name, []) != []}
+    goes_with = {
+        "reward_funcs": ("reward_weights", "accuracy_reward"),
+        "eval_data": ("eval_size",),
+        "chat_template": ("chat_template_kwargs",),
+    }
+    for given in flags.keys() & goes_with.keys():
+        for name in goes_with[given]:
+            inherited.pop(name, None)
+    parallel.say(f"the data, the templates, the rewards and the length come from {model}, unless given")
     return inherited | flags
 
 
@@ -129,13 +153,38 @@ def append(path: Path, rows: list[dict]) -> None:
     except OSError as error:
         with suppress(OSError):
             os.truncate(path, size)
-        raise UserError(
-            f"could not write {path}: {error}. Make room; --resume continues from the last checkpoint."
-        ) from error
+        then = "; --resume continues from the last checkpoint" * (path.parent / "config.json").exists()
+        raise UserError(f"could not write {path}: {error}. Make room{then}.") from error
 
 
 def read_log(path: Path) -> Iterator[dict]:
     """The rows of a JSONL log. A last line without its newline is left out, since a run may be writing it."""
     if path.exists():
-        with path.open(encoding="utf-8") as file:
-            yield from (json.loads(line) for line in file if line.endswith("\n"))
+        with path.open("rb") as file:
+            for number, line in enumerate(file, 1):
+                try:
+                    yield from [json.loads(line)] if line.endswith(b"\n") else []
+                except ValueError:
+                    parallel.warn(f"{path}, line {number} is damaged, and is left out")
+
+
+def cut_log(path: Path, size: int) -> None:
+    """Keep the whole lines among the first `size` bytes."""
+    with path.open("a+b") as file:
+        end = min(size, file.seek(0, os.SEEK_END))
+        if end:
+            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+                end = content.rfind(b"\n", 0, end) + 1
+        file.truncate(end)
+
+
+def set_logs_aside(folder: Path) -> None:
+    """Before a run starts again in a folder whose logs no checkpoint goes with."""
+    if any(log_sizes(folder).values()):
+        aside = next(path for n in count(1) if not (path := folder / f"earlier-{n}").exists())
+        aside.mkdir()
+        shutil.copyfile(folder / "config.json", aside / "config.json")
+        for name in (*LOGS, "best"):
+            if (folder / name).exists():
+                (folder / name).rename(aside / name)
+        parallel.warn(f"{folder} has no checkpoint, so the run starts again from step 0. Its old logs are in {aside}")

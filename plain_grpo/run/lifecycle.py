@@ -1,7 +1,9 @@
 """What comes before a run's first step and after its last: checks, resuming, saving on a signal, and the export."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 import torch
 
@@ -27,6 +29,14 @@ def start_training(cfg: Config) -> tuple[Config, torch.device, str]:
     return cfg, device, backend
 
 
+def with_length(cfg: Config, env: Environment) -> Config:
+    """--num_train_epochs as a number of steps. Groups that dynamic sampling drops do not make an epoch shorter."""
+    if cfg.num_train_epochs is None:
+        return cfg
+    steps_an_epoch = math.ceil(len(env.train) / cfg.prompts_per_step)
+    return replace(cfg, max_steps=math.ceil(round(cfg.num_train_epochs * steps_an_epoch, 9)))
+
+
 @contextmanager
 def open_run(
     cfg: Config, env: Environment, device: torch.device, backend: str, samples: bool
@@ -34,16 +44,50 @@ def open_run(
     """Take the folder, and load or resume the model. When the block ends, export it."""
     if not env.train:
         raise UserError("there is nothing to train on. Pass --data.")
+    if cfg.keep_best and not env.test:
+        raise UserError("--keep_best needs held-out problems, and there are none. Pass --eval_data.")
+    if cfg.eval_every and not env.test:
+        parallel.say("notice: there are no held-out problems, so nothing is evaluated")
     with claim(cfg.output_dir, cfg.task, cfg.resume) as folder:
         saved = parallel.on_main(lambda: checkpoint.find(folder, cfg, env.fingerprint))
         run = make_run(cfg, env, device, backend, samples)
         checkpoint.restore(run, folder, saved)
         with open_report(run, folder) as report, interrupt.deferred():
-            try:
+            with _saving_on_a_stop(run, report):
                 yield run, report
-            except interrupt.Interrupted:
-                checkpoint.save(run, folder)
-                parallel.say(f"saved at step {run.step}. To go on, add: --resume --output_dir {folder}")
-                raise
-        export(run.learner.policy, env, run.cfg, folder)
+            export(run.learner.policy, env, run.cfg, folder, run.step)
     parallel.say(f"done: the model is in {folder / 'model'}, and the curves in {folder / 'curves.png'}")
+
+
+@contextmanager
+def _saving_on_a_stop(run: Run, report: Report) -> Iterator[None]:
+    moved_in = run.step  # the last step in which the optimizer has touched the weights
+
+    def note_the_step(*_: object) -> None:
+        nonlocal moved_in
+        moved_in = run.step + 1
+
+    def save() -> None:
+        checkpoint.save(run, report.folder)
+        parallel.say(f"saved at step {run.step}. To go on, add: --resume --output_dir {report.folder}")
+
+    hook = run.learner.optimizer.register_step_pre_hook(note_the_step)
+    try:
+        yield
+    except interrupt.Interrupted:
+        save()
+        raise
+    except (Exception, KeyboardInterrupt) as error:
+        # Saving takes all ranks, and a state from which the run can go on: not one from the middle of an update.
+        together = parallel.world() == 1 or isinstance(error, interrupt.Failed)
+        between_steps = moved_in <= run.step == report.logged and not run.learner.skipped_in_a_row
+        whole = between_steps or isinstance(error, interrupt.Failed)
+        in_a_hurry = isinstance(error, KeyboardInterrupt) and interrupt.pending()
+        if together and whole and not in_a_hurry and (run.step or run.rollout):
+            try:
+                save()
+            except UserError as second:
+                parallel.warn(str(second))
+        raise
+    finally:
+        hook.remove()

@@ -86,7 +86,7 @@ def finite(row: dict[str, Any]) -> dict[str, Any]:
 def completion_row(c: Completion) -> dict[str, Any]:
     return dict(
         group=c.group, prompt=c.prompt, completion=c.text, prompt_ids=c.prompt_ids, completion_ids=c.ids,
-        finished=c.finished, reward=c.reward, rewards=c.rewards,
+        finished=c.finished, reward=c.reward, rewards=c.rewards, answer=c.answer,
     )  # fmt: skip
 
 

@@ -13,7 +13,7 @@ from plain_grpo.base import parallel
 from plain_grpo.checks import notices
 from plain_grpo.completion import Group
 from plain_grpo.config import Config
-from plain_grpo.run import curves
+from plain_grpo.run import curves, verdict
 from plain_grpo.run.folder import append, read_log, write_config
 from plain_grpo.run.metrics import mean, sample_row
 from plain_grpo.run.state import Run
@@ -22,6 +22,7 @@ from plain_grpo.run.trackers import Tracker, open_tracker
 from rollout import Rollout, is_tied
 
 WINDOW = 5  # steps that a warning looks back on
+_GROUPS_TRACKED = 4  # of a step's, at most this many go to the trackers
 EVERY = {"progress": 0.5, "group": 120.0, "curves": 20.0}  # seconds between two of a kind
 
 
@@ -35,11 +36,12 @@ class Report:
     evaluated: int = -1  # the last step that has an evaluation
     warned: set[str] = field(default_factory=set)
     shown: dict[str, float] = field(default_factory=dict)
+    logged: int = field(default=0, kw_only=True)  # the last step whose lines are all in the logs
 
 
 @contextmanager
 def open_report(run: Run, folder: Path) -> Iterator[Report]:
-    report = Report(folder, run.cfg, shown={"curves": time.monotonic()})
+    report = Report(folder, run.cfg, shown={"curves": time.monotonic()}, logged=run.step)
 
     def begin() -> int:
         settings = asdict(run.cfg) | {"output_dir": str(folder)}
@@ -53,6 +55,8 @@ def open_report(run: Run, folder: Path) -> Iterator[Report]:
 
     report.evaluated = parallel.on_main(begin)
     parallel.say(f"writing to {folder}; {len(run.env.train)} problems to train on, {len(run.env.test)} to evaluate on")
+    if run.env.rewards:
+        parallel.say(verdict.describe(run.env))
     parallel.say(f"--- the first prompt, as the model sees it\n{run.env.train[0].text}\n---")
     try:
         yield report
@@ -82,6 +86,8 @@ def log(report: Report, row: dict[str, Any], then: Callable[[], None]) -> None:
     remember(report, row)
     if parallel.rank() == 0:
         append(report.folder / "metrics.jsonl", [row])
+    report.logged = row["step"]
+    if parallel.rank() == 0:
         for tracker in report.trackers:
             tracker.log({name: value for name, value in row.items() if value is not None})
         then()
@@ -90,22 +96,30 @@ def log(report: Report, row: dict[str, Any], then: Callable[[], None]) -> None:
 def log_evaluation(report: Report, row: dict[str, Any]) -> None:
     low, high = row["eval/accuracy_low"], row["eval/accuracy_high"]
     kinds = [name for name in row if name in ("eval/strict", "eval/lenient") or name.startswith("eval/accuracy/")]
-    parts = "".join(f" | {name.split('/')[-1]} {row[name]:.3f}" for name in kinds)
+    parts = "".join(f" | {name.removeprefix('eval/').removeprefix('accuracy/')} {row[name]:.3f}" for name in kinds)
     line = f"eval accuracy {row['eval/accuracy']:.3f} [{low:.3f}, {high:.3f}]{parts} | step {row['step']}"
-    log(report, row, lambda: print(line, flush=True))
+    log(report, row, lambda: parallel.say(line))
 
 
 def log_step(report: Report, row: dict[str, Any], rollout: Rollout) -> None:
-    def show() -> None:
-        cfg, step = report.cfg, row["step"]
-        sampled = rollout.groups + rollout.dropped  # when nothing is kept, the dropped ones show why
-        groups = sampled if cfg.log_samples < 0 else sampled[: cfg.log_samples]
+    cfg, step = report.cfg, row["step"]
+    sampled = rollout.groups + rollout.dropped  # when nothing is kept, the dropped ones show why
+    groups = sampled if cfg.log_samples < 0 else sampled[: cfg.log_samples]
+    if parallel.rank() == 0:
         rows = [sample_row(step, c, i >= len(rollout.groups)) for i, group in enumerate(groups) for c in group]
         append(report.folder / "samples.jsonl", rows)
+
+    def show() -> None:
+        for tracker in report.trackers if groups else []:
+            tracker.log_text(step, "\n\n".join(map(_in_full, groups[:_GROUPS_TRACKED])))
+        unchecked = report.evaluated < 0 and "verdict" not in report.warned  # an evaluation checks it too
+        if unchecked and (message := verdict.disagreement([c for group in sampled for c in group], cfg)):
+            report.warned.add("verdict")
+            parallel.warn(message)
         if due(report, "progress") or step == cfg.max_steps:
-            print(progress_line(report, row), flush=True)
+            parallel.say(progress_line(report, row))
         if due(report, "group"):
-            print(describe(min(sampled, key=is_tied)), flush=True)
+            parallel.say(describe(min(sampled, key=is_tied)))
         _notice_step_rewards(report, sampled[0])
         for name, message in symptoms(report).items():
             if name not in report.warned:
@@ -140,10 +154,11 @@ def time_left(report: Report) -> timedelta:
 def progress_line(report: Report, row: dict[str, Any]) -> str:
     cfg = report.cfg
     kept = f" | kept {row['groups/kept']} of {row['groups/attempted']} groups" * cfg.dynamic_sampling
+    kl = f" | KL {number(row['kl'], '.2g')}" if cfg.beta else ""
     return (
-        f"reward {number(row['reward'])} | step {row['step']}/{cfg.max_steps} | "
+        f"reward {number(row['reward'])} | step {row['step']}/{cfg.max_steps} | accuracy {row['accuracy']:.3f} | "
         f"tied {row['frac_reward_zero_std']:.0%}{kept} | length {row['length/mean']:.1f} | "
-        f"entropy {number(row['entropy'])} | {row['tokens_per_second']:.0f} tokens/s | "
+        f"entropy {number(row['entropy'])}{kl} | {row['tokens_per_second']:.0f} tokens/s | "
         f"{row['time/step']:.2f} s/step | {time_left(report)} left"
     )
 
@@ -154,6 +169,12 @@ def describe(group: Group) -> str:
 
     lines = [f"  reward {number(c.reward):>6}  advantage {c.advantage[0]:+.2f}  {shorten(c.text)}" for c in group[:8]]
     return "\n".join([f"  one group, for {shorten(group[0].prompt)}:", *lines])
+
+
+def _in_full(group: Group) -> str:
+    parts = [f"--- prompt\n{group[0].prompt}"] + [f"--- answer\n{group[0].answer}"] * (group[0].answer is not None)
+    parts += [f"--- reward {number(c.reward)}, advantage {c.advantage[0]:+.2f}\n{c.text}" for c in group]
+    return "\n".join(parts)
 
 
 def symptoms(report: Report) -> dict[str, str]:

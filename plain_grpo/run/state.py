@@ -1,7 +1,7 @@
 """Everything that a run holds, and how it is put together."""
 
 import os
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import torch
@@ -9,11 +9,11 @@ import torch
 from plain_grpo.base import parallel
 from plain_grpo.base.errors import UserError, out_of_memory
 from plain_grpo.config import C, Config
-from plain_grpo.engine import lora, memory, pretrained, selfcheck, weights
+from plain_grpo.engine import lora, memory, run_models, selfcheck, weights
 from plain_grpo.engine.generation import Sampler, make_sampler, needs_copy
 from plain_grpo.engine.learner import Learner, make_learner
 from plain_grpo.kernels.attention import choose_backend
-from plain_grpo.run.folder import atomic_folder
+from plain_grpo.run import exports, resumption
 from plain_grpo.tasks.tokenized import Environment, initial_weights
 
 from model import GPT
@@ -34,6 +34,7 @@ class Run:
     tokens: int = 0  # tokens generated
     seconds: float = 0.0  # spent in steps
     rollout: Rollout | None = None  # one that is sampled, but not yet done with
+    verdict_doubted: bool = field(default=False, kw_only=True)  # that warning comes once
 
     def count(self, done: Rollout) -> Rollout:
         self.step, self.rollout = self.step + 1, None
@@ -45,7 +46,7 @@ class Run:
 
 def start(cfg: C) -> tuple[C, torch.device, str]:
     """Join the other ranks, settle the device, the dtype and the attention backend, and say what they are."""
-    parallel.say(f"task: {cfg.task}, with {cfg.model or 'a new random model'}")
+    parallel.say(f"task: {cfg.task}, with {run_models.describe(cfg.model) if cfg.model else 'a new random model'}")
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # torch then asks Linux for huge pages: page faults are slow
     device = parallel.start(cfg.device)
     has_bf16 = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
@@ -55,7 +56,7 @@ def start(cfg: C) -> tuple[C, torch.device, str]:
         cfg = replace(cfg, dtype="bfloat16" if all(parallel.gather(has_bf16)) else "float32")
     backend, why = choose_backend(device, getattr(torch, cfg.dtype))
     parallel.say(f"device: {parallel.world()} x {device.type}, computing in {cfg.dtype}\nattention: {backend} ({why})")
-    return replace(cfg, device=device.type), device, backend
+    return resumption.settle(replace(cfg, device=device.type)), device, backend
 
 
 def load_model(
@@ -89,16 +90,6 @@ def make_run(cfg: Config, env: Environment, device: torch.device, backend: str, 
     return Run(cfg, env, make_learner(policy, cfg), reference, sampler)
 
 
-def export(policy: GPT, env: Environment, cfg: Config, folder: Path) -> None:
+def export(policy: GPT, env: Environment, cfg: Config, folder: Path, step: int | None = None) -> None:
     """model/ for transformers, and with LoRA adapter/ for PEFT."""
-    whole = weights.on_host(weights.read(policy))
-
-    def write() -> None:
-        if cfg.lora_rank:
-            whole.update(initial_weights(cfg, env)[1])  # the frozen base may have been rounded to bf16
-            with atomic_folder(folder / "adapter") as partial:
-                lora.export_and_merge(policy, whole, cfg.model, partial)
-        with atomic_folder(folder / "model") as partial:
-            pretrained.export(whole, policy.config, env.folder, partial)
-
-    parallel.on_main(write)
+    exports.export(policy, env, cfg, folder, cfg.max_steps if step is None else step)

@@ -1,9 +1,11 @@
 """--report_to tensorboard or wandb. Each is imported only when it is asked for."""
 
+import html
 import importlib.util
+import textwrap
 import uuid
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +16,7 @@ from plain_grpo.base.errors import UserError
 class Tracker:
     log: Callable[[dict[str, Any]], None]
     close: Callable[[], None]
+    log_text: Callable[[int, str], None] = field(default=lambda step, text: None, kw_only=True)
 
 
 def check_installed(names: list[str]) -> None:
@@ -35,7 +38,10 @@ def tensorboard(folder: Path, step: int) -> Tracker:
         for name in row.keys() - {"step"}:
             writer.add_scalar(name, row[name], row["step"])
 
-    return Tracker(log, writer.close)
+    def log_text(step: int, text: str) -> None:
+        writer.add_text("samples", textwrap.indent(text, "    ", lambda line: True), step)  # or it is read as Markdown
+
+    return Tracker(log, writer.close, log_text=log_text)
 
 
 def weights_and_biases(folder: Path, settings: dict[str, Any]) -> Tracker:
@@ -50,4 +56,9 @@ def weights_and_biases(folder: Path, settings: dict[str, Any]) -> Tracker:
     except wandb.Error as error:
         raise UserError(f"wandb could not start: {error}. Run `wandb login`, or set WANDB_MODE=offline.") from error
     run.define_metric("*", step_metric="step")
-    return Tracker(run.log, run.finish)
+
+    def log_text(step: int, text: str) -> None:
+        page = f'<pre style="white-space: pre-wrap">{html.escape(text)}</pre>'
+        run.log({"step": step, "samples": wandb.Html(page)})
+
+    return Tracker(run.log, run.finish, log_text=log_text)

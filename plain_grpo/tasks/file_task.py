@@ -1,17 +1,21 @@
-"""Your own data: --data FILE, with --eval_data FILE or a held-out slice."""
+"""Your own data: --data, with --eval_data, its own test split or a held-out slice."""
 
-import os
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from plain_grpo.base.errors import UserError
 from plain_grpo.base.parallel import say
-from plain_grpo.config import Config
-from plain_grpo.text.data_files import read_rows
+from plain_grpo.config import Config, as_list
+from plain_grpo.text import data_sources
+from plain_grpo.text.columns import cell_at
+from plain_grpo.text.data_files import Row, make_rows
 
 from task import Task
 
+NEED_AN_ANSWER = {"correct", "last_number", "math"}  # built-in rewards
+_PUBLISHED_ANSWERS = ("reward_model.ground_truth", "final_answer", "messages.-1.content")  # verl, OlympiadBench, chats
 HOLD_OUT_SEED = 0  # not --seed: all runs on one file, and all stages of a pipeline, must hold out the same rows
 
 
@@ -19,13 +23,46 @@ def defaults(cfg: Config) -> dict[str, Any]:
     return dict(model="Qwen/Qwen2.5-0.5B-Instruct", reward_funcs=["correct"])
 
 
+def read(source: str, cfg: Config, held_out: bool = False, own: bool = False) -> list[Row]:
+    records = data_sources.read_split(source, held_out, cfg.answer_column, cfg.prompt_column, own)
+    if records is None:
+        return []
+    needed, column = bool(NEED_AN_ANSWER & set(cfg.reward_funcs)), cfg.answer_column
+    if needed and records and not column and "answer" not in (key.strip().lower() for key in records[0][1]):
+        first = records[0][1]
+        replied = cell_at(first, "messages.-1.role") == "assistant"
+        found = [c for c in _PUBLISHED_ANSWERS if cell_at(first, c) is not None and (replied or "messages" not in c)]
+        if found:
+            column = found[0]
+            say(f"{source} has no `answer` column, so the answers are taken from {column}")
+    return make_rows(records, source, column, cfg.prompt_column, null_answers=not needed)
+
+
+def read_eval_data(cfg: Config) -> list[Row]:
+    """With several sources, each gives --eval_size rows, and the column `eval_file` tells them apart."""
+    sources = [str(source) for source in as_list(cfg.eval_data)]
+    for source in sources:
+        data_sources.check_exists("eval_data", source)
+    if len(sources) == 1:
+        return read(sources[0], cfg, held_out=True)
+    names = [
+        Path(Path(source).name.removesuffix(".gz")).stem if Path(source).is_file() else source for source in sources
+    ]
+    rows = []
+    for source, name in zip(sources, names if len(set(names)) == len(names) else sources):
+        for row in read(source, cfg, held_out=True)[: cfg.eval_size]:
+            row["eval_file"] = name
+            rows.append(row)
+    return rows
+
+
 def load(cfg: Config) -> Task:
-    if cfg.data and os.path.isdir(cfg.data):
-        raise UserError(f"--data {cfg.data} is a folder, and --task file needs a file.")
-    rows = read_rows(cfg.data, cfg.answer_column) if cfg.data else []
+    rows = read(str(cfg.data), cfg) if cfg.data else []
     if cfg.eval_data:
-        return Task(rows, read_rows(cfg.eval_data, cfg.answer_column))
-    if not rows or not cfg.eval_every:
+        return Task(rows, read_eval_data(cfg))
+    if cfg.data and (own_split := read(str(cfg.data), cfg, held_out=True, own=True)):
+        return Task(rows, own_split)
+    if not rows or not (cfg.eval_every if cfg.hold_out is None else cfg.hold_out):
         return Task(rows, [])
     prompts = list(dict.fromkeys(str(row["prompt"]) for row in rows))  # a repeated prompt stays on one side
     size = cfg.eval_size or min(max(len(prompts) // 10, 1), 256)

@@ -11,7 +11,7 @@ import torch
 
 from plain_grpo.base.errors import UserError
 from plain_grpo.config import Config
-from plain_grpo.text.data_files import read_rows
+from plain_grpo.tasks import file_task
 
 from task import Task
 
@@ -63,7 +63,9 @@ def load(cfg: Config) -> Task:
     if missing := [name for name in SHA256 if not (folder / name).is_file()]:
         raise UserError(
             f"--data {folder} has no {missing[0]}. GSM8K is a folder with train.jsonl and test.jsonl; "
-            "for your own data, name the file and drop --task."
+            "for your own data, drop --task, and name a .jsonl, .json, .csv, .tsv or .parquet file or a folder of them."
         )
-    test = cfg.eval_data or folder / "test.jsonl"
-    return Task(read_rows(folder / "train.jsonl", cfg.answer_column), read_rows(test, cfg.answer_column))
+    train = file_task.read(str(folder / "train.jsonl"), cfg)
+    return Task(
+        train, file_task.read_eval_data(cfg) if cfg.eval_data else file_task.read(str(folder / "test.jsonl"), cfg)
+    )

@@ -1,13 +1,11 @@
 """Finding the functions that --reward_funcs names, and calling them as TRL does, so that TRL's work unchanged."""
 
 import asyncio
-import copy
-import importlib.util
 import inspect
 import math
 import os
+import re
 import sys
-import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
@@ -19,9 +17,11 @@ import torch
 
 from plain_grpo.base import interrupt
 from plain_grpo.base.errors import UserError
-from plain_grpo.checks import suggest
+from plain_grpo.checks import check_choice, suggest
 from plain_grpo.completion import Group, Steps
-from plain_grpo.config import Config
+from plain_grpo.config import Config, FunctionName
+from plain_grpo.tasks.user_code import boundary, explain, import_file, import_module, own_copy
+from plain_grpo.text import algebra
 from plain_grpo.text.data_files import REWARD_ARGUMENTS, Row
 
 from rewards import BUILT_IN
@@ -63,10 +63,18 @@ def load_rewards(cfg: Config, own: dict[str, Callable], columns: set[str], devic
 
 def find(spec: str, named: dict[str, Callable], device: torch.device) -> tuple[str, Callable]:
     path, _, name = spec.rpartition(":")
+    if isinstance(spec, FunctionName):
+        return name, spec.function
     if spec in named:
+        if named[spec] is BUILT_IN["math"]:
+            algebra.check_installed()
         return spec, named[spec]
-    if path.endswith(".py"):
-        module = import_file(Path(path).resolve())
+    if path == "__main__" or name == "<lambda>":
+        raise UserError(
+            f"the reward {spec} was a function inside a program. Name it as --reward_funcs file.py:function."
+        )
+    if path.endswith(".py") or all(part.isidentifier() for part in path.split(".")):
+        module = import_file(Path(path).resolve()) if path.endswith(".py") else _import_by_name(path)
         if not callable(getattr(module, name, None)):
             raise UserError(f"{path} has no function {name}.{suggest(name, vars(module))}")
         return name, getattr(module, name)
@@ -75,28 +83,29 @@ def find(spec: str, named: dict[str, Callable], device: torch.device) -> tuple[s
 
         return Path(spec).name, load_reward_model(spec, device)
     raise UserError(
-        f"--reward_funcs {spec} is not one of {', '.join(named)}, nor file.py:function, nor a reward model's hub id or "
-        f"folder.{suggest(spec, named)}"
+        f"--reward_funcs {spec} is not one of {', '.join(named)}, nor file.py:function, nor package.module:function, "
+        f"nor a reward model's hub id or folder.{suggest(spec, named)}"
     )
 
 
-@cache
-def import_file(path: Path) -> ModuleType:
-    if not path.is_file():
-        raise UserError(f"the reward file {path} does not exist.")
-    spec: Any = importlib.util.spec_from_file_location(f"reward_file_{path.stem}", path)
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    sys.path.append(str(path.parent))  # it may import its neighbours
-    try:
-        spec.loader.exec_module(module)
-    except Exception as error:
-        raise UserError(f"importing the reward file {path} failed: {explain(error)}") from error
-    return module
+def _import_by_name(name: str) -> ModuleType:
+    """As under `python -m`, the working folder counts, and comes first."""
+    if os.path.isfile(f"{name}.py"):
+        return import_file(Path(f"{name}.py").resolve())
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+    return import_module(name, f"the reward module {name}")
 
 
-def explain(error: Exception) -> str:
-    frame = traceback.extract_tb(error.__traceback__)[-1]
-    return f"{type(error).__name__}: {error} (at {frame.filename}:{frame.lineno})"
+def choose_verdict(cfg: Config, rewards: list[Reward]) -> str | None:
+    """The name of the reward that decides what is right. --accuracy_reward may give it as --reward_funcs does."""
+    names = [reward.name for reward in rewards]
+    if not names or cfg.accuracy_reward is None:
+        return names[0] if names else None
+    if cfg.accuracy_reward in cfg.reward_funcs:
+        return names[cfg.reward_funcs.index(cfg.accuracy_reward)]
+    check_choice("accuracy_reward", cfg.accuracy_reward, names)
+    return cfg.accuracy_reward
 
 
 @cache
@@ -118,7 +127,8 @@ def arguments(completions: Group, rows: list[Row], seeds: list[int], state: Trai
     def reply(text: str, row: Row) -> str | list[dict]:
         return text if isinstance(row["prompt"], str) else [{"role": "assistant", "content": text}]
 
-    return {column: [row.get(column) for row in rows] for column in rows[0]} | dict(
+    columns = dict.fromkeys(column for row in rows for column in row)
+    return {column: [row.get(column) for row in rows] for column in columns} | dict(
         prompts=[row["prompt"] for row in rows],
         completions=[reply(c.text, row) for c, row in zip(completions, rows)],
         completion_ids=[list(c.ids) for c in completions],
@@ -132,26 +142,41 @@ def arguments(completions: Group, rows: list[Row], seeds: list[int], state: Trai
 
 
 def invoke(function: Callable, arguments: dict[str, Any]) -> Any:
-    """With only what its signature accepts, and with copies, since a function may change its lists."""
+    """With only what its signature accepts, and with copies, since a function may change what it is given."""
     parameters = inspect.signature(function).parameters
     takes_all = any(p.kind == p.VAR_KEYWORD for p in parameters.values())
-    result = function(**{k: copy.copy(v) for k, v in arguments.items() if takes_all or k in parameters})
+    result = function(**{k: own_copy(v) for k, v in arguments.items() if takes_all or k in parameters})
     return event_loop().run_until_complete(result) if inspect.isawaitable(result) else result
 
 
 def call(reward: Reward, arguments: dict[str, Any]) -> list[float | Steps | None]:
-    """One checked value for each completion. A fault stops the run, and names the function and the sample."""
+    """One checked value for each completion. A fault stops all ranks, and names the function and the sample."""
     interrupt.poll()
+    try:
+        return _call(reward, arguments)
+    except interrupt.Failed:  # another rank's, which a reward model has met while it polled
+        raise
+    except UserError as error:
+        interrupt.fail(error)
+
+
+def _call(reward: Reward, arguments: dict[str, Any]) -> list[float | Steps | None]:
     texts = [c if isinstance(c, str) else c[0]["content"] for c in arguments["completions"]]
 
     def sample(i: int) -> str:
         return f"\n  prompt: {arguments['prompts'][i]!r:.1000}\n  completion: {texts[i]!r:.1000}"
 
     try:
-        values = invoke(reward.function, arguments)
-    except Exception as error:
+        with boundary(f"the reward {reward.name}"):
+            values = invoke(reward.function, arguments)
+    except (interrupt.Interrupted, interrupt.Failed, KeyboardInterrupt):
+        raise
+    except BaseException as error:  # sys.exit() too, which code that the model wrote may call
         culprit = first_failing(reward.function, arguments, type(error))
         where = f"on a batch that starts with:{sample(0)}" if culprit is None else f"on:{sample(culprit)}"
+        as_messages = isinstance(error, TypeError | AttributeError) and re.search(r"string indices|'str'", str(error))
+        if as_messages and isinstance(arguments["completions"][0], str):
+            where += "\nPrompts and completions are text here. If it expects chat messages, add --reward_inputs trl."
         raise UserError(f"the reward {reward.name} raised {explain(error)} {where}") from error
     values = values.tolist() if hasattr(values, "tolist") else values
     if not isinstance(values, list | tuple) or len(values) != len(texts):
@@ -185,9 +210,14 @@ def check(value: Any, text: str) -> float | Steps | None:
 def first_failing(function: Callable, arguments: dict[str, Any], kind: type) -> int | None:
     """The first completion on which the function fails in the same way by itself."""
     for i in range(len(arguments["completions"])):
+        if interrupt.pending():  # the signal is then the cause, and there is no time to lose
+            break
         try:
-            invoke(function, {k: v[i : i + 1] if isinstance(v, list) else v for k, v in arguments.items()})
-        except Exception as error:
+            with boundary("the search for the sample on which a reward failed"):
+                invoke(function, {k: v[i : i + 1] if isinstance(v, list) else v for k, v in arguments.items()})
+        except (interrupt.Interrupted, interrupt.Failed, KeyboardInterrupt):
+            raise
+        except BaseException as error:
             if isinstance(error, kind):
                 return i
     return None

@@ -1,10 +1,11 @@
 """A task made ready for one model: prompts as ids, rewards as functions. It is all checked before any weight loads."""
 
 import bisect
+import copy
 import hashlib
 import json
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import torch
@@ -13,13 +14,17 @@ from plain_grpo.base.errors import UserError
 from plain_grpo.base.parallel import warn
 from plain_grpo.completion import Completion
 from plain_grpo.config import Config
-from plain_grpo.engine import pretrained
+from plain_grpo.engine import pretrained, run_models
+from plain_grpo.engine.stop_texts import StopTexts
 from plain_grpo.engine.weights import Weights, random_weights
+from plain_grpo.tasks import data_checks
 from plain_grpo.tasks.prompts import Problem, make_problems
-from plain_grpo.tasks.reward_calls import Reward, load_rewards
+from plain_grpo.tasks.reward_calls import Reward, choose_verdict, load_rewards
+from plain_grpo.text.data_files import Row
+from plain_grpo.text.messages import checked_prompt
 from plain_grpo.text.tokenizer import Tokenizer, load_tokenizer
 
-from model import GPTConfig
+from model import GPTConfig, Sample
 from task import Task, task_module
 
 
@@ -32,59 +37,92 @@ class Environment:
     architecture: GPTConfig
     folder: Path | None  # where the tokenizer came from; None if it is the task's own
     fingerprint: dict[str, str]  # of the data, so that --resume can tell if it changed
+    stop_texts: StopTexts | None = field(default=None, kw_only=True)
+    verdict: str | None = field(default=None, kw_only=True)  # the name of the reward that decides what is right
 
     @property
     def longest_prompt(self) -> int:
         return max(len(problem.ids) for problem in self.train + self.test)
 
+    def completion(self, sample: Sample, group: int, problem: Problem) -> Completion:
+        """With its text, which leaves out a stop token, and keeps a stop text."""
+        text = self.tokenizer.decode([i for i in sample.ids if i not in self.tokenizer.stop_ids])
+        about = dict(group=group, prompt=problem.text, answer=problem.row.get("answer"), verdict=self.verdict)
+        return Completion.from_sample(sample, text=text, **about)
 
-def load_environment(cfg: Config, device: torch.device, task: Task | None = None) -> Environment:
+
+def load_environment(cfg: Config, device: torch.device, task: Task | None = None, trains: bool = True) -> Environment:
+    """Without `trains`, the training prompts are not tokenised, and the environment has none."""
     task = task or task_module(cfg.task).load(cfg)
-    test = task.test[: cfg.eval_size] if cfg.eval_every else []
-    if not task.train and not test:
+    train, test = _rows(task.train, "train"), _rows(task.test, "test") if cfg.eval_every else []
+    if not isinstance(cfg.eval_data, list):  # each of several has been cut already
+        test = test[: cfg.eval_size]
+    if not train and not test:
         raise UserError("there are no problems. Pass --data.")
-    if task.test is not task.train:
-        seen = {str(row["prompt"]).strip() for row in task.train}
-        if overlap := sum(str(row["prompt"]).strip() in seen for row in test):
-            warn(f"train and evaluation overlap: {overlap} of {len(test)} evaluation prompts are also trained on")
-    columns = set.intersection(*(set(rows[0]) for rows in (task.train, test) if rows))
+    if task.test is not task.train and (count := data_checks.overlap(train, test)):
+        warn(f"train and evaluation overlap: {count} of {len(test)} evaluation prompts are also trained on")
+    used = train * trains + test
+    columns = set.intersection(*map(set, used)) if used else set(train[0])
     rewards = load_rewards(cfg, task.rewards, columns, device)
+    data_checks.check_answers(used, cfg)
 
+    env = model_environment(cfg, task)
+    env.rewards, env.verdict = rewards, choose_verdict(cfg, rewards)
+    env.train = make_problems(train * trains, "training", cfg, env.tokenizer, env.architecture.context)
+    env.test = make_problems(test, "evaluation", cfg, env.tokenizer, env.architecture.context)
+    env.fingerprint = {
+        "data": digest(p.row for p in env.train),
+        "eval_data": digest(p.row for p in env.test),
+        "split": digest(row["prompt"] for row in train),  # whatever the template and the model
+        "chat_template": digest(p.text for p in env.train),
+    }
+    if cfg.lora_rank and cfg.model:  # a checkpoint then holds only the adapters, and relies on this base
+        env.fingerprint["model"] = run_models.digest(cfg.model)
+    data_checks.warn_of_earlier_training(cfg.model, test, env.fingerprint["split"])
+    return env
+
+
+def _rows(rows: Iterable[Row], name: str) -> list[Row]:
+    """A program may give any sequence of rows, such as a datasets.Dataset."""
+    checked = []
+    for number, row in enumerate(rows):
+        if not isinstance(row, dict) or "prompt" not in row:
+            raise UserError(f'row {number} of the task\'s `{name}` is not a dict with a "prompt": {row!r:.200}')
+        if not isinstance(row["prompt"], str):
+            row = copy.copy(row)
+            row["prompt"] = checked_prompt(row["prompt"], f"row {number} of the task's `{name}`")
+        checked.append(row)
+    return checked
+
+
+def model_environment(cfg: Config, task: Task) -> Environment:
+    """The tokenizer and the architecture, with no problems and no rewards yet."""
+    files = run_models.small_files(cfg.model) if cfg.model else None
     if task.tokenizer and task.architecture:
-        folder, tokenizer, architecture = None, task.tokenizer, task.architecture
-        given = pretrained.read_config(pretrained.locate(cfg.model)) if cfg.model else architecture
-        if given.vocab_size != architecture.vocab_size:
+        folder, tokenizer = None, task.tokenizer
+        architecture = pretrained.read_config(files) if files else task.architecture
+        if architecture.vocab_size != task.architecture.vocab_size:
             raise UserError(
                 f"--model {cfg.model} is not a model of the {cfg.task} task, which has its own "
-                f"{architecture.vocab_size} tokens. Add --task gsm8k, or --data with your own file."
+                f"{task.architecture.vocab_size} tokens. Add --task gsm8k, or --data with your own file."
             )
-        architecture = given
     elif cfg.task == "copy":
         raise UserError('these settings have the toy task\'s defaults. For a pretrained model, resolve "task": "file".')
-    elif cfg.model:
-        folder = pretrained.locate(cfg.model)
-        architecture, tokenizer = pretrained.read_config(folder), load_tokenizer(folder)
+    elif files:
+        folder, architecture = files, pretrained.read_config(files)
+        tokenizer = load_tokenizer(folder, cfg.chat_template, cfg.chat_template_kwargs, cfg.chat_template_date)
     else:
-        raise UserError(f"the {cfg.task} task needs --model.")
+        raise UserError(f"the {cfg.task} task needs --model, and one that has a tokenizer.")
     if tokenizer.size > architecture.vocab_size:
         raise UserError(f"the tokenizer has {tokenizer.size} ids, but the model only {architecture.vocab_size} rows.")
-
-    splits = {"training": task.train, "evaluation": test}
-    train, held_out = (make_problems(rows, name, cfg, tokenizer, architecture.context) for name, rows in splits.items())
-    if {"correct", "last_number"} & set(cfg.reward_funcs):
-        check_answers(train + held_out)
-    fingerprint = {"data": digest(p.row for p in train), "eval_data": digest(p.row for p in held_out)}
-    fingerprint["split"] = digest(row["prompt"] for row in task.train)  # whatever the template and the model
-    if cfg.lora_rank and cfg.model:  # a checkpoint then holds only the adapters, and relies on this base
-        fingerprint["model"] = pretrained.digest(cfg.model)
-    architecture = replace(architecture, n_ids=tokenizer.size)
-    return Environment(train, held_out, rewards, tokenizer, architecture, folder, fingerprint)
+    stop_texts = StopTexts(cfg.stop, tokenizer.decode) if cfg.stop else None
+    return Environment(
+        [], [], [], tokenizer, replace(architecture, n_ids=tokenizer.size), folder, {}, stop_texts=stop_texts
+    )
 
 
 def check_answers(problems: list[Problem]) -> None:
-    for problem in problems:
-        if isinstance(answer := problem.row.get("answer"), list | dict):
-            raise UserError(f"the answer {answer!r:.100} is not text or a number. Give one value, or your own reward.")
+    data_checks.check_answers([problem.row for problem in problems], Config(reward_funcs=["correct"]))
 
 
 def digest(values: Iterable) -> str:
@@ -97,8 +135,7 @@ def digest(values: Iterable) -> str:
 def initial_weights(cfg: Config, env: Environment) -> tuple[GPTConfig, Weights]:
     if not cfg.model:
         return env.architecture, random_weights(env.architecture, cfg.seed)
-    checkpoint = pretrained.open_checkpoint(cfg.model)
-    return replace(checkpoint.config, n_ids=env.tokenizer.size), pretrained.read_weights(checkpoint)
+    return run_models.open_weights(cfg.model, env.architecture)
 
 
 def token_at(offset: int, c: Completion, env: Environment) -> int:

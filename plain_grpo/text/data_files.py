@@ -5,10 +5,12 @@ The place is "FILE, line N", and every refusal starts with it.
 """
 
 import csv
+import gzip
 import json
 import math
 import re
 import sys
+import zlib
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from decimal import Decimal
@@ -18,6 +20,11 @@ from typing import Any
 import charset_normalizer
 
 from plain_grpo.base.errors import UserError
+from plain_grpo.base.parallel import warn
+from plain_grpo.text.columns import PROMPT_COLUMNS, cell_at, name_columns
+from plain_grpo.text.columns import REWARD_ARGUMENTS as REWARD_ARGUMENTS
+from plain_grpo.text.messages import before_reply
+from plain_grpo.text.messages import checked_prompt as checked_prompt
 
 Row = dict[str, Any]
 Records = Iterator[tuple[str, Row]]
@@ -27,9 +34,6 @@ MAX_DEPTH = 32
 MAX_COLUMNS = 256  # every row gets every key, so rows with ever new keys would take quadratic memory
 MAX_HEADER_LINE = 100
 ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
-PROMPT_COLUMNS = {"prompt", "question", "problem"}
-REWARD_ARGUMENTS = {"prompts", "completions", "completion_ids", "finished", "trainer_state"}
-REWARD_ARGUMENTS |= {"log_metric", "log_extra", "rendered_prompts", "random_seeds"}
 MISSING_CELLS = {"NaN", "nan", "NULL", "null", "#N/A", "#DIV/0!", "#VALUE!", "#REF!", "#NAME?", "#NUM!"}
 TOO_DEEP = f"the row is nested more than {MAX_DEPTH} levels deep. Flatten it."
 TOO_LARGE = f"the row has more than {MAX_ROW_CHARS:,} characters. Shorten or remove it."
@@ -41,53 +45,51 @@ POINT_NUMBER = re.compile(r"[-+]?(\d+|[1-9]\d{0,2}(,\d{3})+)(\.\d+)?")
 COMMA_NUMBER = re.compile(r"[-+]?(\d+|[1-9]\d{0,2}(\.\d{3})+)(,\d+)?")
 
 
+class FileRow(dict):
+    """A row that knows where it stands in its file, and how its answer was stored there."""
+
+    place: str
+    stored_answer: Any = None
+
+
 def read_rows(path: str | Path, answer_column: str | None = None) -> list[Row]:
     """Every row has "prompt", "answer" if the file has answers, and the file's other columns."""
-    path = Path(path)
-    wanted = (answer_column or "answer").strip().lower()
-    records = list(read_records(path, wanted))
+    records = list(read_records(Path(path), (answer_column or "answer").strip().lower()))
+    return make_rows(records, str(path), answer_column)
+
+
+def make_rows(
+    records: list[tuple[str, Row]], source: str, answer_column: str | None, prompt_column: str | None = None,
+    null_answers: bool = False,
+) -> list[Row]:  # fmt: skip
     if not records:
-        raise UserError(f"{path}: no rows. Add at least one problem.")
+        raise UserError(f"{source}: no rows. Add at least one problem.")
     first_seen: dict[str, str] = {}
     for place, record in records:
         for key in record:
             first_seen.setdefault(key, place)
         if len(first_seen) > MAX_COLUMNS:
             raise UserError(f"{place}: more than {MAX_COLUMNS} columns. Remove some, or nest them under one key.")
-    names, prompt_key, answer_key = name_columns(first_seen, wanted)
-    if answer_column and answer_key is None:
-        raise UserError(f"{path}: no column {answer_column!r}. Set --answer_column to one of {list(names.values())}.")
-    rows = []
+    wanted = (answer_column or "answer").strip().lower()
+    twins = [key for key in first_seen if key.strip().lower() in ("question", "problem")]
+    if not prompt_column and len(twins) == 2 and all(r.get(twins[0]) == r.get(twins[1]) for _, r in records):
+        prompt_column = next((key for key in first_seen if key.strip().lower() == "prompt"), twins[0])
+    names, prompt_key, answer_key = name_columns(first_seen, wanted, prompt_column)
+    if answer_column and answer_key is None and all(cell_at(r, answer_column) is None for _, r in records):
+        raise UserError(f"{source}: no column {answer_column!r}. Set --answer_column to one of {[*names.values()]}.")
+    rows: list[Row] = []
     for place, record in records:
         if checked_size(record, place) > MAX_ROW_CHARS:
             raise UserError(f"{place}: {TOO_LARGE}")
-        row = {name: record.get(key) for key, name in names.items()}
-        row["prompt"] = checked_prompt(record.get(prompt_key), place)
-        if answer_key is not None:
-            row["answer"] = checked_answer(record.get(answer_key), place)
+        row = FileRow({name: record.get(key) for key, name in names.items()})
+        prompt = cell_at(record, prompt_key)
+        whole_conversation = prompt_key.strip().lower() not in PROMPT_COLUMNS
+        row.place, row["prompt"] = place, checked_prompt(before_reply(prompt) if whole_conversation else prompt, place)
+        if key := answer_key or answer_column or "":
+            row.stored_answer = answer = cell_at(record, key)
+            row["answer"] = None if answer is None and null_answers else checked_answer(answer, place)
         rows.append(row)
     return rows
-
-
-def name_columns(first_seen: dict[str, str], wanted: str) -> tuple[dict[str, str], str, str | None]:
-    """The name in a row of each key in the file, and the keys that hold the prompt and the answer."""
-    names: dict[str, str] = {}
-    keys: dict[str, str] = {}
-    for key, place in first_seen.items():
-        name, lower = key.strip(), key.strip().lower()
-        identity = lower if lower in {*PROMPT_COLUMNS, "answer", wanted} else name
-        if identity in keys:
-            raise UserError(f"{place}: duplicate columns {keys[identity]!r} and {key!r}. Keep one spelling.")
-        if name in REWARD_ARGUMENTS:
-            raise UserError(f"{place}: column {name!r} collides with an argument of reward functions. Rename it.")
-        names[key], keys[identity] = lower if lower in ("prompt", "answer") else name, key
-    found = [keys[name] for name in ("prompt", "question", "problem") if name in keys]
-    if not found:
-        place = next(iter(first_seen.values()))
-        raise UserError(f"{place}: no prompt, question or problem column among {list(names)!s:.200}. Rename one.")
-    if len(found) > 1 and "prompt" not in keys:
-        raise UserError(f"{first_seen[found[1]]}: both {found} could be the prompt. Rename the right one to prompt.")
-    return names, found[0], keys.get(wanted)
 
 
 def checked_size(value: Any, place: str, depth: int = 1) -> int:
@@ -101,18 +103,6 @@ def checked_size(value: Any, place: str, depth: int = 1) -> int:
         raise UserError(f"{place}: {TOO_DEEP}")
     parts = [*value, *value.values()] if isinstance(value, dict) else value
     return sum(checked_size(part, place, depth + 1) for part in parts) or 1
-
-
-def checked_prompt(prompt: Any, place: str) -> str | list[Row]:
-    if not isinstance(prompt, str | list | None):
-        raise UserError(f"{place}: the prompt is {prompt!r:.60}. Write it as a string or a list of messages.")
-    messages = prompt if isinstance(prompt, list) else [{"role": "user", "content": prompt or ""}]
-    for number, m in enumerate(messages, 1):
-        if not (isinstance(m, dict) and m.get("role") and all(isinstance(m.get(k), str) for k in ("role", "content"))):
-            raise UserError(f'{place}: message {number} is malformed. Write {{"role": "user", "content": "text"}}.')
-    if not prompt or not any(message["content"].strip() for message in messages):
-        raise UserError(f"{place}: the prompt is empty or missing. Fill it in or remove the row.")
-    return prompt
 
 
 def checked_answer(answer: Any, place: str) -> Any:
@@ -129,27 +119,29 @@ def checked_answer(answer: Any, place: str) -> Any:
     return text
 
 
-def read_records(path: Path, wanted: str) -> Records:
-    suffix = path.suffix.lower()
+def read_records(path: Path, wanted: str, prompt_column: str | None = None) -> Records:
+    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     try:
         if path.is_dir():
             raise UserError(f"{path} is a folder. Name a data file inside it.")
         if suffix in (".jsonl", ".ndjson", ".json"):
             yield from read_json_records(path)
         elif suffix in (".csv", ".tsv"):
-            yield from read_table(path, wanted)
+            yield from read_table(path, wanted, prompt_column)
         elif suffix == ".parquet":
             yield from read_parquet(path)
         elif suffix in (".xlsx", ".xls", ".ods"):
             raise UserError(f'{path}: workbooks are not read. Save the sheet as "CSV UTF-8" and name that file.')
         else:
             raise UserError(f"{path}: unknown extension. Name a .jsonl, .json, .csv, .tsv or .parquet file.")
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise UserError(f"{path}: not readable as gzip ({error}). Download or compress it again.") from None
     except OSError as error:
         raise UserError(f"{path}: {error.strerror or error}. Check the path and its permissions.") from None
 
 
 def read_text(path: Path) -> str:
-    raw = path.read_bytes()
+    raw = gzip.decompress(path.read_bytes()) if path.suffix.lower() == ".gz" else path.read_bytes()
     if raw.startswith((b"PK\3\4", b"\x1f\x8b", b"PAR1", b"\xd0\xcf\x11\xe0")):
         raise UserError(f"{path} is a workbook, an archive or Parquet, not text. Export, unpack or rename it.")
     matches = charset_normalizer.from_bytes(raw, threshold=math.inf, cp_isolation=ENCODINGS, preemptive_behaviour=False)
@@ -159,9 +151,8 @@ def read_text(path: Path) -> str:
         raise UserError(f"{path} is not UTF-8, UTF-16, UTF-32 or Windows-1252 text, or is damaged. Save it as UTF-8.")
     if match.encoding != "utf_8":
         name = match.encoding.replace("cp", "Windows-").replace("utf_", "UTF-").partition("_")[0]
-        print(f"{path} is not UTF-8: reading it as {name}.", file=sys.stderr)
-    text = str(match)
-    text = text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+        warn(f"{path} is not UTF-8: reading it as {name}.")
+    text = str(match).lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
         raise UserError(f"{path}, line {line}: a NUL is not text. Remove it, or save the file as UTF-8.")
@@ -208,23 +199,23 @@ def read_json_records(path: Path) -> Records:
         raise UserError(f"{place}: bad JSON (the array is cut off, or text follows it). End the file with one ].")
 
 
-def find_header(path: Path, lines: list[str], wanted: str) -> tuple[int, str]:
+def find_header(path: Path, lines: list[str], wanted: str, prompt_column: str | None = None) -> tuple[int, str]:
     """The header's index and delimiter. A title may be just "Problem", so a line that also names the answer wins."""
     declared = re.match(r'"?sep=(.)', lines[0], re.IGNORECASE)
-    delimiters = declared[1] if declared else "\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|"
+    delimiters = declared[1] if declared else "\t,;|" if ".tsv" in path.name.lower() else ",;\t|"
     candidates = []
     for index, line in enumerate(lines[:MAX_HEADER_LINE]):
         for delimiter in delimiters:
             reader = csv.reader([line[:100_000]], delimiter=delimiter, skipinitialspace=True)
             cells = {cell.strip().lower() for cell in next(reader)}
-            if cells & PROMPT_COLUMNS:
+            if cells & ({prompt_column.strip().lower()} if prompt_column else {*PROMPT_COLUMNS, "messages"}):
                 candidates.append((wanted not in cells, index, delimiters.index(delimiter)))
         if candidates and line.count('"') % 2:  # the next lines are inside a cell, whatever they look like
             break
     if not candidates:
         raise UserError(
-            f"{path}, line 1: no prompt, question or problem column in {lines[0].strip()!r:.100} or the "
-            f"{MAX_HEADER_LINE - 1} lines below it. Add a header, or rename a column."
+            f"{path}, line 1: no {prompt_column or 'prompt, question or problem'} column in {lines[0].strip()!r:.100} "
+            f"or the {MAX_HEADER_LINE - 1} lines below it. Add a header, or name the column with --prompt_column."
         )
     _, index, choice = min(candidates)
     return index, delimiters[choice]
@@ -248,17 +239,20 @@ def split_cells(path: Path, lines: list[str], start: int, delimiter: str) -> lis
     return table
 
 
-def read_table(path: Path, wanted: str) -> Records:
+def read_table(path: Path, wanted: str, prompt_column: str | None = None) -> Records:
     if not (text := read_text(path)).strip():
         return
     lines = [line + "\n" for line in text.split("\n")]
-    start, delimiter = find_header(path, lines, wanted)
+    start, delimiter = find_header(path, lines, wanted, prompt_column)
     (place, header), *body = split_cells(path, lines, start, delimiter)
     columns = {index: name.strip() for index, name in enumerate(header) if name.strip()}
     refuse_duplicates(columns.values(), place)
     body = [(place, cells) for place, cells in body if [cells[0].lstrip("\ufeff"), *cells[1:]] != header]
     width = max(columns) + 1
+    known = {*PROMPT_COLUMNS, "answer", wanted, *(name.lower() for name in columns.values())}
     for place, cells in body:
+        if sum(cell.strip('\ufeff" ').lower() in known for cell in cells) >= min(len(columns), 2):
+            raise UserError(f"{place}: a second header, {cells}, unlike the first. Give both parts the same columns.")
         # Column 0 may go unnamed: pandas and R write their row index so.
         if len(cells) < width or any(cell.strip() for i, cell in enumerate(cells) if i and i not in columns):
             raise UserError(
@@ -302,7 +296,7 @@ def read_parquet(path: Path) -> Records:
         import pyarrow.parquet as pq
     except ImportError:
         raise UserError(f"{path}: Parquet needs pyarrow. Run `pip install pyarrow`, or save as JSONL.") from None
-    with path.open("rb") as file:
+    with (gzip.open if path.suffix.lower() == ".gz" else open)(path, "rb") as file:
         try:
             table = pq.ParquetFile(file).read()
             refuse_duplicates(table.column_names, str(path))

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +17,14 @@ class Tokenizer:
     size: int
     stop_ids: tuple[int, ...]  # the first is the one to end a turn with
     bos_id: int | None = None  # set if a prompt must start with it
-    chat: Callable[[list[dict]], str] | None = None  # the chat template, up to where the assistant starts
+    # The chat template, up to where the assistant starts. Its keywords go to transformers' apply_chat_template.
+    chat: Callable[..., str] | None = None
 
 
-def load_tokenizer(folder: Path) -> Tokenizer:
+def load_tokenizer(
+    folder: Path, chat_template: str | None = None, variables: dict | None = None, today: str | None = None
+) -> Tokenizer:
+    """`chat_template` is "none", or a Jinja file to use in place of the model's own. It gets `variables`."""
     from jinja2 import TemplateError
     from transformers import PreTrainedTokenizerFast  # slow to import, and the toy task does without
 
@@ -38,14 +43,19 @@ def load_tokenizer(folder: Path) -> Tokenizer:
     if not stop_ids:
         raise UserError(f"{folder} names no end-of-sequence token. Set eos_token_id in its config.json.")
 
-    def chat(messages: list[dict]) -> str:
+    if chat_template:
+        hf.chat_template = None if chat_template == "none" else read_chat_template(chat_template)
+    if variables and not hf.chat_template:
+        raise UserError("--chat_template_kwargs is given, but there is no chat template to pass them to.")
+    clock = {"strftime_now": datetime.fromisoformat(today).strftime} if today else {}
+
+    def chat(messages: list[dict], **options: Any) -> str:
         prefilled = messages[-1]["role"] == "assistant"
+        ending = dict(add_generation_prompt=not prefilled, continue_final_message=prefilled)
         try:
-            return str(hf.apply_chat_template(
-                messages, tokenize=False, add_generation_prompt=not prefilled, continue_final_message=prefilled
-            ))  # fmt: skip
-        except (TemplateError, ValueError) as error:
-            raise UserError(f"the model's chat template refuses {str(messages)[:200]}: {error}") from error
+            return str(hf.apply_chat_template(messages, tokenize=False, **clock | (variables or {}) | ending | options))
+        except (TemplateError, ValueError, TypeError) as error:
+            raise UserError(f"the chat template refuses {str(messages)[:200]}: {error}") from error
 
     probe = backend.encode("a")
     tokenizer = Tokenizer(
@@ -61,6 +71,16 @@ def load_tokenizer(folder: Path) -> Tokenizer:
         tokenizer.encode = lambda texts: [encoding.encode(text, allowed_special="all") for text in texts]
         tokenizer.decode = encoding.decode
     return tokenizer
+
+
+def read_chat_template(path: str) -> str:
+    try:
+        template = Path(path).read_text("utf-8-sig")
+    except (OSError, UnicodeDecodeError) as error:
+        raise UserError(f"--chat_template takes none, or a Jinja file in UTF-8: {error}") from error
+    if "messages" not in template:
+        raise UserError(f"--chat_template {path} never reads `messages`. For plain text, use --prompt_template.")
+    return template
 
 
 def is_gpt2_bpe(spec: dict, size: int) -> bool:

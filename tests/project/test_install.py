@@ -12,6 +12,7 @@ import bench
 import tiny
 from evaluation import EvalConfig
 from rejection_sampling import RejectionConfig
+from sample import SampleConfig
 from sft import SFTConfig
 
 PAGES = [tiny.ROOT / "README.md", *sorted((tiny.ROOT / "docs").glob("*.md"))]
@@ -27,7 +28,7 @@ def test_the_two_lists_of_requirements_agree():
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_manuals_flags_links_and_files_exist(page):
     text = re.sub(r"#SBATCH.*", "", page.read_text())
-    known = {f.name for cls in (EvalConfig, RejectionConfig, SFTConfig, bench.Flags) for f in fields(cls)}
+    known = {f.name for cls in (EvalConfig, RejectionConfig, SampleConfig, SFTConfig, bench.Flags) for f in fields(cls)}
     assert set(re.findall(r"(?<![\w-])--(?:no-)?([a-z_]+)", text)) <= known | {*NOT_OURS.split(), *SCRIPTS_OWN.split()}
     assert all((page.parent / link).exists() for link in re.findall(r"\]\((?!http)([^)#]+)", text))
     assert all((tiny.ROOT / name).exists() for name in set(re.findall(r"`([\w/]+\.py)`", text)) - {"countdown_task.py"})

@@ -99,14 +99,17 @@ def test_sigkill_at_random_moments(tmp_path):
     assert during_save and tiny.results(tmp_path / "killed") == tiny.results(tmp_path / "whole")
 
 
-@pytest.mark.parametrize("limit, message", [(60_000, "could not write.*checkpoint"), (None, "could not write.*jsonl")])
+@pytest.mark.parametrize(
+    "limit, message",
+    [(60_000, "could not write.*checkpoint"), (None, "could not write.*jsonl"), (100, "could not write.*config.json")],
+)
 def test_a_full_disk_leaves_the_last_checkpoint_whole(limit, message, tmp_path, capsys):
     """A limit on file sizes makes real writes fail half-way."""
     resource = pytest.importorskip("resource")
     tiny.train(tmp_path / "whole", max_steps=4)
     tiny.train(tmp_path / "run", max_steps=2)
     before = resource.getrlimit(resource.RLIMIT_FSIZE)
-    limit = limit or (tmp_path / "run" / "metrics.jsonl").stat().st_size
+    limit = limit or (tmp_path / "run" / "samples.jsonl").stat().st_size
     try:
         resource.setrlimit(resource.RLIMIT_FSIZE, (limit, before[1]))
         with pytest.raises(UserError, match=f"{message}.*{os.strerror(errno.EFBIG)}.*--resume"):

@@ -1,0 +1,143 @@
+"""Settings from a file: --config, and the config.json that a run leaves in its folder."""
+
+import json
+import os
+import re
+import typing
+from collections.abc import Collection
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from plain_grpo import trl_names
+from plain_grpo.base.errors import UserError
+from plain_grpo.base.files import read_json
+from plain_grpo.base.own_modules import refuse_hidden
+from plain_grpo.checks import suggest
+
+refuse_hidden("grpo", "rewards")
+
+import grpo
+from rewards import BUILT_IN
+
+PATHS = ("model", "data", "eval_data", "prompt_template", "chat_template", "reward_funcs")  # these may name files
+_NO_PATHS: dict[str, Collection[str]] = {  # whatever files of these names there are
+    "prompt_template": ("none", "boxed", "r1"),
+    "chat_template": ("none",),
+    "reward_funcs": BUILT_IN,
+}
+_REPLACES = {  # a flag, and the file's settings that make no sense beside it
+    "reward_funcs": ("reward_weights", "accuracy_reward"),
+    "num_train_epochs": ("max_steps",),
+    "warmup_steps": ("warmup_ratio",),
+    "warmup_ratio": ("warmup_steps",),
+    "loss_type": ("surrogate", "aggregation"),
+}
+
+
+def with_config(flags: dict[str, Any], cls: type, only: Collection[str] = ()) -> dict[str, Any]:
+    """`flags` over the settings in the file that their "config" names, of the fields of `cls` (or `only` those)."""
+    flags = dict(flags)
+    if not (name := flags.pop("config", None)):
+        return flags
+    path = Path(name) / "config.json" if os.path.isdir(name) else Path(name)
+    types = typing.get_type_hints(cls)
+    types = {f.name: types[f.name] for f in fields(cls) if f.name != "config" and (not only or f.name in only)}
+    if b'"plain_grpo_format"' in _read(path):
+        run = run_settings(path)
+        settings = {key: run[key] for key in types if key in run and key not in ("output_dir", "resume")}
+        if "data" in flags:
+            settings.pop("task", None)
+        if settings.get("warmup_ratio"):
+            settings.pop("warmup_steps", None)
+    else:
+        settings = _read_yaml(path, types)
+    if {"surrogate", "aggregation"} & flags.keys() and settings.get("loss_type") in grpo.LOSS_TYPES:
+        settings["surrogate"], settings["aggregation"] = grpo.LOSS_TYPES[settings.pop("loss_type")]
+    replaced = {key for flag in flags for key in _REPLACES.get(flag, ())}
+    return {key: value for key, value in settings.items() if key not in replaced} | flags
+
+
+def run_settings(path: Path) -> dict[str, Any]:
+    """A config.json, or a checkpoint's state.json, with its paths made to work from any folder."""
+    saved = read_json(path)
+    settings = saved | saved.get("settings", {})
+    started_in = settings.get("working_dir")
+    if started_in and started_in != os.getcwd():
+        for name in settings.keys() & PATHS:
+            settings[name] = _from_folder(started_in, settings[name], _NO_PATHS.get(name, ()))
+    return settings
+
+
+def _from_folder(folder: str, value: Any, no_paths: Collection[str]) -> Any:
+    if isinstance(value, list):
+        return [_from_folder(folder, item, no_paths) for item in value]
+    if not isinstance(value, str) or value in no_paths:
+        return value
+    for name in (value, re.split("[:@]", value)[0]):  # as in mine.py:check, or folder@test
+        if name and os.path.exists(os.path.join(folder, name)):
+            return os.path.join(folder, value)
+    return value
+
+
+def unknown_setting(name: str, known: Collection[str], dashes: str = "--") -> str:
+    """What to say after "it is not a flag"."""
+    if advice := trl_names.advice(name):
+        return f" It is a name from TRL: {advice}."
+    return suggest(f"--{name}", [f"--{option}" for option in known]).replace("--", dashes)
+
+
+def _read(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise UserError(f"cannot read --config {path}: {error.strerror}.") from None
+
+
+def _read_yaml(path: Path, types: dict[str, Any]) -> dict[str, Any]:
+    """Each value is read by its setting's type. YAML alone would make text of 1e-6, and false of the text No."""
+    settings: dict[str, Any] = {}
+    faults = []
+    try:
+        root = yaml.compose(_read(path), yaml.SafeLoader)
+        if not isinstance(root, yaml.MappingNode):
+            raise UserError(f"--config {path} must hold lines of `name: value`.")
+        for key, node in root.value:
+            name, place = str(key.value).lstrip("-").replace("-", "_"), f"{path}, line {key.start_mark.line + 1}"
+            if name not in types:
+                faults.append(f"{place}: {name} is not a setting here.{unknown_setting(name, types, '')}")
+            elif name in settings:
+                faults.append(f"{place}: {name} is set twice.")
+            else:
+                try:
+                    settings[name] = _value(node, types[name])
+                except ValueError as error:
+                    faults.append(f"{place}: {name} must be {error}.")
+    except yaml.YAMLError as error:
+        raise UserError(f"--config {path} is not valid YAML: {error}") from None
+    if faults:
+        raise UserError("\n".join(faults))
+    return settings
+
+
+def _value(node: yaml.Node, kind: Any) -> Any:
+    options = typing.get_args(kind)
+    if type(None) in options:
+        return None if node.tag.endswith(":null") else _value(node, options[-2])
+    if typing.get_origin(kind) is list:
+        items = node.value if isinstance(node, yaml.SequenceNode) else [] if node.tag.endswith(":null") else [node]
+        return [_value(item, options[0]) for item in items]
+    wanted = {bool: "true or false", int: "a whole number", float: "a number", dict: "a mapping", str: "text"}[kind]
+    try:
+        if kind in (bool, dict):
+            value = yaml.SafeLoader("").construct_object(node, deep=True)
+            value = json.loads(json.dumps(value, default=str) if isinstance(value, dict | bool) else str(value))
+        else:
+            value = kind(node.value) if isinstance(node, yaml.ScalarNode) else None
+    except ValueError:
+        value = None
+    if not isinstance(value, kind):
+        raise ValueError(wanted + (" (put quotes around text that starts with a brace)" if kind is str else ""))
+    return value

@@ -1,0 +1,43 @@
+"""--stop: a completion ends at the token that completes one of the texts.
+
+The sampler still sees only ids. `cut` alone decides where a completion ends, from that completion's own tokens, so the
+result is the same for any slots and any number of steps between two looks. `end_rows` only saves the work after that.
+"""
+
+import bisect
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import torch
+
+from plain_grpo.engine import cuda_graphs
+
+from model import Sample, Slots
+
+
+@dataclass
+class StopTexts:
+    texts: list[str]
+    decode: Callable[[list[int]], str]
+
+    def found_in(self, ids: list[int]) -> bool:
+        text = self.decode(ids)
+        return any(stop in text for stop in self.texts)
+
+    def end_rows(self, slots: Slots, live: int) -> None:
+        """Mark as done the rows whose last few tokens hold a stop text."""
+        # A token is at least one byte, and a graph makes several steps between two calls.
+        window = max(len(text.encode()) for text in self.texts) + cuda_graphs.STEPS_PER_CHECK + 2
+        columns = slots.count[:live, None] + torch.arange(-window, 0, device=slots.count.device)  # (live, window)
+        tails = slots.ids[:live].gather(1, columns.clamp(min=0)).tolist()
+        for row, (tail, count) in enumerate(zip(tails, slots.count[:live].tolist())):
+            # A tail can decode otherwise than it does in its place, so the whole text has the last word.
+            if self.found_in(tail[-count:]) and self.found_in(slots.ids[row, :count].tolist()):
+                slots.done[row] = True
+
+    def cut(self, s: Sample) -> Sample:
+        if not self.found_in(s.ids):
+            return s
+        n = bisect.bisect_left(range(len(s.ids)), True, key=lambda n: self.found_in(s.ids[:n]))
+        kept = None if s.kept is None else s.kept[:n]
+        return replace(s, ids=s.ids[:n], finished=True, logp=s.logp[:n], entropy=s.entropy[:n], kept=kept)

@@ -1,0 +1,90 @@
+"""Whether a saved run is the one that the settings ask for, and what it settled when it started."""
+
+import os
+from dataclasses import asdict, replace
+from datetime import date
+from pathlib import Path
+from typing import Any
+
+from plain_grpo.base import parallel
+from plain_grpo.base.errors import UserError
+from plain_grpo.base.files import read_json
+from plain_grpo.config import C, Config
+from plain_grpo.config_files import PATHS, run_settings
+
+MAY_CHANGE = {
+    "max_steps", "num_train_epochs", "slots", "microbatch_tokens", "fsdp", "gradient_checkpointing", "cuda_graphs",
+    "device", "output_dir", "resume", "save_every", "save_total_limit", "report_to", "log_samples", "eval_every",
+    "keep_best", "export_dtype", "config",
+    "data", "eval_data",  # the files may move: it is their content that is compared
+    "hold_out", "chat_template_date",  # and what these two do to it
+}  # fmt: skip
+_MEASURE = ("eval_size", "eval_temperature", "eval_generations", "accuracy_reward")  # may change, but not under best/
+
+
+def settle(cfg: C) -> C:
+    """Fill in the settings that depend on when and how a run started. A resumed run keeps its own."""
+    today, hold_out = date.today(), cfg.eval_every > 0
+    path = Path(cfg.output_dir or "") / "config.json"
+    if cfg.resume and cfg.output_dir and path.is_file() and "plain_grpo_format" in (run := read_json(path)):
+        started = run.get("chat_template_date")  # a run that has none was last started when it wrote this file
+        today = date.fromisoformat(started) if started else date.fromtimestamp(path.stat().st_mtime)
+        hold_out = run["eval_every"] > 0 if run.get("hold_out") is None else run["hold_out"]
+    return replace(
+        cfg,
+        chat_template_date=cfg.chat_template_date or parallel.gather(today.isoformat())[0],
+        hold_out=hold_out if cfg.hold_out is None else cfg.hold_out,
+    )
+
+
+def check_same_run(folder: Path, saved: Path, cfg: Config, fingerprint: dict[str, str]) -> None:
+    """`saved` is a checkpoint's state.json, or the run's config.json."""
+    defaults, now = asdict(type(cfg)()), asdict(cfg)
+    state = read_json(saved)
+    before = defaults | state.get("settings", state)  # a setting that is newer than the run had its default
+    located, old = defaults | run_settings(saved), state["fingerprint"]
+
+    free = MAY_CHANGE | (set() if cfg.keep_best and (folder / "best").exists() else set(_MEASURE))
+    if "model" in old and old["model"] == fingerprint.get("model"):
+        free = free | {"model"}
+    changed = [
+        name
+        for name, value in now.items()
+        if name not in free and value != before[name] and not (name in PATHS and _real(value) == _real(located[name]))
+    ]
+    contents = [name for name in ("data", "eval_data", "model", "chat_template") if name in old.keys() & fingerprint]
+    contents = [name for name in contents if old[name] != fingerprint[name]]
+    if "eval_data" in contents and (
+        cfg.eval_size != before["eval_size"] or not (cfg.eval_every and before["eval_every"])
+    ):
+        contents.remove("eval_data")
+    if contents and not changed:  # these change the prompts only in some runs
+        causes = ("eval_size", "hold_out") if "data" in contents else ("chat_template_date",)
+        changed = [name for name in causes if now[name] != before[name] and name in state.get("settings", state)]
+    if "data" in contents and "chat_template" in contents:
+        contents.remove("chat_template")
+
+    changes = [f"--{name} was {before[name]} and is now {now[name]}" for name in changed]
+    changes = changes or [
+        f"the content of --{name} ({now[name] or _owner(name, cfg)}) has changed" for name in contents
+    ]
+    if changes:
+        raise UserError(f"cannot resume {folder}: {'; '.join(changes)}. Put that back, or choose another --output_dir.")
+    if cfg.max_steps != before["max_steps"] and (cfg.lr_scheduler_type != "constant" or cfg.warmup_ratio):
+        parallel.say(
+            f"notice: the run had {before['max_steps']} steps and now has {cfg.max_steps}. From here on, the learning "
+            "rate is that of a schedule over the new length"
+        )
+
+
+def _owner(name: str, cfg: Config) -> str | None:
+    return f"that of {cfg.model}" if name == "chat_template" else cfg.data
+
+
+def _real(value: Any) -> Any:
+    """One spelling for a path, and for the path in file.py:function."""
+    if isinstance(value, list):
+        return [_real(item) for item in value]
+    if isinstance(value, str) and (".py:" in value or os.path.exists(os.path.expanduser(value))):
+        return os.path.realpath(os.path.expanduser(value))
+    return value
