@@ -45,7 +45,7 @@ def accepted(group: Group, keep: int = 0) -> Group:
     """Verified means that the verdict calls it right."""
     distinct: dict[str, Any] = {}
     for c in sorted(group, key=lambda c: -(c.score or 0.0)):
-        if c.finished and c.right and c.text:
+        if c.finished and c.right and c.text and "\0" not in c.text:  # sft.py would refuse a file with a NUL
             distinct.setdefault(c.text.strip(), c)
     return list(distinct.values())[: keep or None]
 

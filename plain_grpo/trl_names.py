@@ -31,6 +31,7 @@ _ADVICE = {  # names, where a * stands for any ending: the advice
     "activation_checkpointing": "use --gradient_checkpointing",
     "sync_ref_model ref_model_sync_steps ref_model_mixup_alpha": "--reference_reset_every copies the whole policy",
     "use_bias_correction_kl": "use --kl_estimator k3_unbiased for true, and k3 for false",
+    "vllm_structured_outputs_regex vllm_importance_sampling_clip_min": _MISSING,
     "vllm_importance_sampling_*": "--tis_cap is the mode token_truncate, with that cap",
     "log_completions num_completions_to_print log_unique_prompts": "use --log_samples",
     "generation_kwargs": "use --temperature, --top_k, --top_p and --stop",

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import textwrap
 from pathlib import Path
 
 import pytest
@@ -147,3 +148,13 @@ def command(script, *words, fails=False, timeout=240, **flags):
     done = subprocess.run(command_line(script, *words, **flags), capture_output=True, text=True, timeout=timeout)
     assert bool(done.returncode) == fails, done.stdout[-3000:] + done.stderr[-6000:]
     return done
+
+
+def user_file(name, source):
+    Path(name).parent.mkdir(exist_ok=True)
+    Path(name).write_text(textwrap.dedent(source))
+    return str(name)
+
+
+def saved_steps(folder):
+    return sorted(path.name for path in Path(folder, "checkpoint").iterdir())

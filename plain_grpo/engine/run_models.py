@@ -116,7 +116,7 @@ def open_weights(model: str, architecture: GPTConfig) -> tuple[GPTConfig, Weight
     state, path = run_settings(checkpoint / "state.json"), checkpoint / "policy.safetensors"
     try:
         with safe_open(path, "pt") as file:
-            names = list(file.keys())
+            shapes = {name: file.get_slice(name).get_shape() for name in file.keys()}  # noqa: SIM118
     except (OSError, SafetensorError) as error:
         raise UserError(f"cannot read {path}: {error}") from error
     if "files" in state and file_hash(path) != state["files"][path.name]:
@@ -127,7 +127,10 @@ def open_weights(model: str, architecture: GPTConfig) -> tuple[GPTConfig, Weight
             return file.get_tensor(name)
 
     if not state["lora_rank"]:
-        return replace(architecture, tied="head.weight" not in names), ((name, saved(name)) for name in names)
+        config = replace(architecture, tied="head.weight" not in shapes)
+        if shapes != {name: list(p.shape) for name, p in pretrained.skeleton(config).named_parameters()}:
+            raise UserError(f"{checkpoint} is of another architecture than this task's. Pass the task of its run.")
+        return config, ((name, saved(name)) for name in shapes)
 
     # With LoRA, a checkpoint holds only the adapters.
     config, base = architecture, random_weights(architecture, state["seed"])

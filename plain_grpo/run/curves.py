@@ -96,7 +96,7 @@ def _usual_panels(logged: Collection[str]) -> dict[str, list[str]]:
 
 def _by_settings(folders: list[Path]) -> list[list[Path]]:
     """The folders, with those together whose settings differ in the seed and in nothing else that shapes a result."""
-    groups: list[tuple[dict, dict[int, Path]]] = []
+    groups: list[tuple[dict, dict[Any, Path]]] = []
     for folder in folders:
         path = folder / "config.json"
         config = read_json(path) if path.exists() else {"folder": str(folder)}

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import datetime
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -47,12 +48,13 @@ def load_tokenizer(
         hf.chat_template = None if chat_template == "none" else read_chat_template(chat_template)
     if variables and not hf.chat_template:
         raise UserError("--chat_template_kwargs is given, but there is no chat template to pass them to.")
-    clock = {"strftime_now": datetime.fromisoformat(today).strftime} if today else {}
 
     def chat(messages: list[dict], **options: Any) -> str:
         prefilled = messages[-1]["role"] == "assistant"
         ending = dict(add_generation_prompt=not prefilled, continue_final_message=prefilled)
         try:
+            template = hf.get_chat_template(tools=options.get("tools"))
+            clock = _stopped_clock(template, today) if today and "strftime_now" in template else {}
             return str(hf.apply_chat_template(messages, tokenize=False, **clock | (variables or {}) | ending | options))
         except (TemplateError, ValueError, TypeError) as error:
             raise UserError(f"the chat template refuses {str(messages)[:200]}: {error}") from error
@@ -71,6 +73,19 @@ def load_tokenizer(
         tokenizer.encode = lambda texts: [encoding.encode(text, allowed_special="all") for text in texts]
         tokenizer.decode = encoding.decode
     return tokenizer
+
+
+@cache
+def _stopped_clock(template: str, today: str) -> dict[str, Any]:
+    """A template can be given only data, so a macro of the same name takes the place of transformers' strftime_now."""
+    macro = (
+        "{% macro strftime_now(format) %}{% set date = namespace(text=format) %}"
+        "{% for code, value in date_codes.items() %}{% set date.text = date.text.replace(code, value) %}{% endfor %}"
+        "{{ date.text }}{% endmacro %}\n"
+    )
+    codes = [f"%{letter}" for letter in (*"aAbBcCdDeFGhHIjmMpRSTuUVwWxXyYzZ", "-d", "-m", "-H", "-I", "-j")]
+    midnight = datetime.fromisoformat(today)
+    return dict(chat_template=macro + template, date_codes={code: midnight.strftime(code) for code in codes})
 
 
 def read_chat_template(path: str) -> str:

@@ -7,10 +7,11 @@ import torch
 
 from plain_grpo.config import Config
 from plain_grpo.engine import memory
+from plain_grpo.engine.packing import fill
 from plain_grpo.engine.pretrained import skeleton
 
 import tiny
-from model import GPTConfig, allocate_slots
+from model import GPTConfig, Sample, allocate_slots
 
 SEVEN_B = GPTConfig(152064, 151665, 32768, 28, 3584, 28, 4, 128, 18944, tied=False, qkv_bias=True)
 GPU = Config(device="cuda", dtype="bfloat16", max_completion_length=512)
@@ -40,6 +41,14 @@ def test_what_is_not_given_is_chosen_to_fit_and_what_is_given_stays():
     )
     assert memory.peak(memory.plan(small, SEVEN_B, 256, 1), small) < 26e9
     assert small.slots < large.slots == 256 and small.microbatch_tokens < large.microbatch_tokens and given.slots == 99
+
+
+def test_a_long_prompt_is_computed_once_where_memory_allows():
+    small = GPTConfig(49152, 49152, 32768, 30, 576, 9, 3, 64, 1536)
+    cfg = Config(device="cpu", dtype="float32", max_completion_length=16)
+    group = [Sample([1] * 10_000, [2] * 16) for _ in range(cfg.num_generations)]
+    budgets = [memory.choose(cfg, small, 10_000, 8, 1, size, ("update",)).microbatch_tokens for size in (64e9, 1e9)]
+    assert [len(fill(group, budget)) for budget in budgets] == [1, 8]
 
 
 @pytest.mark.slow

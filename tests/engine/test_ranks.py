@@ -28,7 +28,10 @@ def one_mixed(prompts): return [float(p == "1" and i % 8 == 0) for i, p in enume
 def raises(prompts): return [1 / (os.environ["RANK"] == "0") for p in prompts]
 def dies(prompts): return [0] * len(prompts) if os.environ["RANK"] == "0" else os.kill(os.getpid(), 9)
 """
-UNEVEN = ("plain", "one prompt", "one completion trained", "nothing trained", "gpt2", "lora", "checkpointing", "stale")
+UNEVEN = (
+    "plain", "one prompt", "one completion trained", "nothing trained", "gpt2", "lora", "checkpointing", "stale",
+    "stop texts",
+)  # fmt: skip
 
 
 @pytest.fixture(scope="module")
@@ -47,6 +50,7 @@ def cases(checkpoints, tmp_path_factory):
         text | dict(beta=0.0, reward_funcs=text["reward_funcs"][:1]), text | dict(model=str(checkpoints["gpt2"])),
         text | dict(lora_rank=3), text | dict(gradient_checkpointing=True),
         text | dict(sampler_refresh_every=2, reference_reset_every=1, tis_cap=2.0),
+        text | dict(stop=list("abcdefghijklmnopqrstuvwxyz"), lr_scheduler_type="cosine", max_steps=2),
     ]  # fmt: skip
     cases = PRESETS | dict(zip(UNEVEN, uneven, strict=True))
     cases |= {f"{name}, fsdp": cases[name] | {"fsdp": True} for name in UNEVEN}

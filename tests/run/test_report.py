@@ -120,6 +120,12 @@ def test_tensorboard(tmp_path):
     logged = events.EventAccumulator(str(tmp_path / "tensorboard")).Reload().Scalars("entropy")
     expected = [row["entropy"] for row in tiny.read_lines(tmp_path / "metrics.jsonl") if "reward" in row]
     assert [e.step for e in logged] == [1, 2, 3] and [e.value for e in logged] == approx(expected)
+    texts = events.EventAccumulator(str(tmp_path / "tensorboard")).Reload().Tensors("samples/text_summary")
+    last = tiny.read_lines(tmp_path / "samples.jsonl")[-1]
+    assert (
+        texts[-1].step == 3
+        and f"{last['advantage']:+.2f}\n    {last['completion']}" in texts[-1].tensor_proto.string_val[0].decode()
+    )
 
 
 @pytest.mark.slow
@@ -131,9 +137,64 @@ def test_wandb_offline(tmp_path, monkeypatch):
     (log,) = (tmp_path / "run" / "wandb").glob("offline-run-*/*.wandb")
     entropy = tiny.read_lines(tmp_path / "run" / "metrics.jsonl")[2]["entropy"]
     assert repr(entropy).encode() in log.read_bytes()
+    assert any("advantage" in page.read_text() for page in log.parent.rglob("*.html"))
 
 
 def test_a_missing_logger_is_refused_at_the_start(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "wandb", None)
     with pytest.raises(UserError, match="pip install wandb"):
         tiny.train(tmp_path, report_to=["wandb"])
+
+
+@pytest.fixture
+def panels(monkeypatch, with_curves):
+    """The axes of the last figure, by title."""
+    drawn = {}
+    monkeypatch.setattr(
+        curves, "save_figure", lambda figure, path: drawn.update({a.get_title(): a for a in figure.axes})
+    )
+    return drawn
+
+
+def band(ax):
+    (polygon,) = ax.collections
+    heights = polygon.get_paths()[0].vertices[:, 1]
+    return heights.min(), heights.max()
+
+
+def test_the_curves_show_each_reward_and_the_interval(panels):
+    tiny.train("run", reward_funcs=["copy", "random"])
+    rows = tiny.read_lines("run/metrics.jsonl")
+    assert [list(line.get_ydata()) for line in panels["each reward"].lines] == [
+        [row[f"rewards/{name}/mean"] for row in rows[1:4]] for name in ("copy", "random")
+    ]
+    ends = [row[f"eval/accuracy_{end}"] for row in (rows[0], rows[4]) for end in ("low", "high")]
+    assert band(panels["held-out accuracy"]) == (min(ends), max(ends))
+
+
+def test_runs_that_differ_only_in_seed_are_one_line_with_a_band(panels, tmp_path):
+    for name, flags in dict(a={"seed": 0}, b={"seed": 1, "slots": 3}, c={"seed": 2, "epsilon": 0.1}).items():
+        tiny.train(name, **flags)
+    plots.draw_runs([tmp_path / name for name in "acb"], tmp_path / "x.png")
+    a, b, c = ([value for _, value in plots.read_series(tmp_path / n, "step")["reward"]] for n in "abc")
+    together, alone = panels["reward"].lines
+    assert list(together.get_ydata()) == approx(np.mean([a, b], 0)) and list(alone.get_ydata()) == c
+    assert together.get_label().endswith("a (2 seeds)") and band(panels["reward"]) == (min(a + b), max(a + b))
+
+
+def test_answers_completions_and_the_progress_line(text_flags, capsys):
+    tiny.train("run", **text_flags, beta=0.1, eval_generations=1)
+    gold = {f"[u]{row['question']}[a]": str(row["answer"]) for row in tiny.read_lines(text_flags["data"])}
+    trained, evaluated = (tiny.read_lines(f"run/{name}.jsonl") for name in ("samples", "eval_samples"))
+    assert all(row["answer"] == gold[row["prompt"]] for row in trained + evaluated)
+    assert [row["step"] for row in evaluated] == [0] * 3 + [3] * 3
+    last = tiny.read_lines("run/metrics.jsonl")[-2]
+    line = next(line for line in capsys.readouterr().out.split("\n") if "step 3/3" in line)
+    assert f"accuracy {last['accuracy']:.3f}" in line and f"KL {last['kl']:.2g}" in line
+
+
+@pytest.mark.slow
+def test_cached_files_print_no_download_bar():
+    line = [sys.executable, "-c", f"from plain_grpo.engine import pretrained; pretrained.locate('{tiny.SMOL}')"]
+    subprocess.run(line, check=True)
+    assert b"%|" not in subprocess.run(line, check=True, capture_output=True).stderr

@@ -105,3 +105,11 @@ def test_imports_do_no_work_and_extras_stay_out():
     extras = {"transformers", "matplotlib", "wandb", "tensorboard", "pyarrow"}
     code = f"import sys, train; print(*{extras} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "\n"
+
+
+def test_ranks_do_not_fall_back_to_the_cpu_when_cuda_cannot_start(monkeypatch):
+    monkeypatch.setattr("torch.version.cuda", "13.0")
+    monkeypatch.setenv("LOCAL_RANK", "0")
+    with pytest.raises(UserError, match=r"driver.*--device cpu"):
+        tiny.train("refused", task="copy", device="auto")
+    assert tiny.train("asked_for", task="copy", device="cpu").step == 3

@@ -1,0 +1,85 @@
+"""The manual's three worked examples, taken from its text: on a tiny model and, among the slow tests, on a real one."""
+
+import json
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+from plain_grpo import cli
+
+import evaluation
+import sample
+import sft
+import tiny
+import train
+
+PAGE = (tiny.ROOT / "docs" / "recipes.md").read_text()
+SUMS = [{"question": f"What is {i} + 2?", "answer": i + 2} for i in range(6)]
+SMALL = dict(prompts_per_step=2, num_generations=4, max_completion_length=32, device="cpu")
+
+
+def from_the_manual(name):
+    return tiny.user_file(name, re.search(rf"```\w+\n(# {name}\n.*?)```", PAGE, re.DOTALL)[1])
+
+
+@pytest.fixture(params=["tiny", pytest.param(tiny.SMOL, marks=[pytest.mark.slow, pytest.mark.xdist_group("real")])])
+def model(request, checkpoints):
+    tiny.write_lines("problems.jsonl", SUMS)
+    return str(checkpoints["llama"]) if request.param == "tiny" else request.param
+
+
+def test_a_script_in_trls_style(model):
+    rows = [{"prompt": [{"role": "user", "content": row["question"]}], "answer": row["answer"]} for row in SUMS]
+    tiny.write_lines("problems.jsonl", rows)
+    from_the_manual("trl_rewards.py")
+    flags = SMALL | dict(config=from_the_manual("trl_style.yaml"), model=model, eval_size=2, output_dir="run")
+    run = train.train(cli.resolve(flags))
+    steps = [row for row in tiny.read_lines("run/metrics.jsonl") if "reward" in row]
+    assert len(steps) == 2 and len(run.env.rewards) == 5 and run.env.verdict == run.env.rewards[-1].name
+    assert all(row["accuracy"] == row[f"rewards/{run.env.verdict}/mean"] / 2 for row in steps)
+    assert run.learner.optimizer.param_groups[0]["betas"] == (0.9, 0.99) and steps[0]["grad_norm"] > 0
+
+
+def test_r1_zero(model):
+    template = from_the_manual("r1_zero.yaml")
+    # Neither model writes the tags by itself, so each is first taught to, and to ramble on after them.
+    taught = [row | {"completion": f"ok</think><answer>{row['answer']}</answer> And more."} for row in SUMS]
+    settings = cli.resolve(dict(config=template))
+    cold = dict(
+        prompt_template=settings.prompt_template, chat_template="none", data=tiny.write_lines("sft.jsonl", taught)
+    )
+    rate, steps = (3e-4, 8) if model == tiny.SMOL else (0.01, 80)
+    cold |= dict(model=model, learning_rate=rate, max_steps=steps, prompts_per_step=3, max_completion_length=48)
+    sft.fine_tune(cold | dict(device="cpu", output_dir="cold"))
+    shutil.rmtree("cold/checkpoint")
+
+    flags = SMALL | dict(config=template, model="cold", max_steps=1, log_samples=-1, output_dir="run", eval_every=0)
+    train.train(cli.resolve(flags))
+    rows = tiny.read_lines("run/samples.jsonl")
+    assert all(re.fullmatch(r"User: What is \d \+ 2\?.*\nAssistant: <think>", row["prompt"]) for row in rows)
+    stopped = [row for row in rows if "</answer>" in row["completion"]]
+    assert len(stopped) > len(rows) / 2
+    assert all(row["finished"] and row["completion"].endswith("</answer>") for row in stopped)
+
+
+def test_compare_talk_and_load(model):
+    from transformers import AutoModelForCausalLM
+
+    flags = SMALL | dict(model=model, data="problems.jsonl", reward_funcs=["last_number", "random"], max_steps=2)
+    flags |= dict(keep_best=True, eval_every=1, save_every=1, save_total_limit=2, export_dtype="bfloat16", eval_size=2)
+    train.train(cli.resolve(flags | dict(output_dir="mine")))
+    models = ["mine/checkpoint/step-00000001", "mine/best", "mine"]
+    evaluation.evaluate(dict(model=models, temperature=0.0, device="cpu", output_dir="scores"))
+    best = json.loads(Path("mine/best/plain_grpo.json").read_text())["step"]
+    assert json.loads(Path("scores/evaluation.json").read_text())["steps"] == [1, best, 2]
+
+    asked = next(row for row in tiny.read_lines("scores/samples.jsonl") if row["model"] == "mine/best")
+    question = next(row["question"] for row in SUMS if row["question"] in asked["prompt"])
+    assert sample.load_answerer(dict(model="mine/best", device="cpu"))(question) == [asked["completion"]]
+    loaded = AutoModelForCausalLM.from_pretrained("mine/best")
+    assert loaded.dtype == torch.bfloat16
+    ids = asked["prompt_ids"]
+    tiny.assert_near(loaded.float()(torch.tensor([ids])).logits[0], tiny.logits(tiny.ours("mine/best"), ids), 0.02)

@@ -1,0 +1,207 @@
+"""A user's reward behaves as it does outside a run, and any way of failing names it."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from plain_grpo.base import interrupt
+from plain_grpo.base.errors import UserError
+
+import tiny
+from task import Task
+
+TOY = dict(max_steps=2, prompts_per_step=2, eval_every=0, output_dir="run")
+
+
+@pytest.fixture(autouse=True)
+def own_imports(monkeypatch, tmp_path):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    yield
+    for name, module in list(sys.modules.items()):
+        if str(vars(module).get("__file__")).startswith(str(tmp_path)):
+            del sys.modules[name]
+
+
+def rewards_logged(folder="run"):
+    return {row["reward"] for row in tiny.read_lines(f"{folder}/samples.jsonl")}
+
+
+CHILDREN = """
+import multiprocessing, time
+
+def seven(_):
+    return 7.0
+
+def pool(completions):
+    with multiprocessing.get_context("fork").Pool(2) as workers:
+        return workers.map(seven, completions)
+
+def timed_out(completions):
+    child = multiprocessing.get_context("fork").Process(target=time.sleep, args=(600,))
+    child.start()
+    child.terminate()
+    child.join()
+    return [-child.exitcode - 8] * len(completions)
+
+def spawned(completions):
+    with multiprocessing.get_context("spawn").Pool(1) as workers:
+        return workers.map(seven, completions)
+"""
+
+
+@pytest.mark.parametrize(
+    "file, name",
+    [("mine.py", "pool"), ("mine.py", "timed_out"), ("mine.py", "spawned"), ("sub/rewards.py", "spawned")],
+)
+def test_child_processes_work(file, name):
+    reward = f"{tiny.user_file(file, CHILDREN)}:{name}"
+    tiny.command("train.py", **TOY | dict(max_steps=1), reward_funcs=reward, timeout=60)
+    assert rewards_logged() == {7}
+
+
+def test_every_completion_gets_its_own_values(text_flags, tmp_path):
+    rows = [{"prompt": [{"role": "user", "content": f"Q{i}"}], "nums": [1, 2, 3]} for i in range(3)]
+    source = """
+        def greedy(prompts, nums):
+            return [n.pop() + len(n) + len(p) + (p.append(p[0]) or 0) for p, n in zip(prompts, nums)]
+    """
+    reward = tiny.user_file("edits.py", source) + ":greedy"
+    flags = text_flags | dict(data=tiny.write_lines("rows.jsonl", rows), reward_funcs=[reward, reward], eval_every=0)
+    tiny.train(tmp_path / "run", **flags, log_samples=-1)
+    assert rewards_logged() == {12}
+
+
+@pytest.mark.parametrize("leave", ["sys.exit()", "sys.exit(3)", "raise GeneratorExit"])
+def test_leaving_names_the_function_and_the_sample(leave, tmp_path):
+    source = f"import sys\ndef leaves(prompts):\n    if '3' in prompts: {leave}\n    return [0] * len(prompts)"
+    with pytest.raises(BaseException) as caught:
+        tiny.train(tmp_path / "run", reward_funcs=[tiny.user_file("leaves.py", source) + ":leaves"])
+    assert caught.errisinstance(UserError) and caught.match(r"(?s)reward leaves raised.*leaves.py:3.*prompt: '3'")
+
+
+@pytest.mark.parametrize("name", ["rewards", "config", "data", "model", "helpers"])
+def test_a_neighbour_is_imported_or_both_files_are_named(name):
+    tiny.user_file(f"sub/{name}.py", "VALUE = 7")
+    source = f"import {name}\ndef f(completions): return [getattr({name}, 'VALUE', 0)] * len(completions)"
+    taken = name in ("rewards", "model")
+    done = tiny.command("train.py", **TOY, reward_funcs=tiny.user_file("sub/mine.py", source) + ":f", fails=taken)
+    if taken:
+        assert str(tiny.ROOT / f"{name}.py") in done.stderr and f"sub/{name}.py" in done.stderr
+    else:
+        assert rewards_logged() == {7}
+
+
+def test_a_reward_in_a_package(tmp_path):
+    tiny.user_file("my_package/__init__.py", "VALUE = 7")
+    tiny.user_file("my_package/checks.py", "from . import VALUE\ndef f(completions): return [VALUE] * len(completions)")
+    tiny.train(tmp_path / "run", reward_funcs=["my_package.checks:f"])
+    assert rewards_logged() == {7}
+
+
+def test_a_slow_reward_is_named(tmp_path, monkeypatch, capfd):
+    monkeypatch.setattr(interrupt, "_SLOW", 0.1, raising=False)
+    slow = {"dawdle": lambda completions: time.sleep(0.6) or [0] * len(completions)}
+    run = tiny.make_run()
+    task = Task([p.row for p in run.env.train], [], slow, run.env.tokenizer, run.env.architecture)
+    tiny.train(tmp_path / "run", task, reward_funcs=["dawdle"], max_steps=1)
+    assert "the reward dawdle has been running for" in capfd.readouterr().err
+
+
+@pytest.mark.parametrize("stubborn", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_second_signal_ends_a_run_whose_reward_hangs(stubborn, tmp_path):
+    source = f"""
+        import os, pathlib, time
+        def hangs(random_seeds, trainer_state):
+            while trainer_state.global_step == 2 and not os.path.exists("mended"):
+                pathlib.Path("hanging").touch()
+                try:
+                    time.sleep(600)
+                except {"BaseException" if stubborn else "Exception"}:
+                    pass
+            return [seed % 2 for seed in random_seeds]
+    """
+    flags = dict(max_steps=3, save_every=2, eval_every=0, prompts_per_step=4, num_generations=8, eval_generations=4)
+    flags["reward_funcs"] = [tiny.user_file("hangs.py", source) + ":hangs"]
+    process = subprocess.Popen(tiny.command_line("train.py", **flags, output_dir="run"))
+    try:
+        while not Path("hanging").exists() and process.poll() is None:
+            time.sleep(0.05)
+        for _ in range(2):
+            time.sleep(0.2)
+            process.terminate()
+        assert process.wait(30) == 128 + signal.SIGTERM
+    finally:
+        process.kill()
+    Path("mended").touch()
+    tiny.train(tmp_path / "run", **flags, resume=True)
+    tiny.train(tmp_path / "whole", **flags)
+    assert tiny.results(tmp_path / "run") == tiny.results(tmp_path / "whole")
+
+
+def test_a_reward_that_changes_the_folder_does_not_move_the_run(tmp_path):
+    source = "import os\ndef f(completions): return os.chdir('sub') or [7] * len(completions)"
+    tiny.train("run", reward_funcs=[tiny.user_file("sub/moves.py", source) + ":f"])
+    assert rewards_logged() == {7} and os.getcwd() == str(tmp_path)
+
+
+def test_answers_in_their_stored_type(text_flags, tmp_path, capsys):
+    source = "def f(answer): return [float(type(a) is int) for a in answer]"
+    flags = text_flags | dict(reward_funcs=[tiny.user_file("types_seen.py", source) + ":f"])
+    tiny.train(tmp_path / "plain", **flags)
+    assert "--reward_inputs trl passes 15" in capsys.readouterr().out
+    tiny.train(tmp_path / "trl", **flags, reward_inputs="trl")
+    assert (rewards_logged("plain"), rewards_logged("trl")) == ({0}, {1})
+
+
+def test_a_reward_that_expects_messages(text_flags, tmp_path):
+    source = """
+        def f(prompts, completions):
+            return [len(c[0]["role"]) + len(p[-1]["role"]) for p, c in zip(prompts, completions)]
+    """
+    flags = text_flags | dict(reward_funcs=[tiny.user_file("chatty.py", source) + ":f"])
+    with pytest.raises(UserError, match="--reward_inputs trl"):
+        tiny.train(tmp_path / "plain", **flags)
+    tiny.train(tmp_path / "run", **flags, reward_inputs="trl")
+    assert rewards_logged() == {len("assistant") + len("user")}
+
+
+def test_the_verdict_is_said_doubted_and_chosen(checkpoints, tmp_path, capsys):
+    import sft
+
+    rows = [{"prompt": f"Q{i}", "completion": "#### 1", "answer": 1} for i in range(4)]
+    data = tiny.write_lines("rows.jsonl", rows)
+    taught = dict(model=str(checkpoints["llama"]), data=data, max_completion_length=8, device="cpu")
+    sft.fine_tune(taught | dict(learning_rate=0.01, max_steps=40, prompts_per_step=4, output_dir="perfect"))
+    half = tiny.user_file("halves.py", "def half(completions): return [0.5] * len(completions)") + ":half"
+    flags = taught | dict(model="perfect", eval_data=data, reward_funcs=[half, "correct"], max_steps=1)
+
+    tiny.train(tmp_path / "first", **flags)
+    out, err = capsys.readouterr()
+    assert "the verdict is `half`" in out and "the verdict and `strict` disagree" in err
+    tiny.train(tmp_path / "chosen", **flags, accuracy_reward="correct")
+    out, err = capsys.readouterr()
+    assert "the verdict is `correct`" in out and "disagree" not in err
+    assert [tiny.read_lines(f"{run}/metrics.jsonl")[0]["eval/accuracy"] for run in ("first", "chosen")] == [0, 1]
+    with pytest.raises(UserError, match="--accuracy_reward corect is not one of half, correct"):
+        tiny.train(tmp_path / "wrong", **flags, accuracy_reward="corect")
+
+
+@pytest.mark.parametrize("case", ["callable", "data set", "no test rows"])
+def test_from_python(case, text_flags, tmp_path):
+    import datasets
+
+    def seven(completions):
+        return [7] * len(completions)
+
+    rows = [{"prompt": f"Q{i}"} for i in range(4)]
+    train = datasets.Dataset.from_list(rows) if case == "data set" else rows
+    task = Task(train, [] if case == "no test rows" else train, {"seven": seven})
+    flags = text_flags | dict(reward_funcs=[seven if case == "callable" else "seven"])
+    for steps in (1, 2):
+        assert tiny.train(tmp_path / "run", task, **flags, max_steps=steps, resume=True).step == steps
+    assert rewards_logged() == {7}
