@@ -39,6 +39,7 @@ def seven(_):
 
 def pool(completions):
     with multiprocessing.get_context("fork").Pool(2) as workers:
+        workers.apply_async(time.sleep, (600,))  # so that leaving the pool has to end a busy worker
         return workers.map(seven, completions)
 
 def timed_out(completions):
