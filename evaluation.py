@@ -78,7 +78,7 @@ def check_held_out(model: str, cfg: Config, env: Environment) -> None:
 
 def vote(c: Completion) -> str | None:
     """Its answer, or where it has neither a marker nor a number, its whole text."""
-    return (extract_answer(c.text, strict=not c.finished) or c.text.strip() * c.finished).casefold() or None
+    return (extract_answer(c.own_text, strict=not c.finished) or c.own_text.strip() * c.finished).casefold() or None
 
 
 def by_k(groups: list[Group], cfg: EvalConfig) -> Scores:
@@ -89,7 +89,7 @@ def by_k(groups: list[Group], cfg: EvalConfig) -> Scores:
     n = cfg.num_generations
     right = [[c.right for c in group] for group in groups]
     ranks = [[rank(c) for c in group] for group in groups]
-    answers = [[vote_key(c.text, strict=not c.finished) or vote(c) for c in group] for group in groups]
+    answers = [[vote_key(c.own_text, strict=not c.finished) or vote(c) for c in group] for group in groups]
     ks = sorted({2**i for i in range(n.bit_length())} | {n})
     scores = {f"pass@{k}": [eval_statistics.pass_at_k(n, sum(r), k) for r in right] for k in ks}
     scores |= {f"maj@{k}": [eval_statistics.majority_at_k(a, r, k) for a, r in zip(answers, right)] for k in ks[1:]}
@@ -111,7 +111,7 @@ def evaluate_model(
         scores |= by_problem(by_row | (by_k(groups, cfg) if kind == "sampled" else {}), env, f"{kind} accuracy")
         if kind == "greedy" and (message := verdict.disagreement([group[0] for group in groups], cfg)):
             parallel.warn(f"{cfg.model}: {message}")
-        tokens += sum(len(c.ids) for group in groups for c in group)
+        tokens += sum(c.length for group in groups for c in group)
         if parallel.rank() == 0:
             about = dict(model=cfg.model, kind=kind)
             append(folder / "samples.jsonl", [about | completion_row(c) for group in groups for c in group])

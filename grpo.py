@@ -9,7 +9,7 @@ A reward that is missing is NaN. Losses are minimised. sg() stops the gradient.
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -41,6 +41,7 @@ class Objective:
     vespo_k_neg: float = 3.0  # VESPO's power for negative advantages
     vespo_lambda_neg: float = 2.0  # and its decay
     entropy_coef: float = 0.0  # weight of the entropy bonus
+    top_entropy_quantile: float = field(default=1.0, kw_only=True)  # train only this share of tokens, the least sure
     # --- KL penalty
     beta: float = 0.0  # weight of the KL to the reference; at 0 there is no reference model
     kl_estimator: str | None = None  # unset, it is k3 in the loss and k1 in the reward
@@ -49,6 +50,7 @@ class Objective:
     reference_reset_every: int = 0  # copy the policy into the reference every so many steps; 0: never
     # --- sampler mismatch
     tis_cap: float | None = None  # truncated importance sampling: the largest trainer / sampler weight
+    importance_correction: str = field(default="token_truncate", kw_only=True)  # how --tis_cap bounds that weight
     off_policy_mask_threshold: float | None = None  # ignore losing completions that the policy has left this far behind
     # --- DAPO
     dynamic_sampling: bool = False  # drop groups whose rewards all tie, and sample others
@@ -331,6 +333,28 @@ def truncated_importance_weight(t: Tokens, cap: float) -> Tensor:
     return (t.old - t.sampled).exp().clamp(max=cap)
 
 
+def importance_weight(t: Tokens, cap: float, correction: str) -> Tensor:
+    """That weight for each token, or one for a completion (the product of its tokens'), cut to `cap` or 0 above it."""
+    if correction == "token_truncate":
+        return truncated_importance_weight(t, cap)
+    log_weight = t.old - t.sampled
+    if correction.startswith("sequence"):
+        log_weight = log_weight.sum(-1, keepdim=True)  # (B, 1)
+    weight = log_weight.exp()
+    return weight.clamp(max=cap) if correction.endswith("truncate") else weight.where(weight <= cap, 0.0)
+
+
+CORRECTIONS = ("token_truncate", "token_mask", "sequence_truncate", "sequence_mask")
+
+
+def entropy_floor(entropy: Tensor, share: float) -> float:
+    """The (1 - share) quantile of a rollout's entropies. Wang et al. (2025): the few forking tokens carry the gain."""
+    below = math.ceil(round((1 - share) * (len(entropy) - 1), 9))
+    return (
+        float(entropy.kthvalue(below + 1).values) - 1e-5
+    )  # a group's first tokens tie, and rounding must not part them
+
+
 def off_policy_mask(t: Tokens, threshold: float) -> Tensor:
     """0 where A < 0 and mean log(pi_sampler / pi) > threshold. DeepSeek-V3.2: do not push on what is long gone."""
     return (t.advantage >= 0) | (t.sequence_mean(t.sampled - t.logp.detach()) <= threshold)
@@ -344,16 +368,29 @@ AGGREGATIONS = {
     "constant": lambda L, max_length: torch.ones_like(L) / (len(L) * max_length),  # Dr. GRPO: no length bias
     "sequence_sum": lambda L, max_length: torch.ones_like(L) / len(L),  # REINFORCE, LUSPO
     "microbatch_mean": lambda L, max_length: 1 / L.sum().expand_as(L),  # BNPO: token_weights applies it by micro-batch
+    "prompt_mean": lambda L, max_length: 1 / L.sum().expand_as(L),  # ScaleRL: token_weights applies it by group
 }
 
 
-def token_weights(microbatches: list[list[int]], max_length: int, cfg: Objective) -> list[Tensor]:
-    """From the completion lengths in every micro-batch of an optimizer step, each one's (B,) token weights."""
+def token_weights(
+    microbatches: list[list[int]], max_length: int, cfg: Objective, groups: list[int] | None = None
+) -> list[Tensor]:
+    """From the completion lengths in every micro-batch of an optimizer step, each one's (B,) token weights.
+
+    `groups` says of each completion, in the same order, which prompt it answers. Only prompt_mean needs that.
+    """
     lengths = torch.tensor([n for batch in microbatches for n in batch], dtype=torch.float32)
     sizes, aggregate = [len(batch) for batch in microbatches], AGGREGATIONS[cfg.aggregation]
     if cfg.aggregation == "microbatch_mean":
         nonempty = sum(size > 0 for size in sizes)
         return [aggregate(L, max_length) / nonempty for L in lengths.split(sizes)]
+    if cfg.aggregation == "prompt_mean":
+        assert groups is not None, "prompt_mean needs the groups"
+        weights = torch.empty_like(lengths)
+        for group in set(groups):
+            members = torch.tensor(groups) == group
+            weights[members] = aggregate(lengths[members], max_length) / len(set(groups))
+        return list(weights.split(sizes))
     return list(aggregate(lengths, max_length).split(sizes))
 
 
@@ -364,7 +401,7 @@ def loss(t: Tokens, weights: Tensor, cfg: Objective) -> tuple[Tensor, dict[str, 
     r = RATIOS[cfg.importance_sampling_level](t)
     per_token = SURROGATES[cfg.surrogate](r, t, cfg)
     if cfg.tis_cap is not None:
-        per_token = per_token * truncated_importance_weight(t, cfg.tis_cap)
+        per_token = per_token * importance_weight(t, cfg.tis_cap, cfg.importance_correction)
     if cfg.off_policy_mask_threshold is not None:
         per_token = per_token * off_policy_mask(t, cfg.off_policy_mask_threshold)
     if cfg.kl_in_loss:

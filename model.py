@@ -214,6 +214,7 @@ class GPT(nn.Module):
 
 PREFILL_TOKENS = 1024  # prompts go through the model together, about this many tokens at a time
 DRAW_BLOCK = 256  # see `draw`
+SPLICED = -1.0  # in place of a token's random numbers: it is not drawn, but already stands in `ids`
 
 
 @dataclass(frozen=True)
@@ -225,6 +226,7 @@ class Sampling:
     temperature: float = 1.0  # 0 is greedy
     top_k: int = 0  # 0 keeps all
     top_p: float = 1.0
+    splices: bool = field(default=False, kw_only=True)  # whether a row may be given tokens from outside
 
 
 @dataclass
@@ -239,6 +241,14 @@ class Sample:
     # With top-k, the ids that were left to draw from: (N, top_k), padded with -1. Training renormalises over this same
     # set, or its log-probs would differ from the sampler's and the ratio would not start at 1.
     kept: np.ndarray | None = None
+    # In an episode, `ids` also holds tokens that were spliced in, such as a tool's result, and the mask is False there.
+    # They are context only: every other per-token field, here and later on, has entries for the model's own alone.
+    mask: np.ndarray | None = field(default=None, kw_only=True)
+
+    @property
+    def length(self) -> int:
+        """The number of tokens that the model wrote."""
+        return len(self.ids) if self.mask is None else int(self.mask.sum())
 
 
 @dataclass
@@ -326,7 +336,11 @@ def decode_step(model: GPT, s: Slots, sampling: Sampling) -> None:
     if not greedy and (sampling.top_k or sampling.top_p < 1):
         probs, kept = truncate(probs, sampling)
         s.kept[here] = kept[:, : s.kept.shape[2]].int()
-    token = logp.argmax(-1) if greedy else draw(probs, s.noise[here])
+    drawn = logp.argmax(-1) if greedy else draw(probs, s.noise[here])
+    token = drawn
+    if sampling.splices:  # in an episode, a token from outside takes the drawn one's place, and never stops the row
+        spliced = s.noise[here][:, 0] == SPLICED
+        token, drawn = torch.where(spliced, s.ids[here], drawn), drawn.masked_fill(spliced, -1)
     s.ids[here] = token
     s.logp[here] = pick(logp, token, kept)  # logp[token], renormalised over the kept ids
 
@@ -336,7 +350,7 @@ def decode_step(model: GPT, s: Slots, sampling: Sampling) -> None:
     s.count += ~s.done
     s.done |= s.count >= sampling.max_new_tokens
     for stop in sampling.stop_ids:
-        s.done |= token == stop
+        s.done |= drawn == stop
 
 
 def decode_eagerly(model: GPT, slots: Slots, live: int, sampling: Sampling) -> None:
@@ -427,6 +441,10 @@ def close_gaps(s: Slots, owners: list[tuple[int, int]], free: list[int]) -> None
     del owners[live:]
 
 
+def done_rows(s: Slots, running: list[tuple[int, int]]) -> list[int]:
+    return s.done[: len(running)].nonzero()[:, 0].tolist()
+
+
 @torch.inference_mode()
 def generate(
     model: GPT,
@@ -435,8 +453,13 @@ def generate(
     sampling: Sampling,
     slots: Slots,
     decode: Callable[[GPT, Slots, int, Sampling], None] = decode_eagerly,
+    ended_rows: Callable[[Slots, list[tuple[int, int]]], list[int]] = done_rows,
 ) -> list[list[Sample]]:
-    """For each prompt p, one completion for each of seeds[p]. On a GPU, `decode` replays a graph of `decode_step`."""
+    """For each prompt p, one completion for each of seeds[p].
+
+    On a GPU, `decode` replays a graph of `decode_step`. In an episode, `ended_rows` holds back a row that has only
+    ended a turn, splices the reply in, and lets it go on from its cache.
+    """
     longest = max((len(prompt) for prompt in prompts), default=0)
     if longest + sampling.max_new_tokens > min(slots.cache.shape[4], model.config.context):
         raise ValueError("the longest prompt and max_new_tokens do not fit in the slots, or in the model's context")
@@ -467,7 +490,7 @@ def generate(
         decode(model, slots, len(running), sampling)
 
         # 3. Take out those that have ended. The others move together, so the batch is always the first rows.
-        ended = slots.done[: len(running)].nonzero()[:, 0].tolist()
+        ended = ended_rows(slots, running)
         if ended:
             names = [running[row] for row in ended]
             samples.update(zip(names, collect(slots, ended, [prompts[p] for p, _ in names], sampling)))

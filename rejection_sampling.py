@@ -20,6 +20,7 @@ from plain_grpo.run import verdict
 from plain_grpo.run.folder import TASK_SETTINGS, append, claim, inherit
 from plain_grpo.run.provenance import check_runs_data
 from plain_grpo.run.state import load_model, start
+from plain_grpo.tasks import sft_episodes
 from plain_grpo.tasks.prompts import Problem, data_order
 from plain_grpo.tasks.reward_calls import TrainerState
 from plain_grpo.tasks.tokenized import Environment, load_environment
@@ -82,7 +83,7 @@ def rejection_sample(flags: dict[str, Any]) -> Path:
             for problem, group in zip(batch, groups):
                 fresh = [c for c in accepted(group, cfg.keep) if (c.prompt, c.text.strip()) not in seen]
                 seen.update((c.prompt, c.text.strip()) for c in fresh)
-                rows += [sft_row(problem, c.text, env, cfg) for c in fresh]
+                rows += [sft_row(problem, c.text, env, cfg) | sft_episodes.columns(c) for c in fresh]
             if rows:
                 parallel.on_main(partial(append, path, rows))
             parallel.say(f"kept {len(seen)} | {first + len(batch)}/{count} prompts")

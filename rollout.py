@@ -11,7 +11,7 @@ Shapes: P prompts, G completions of each, N = P * G completions, K reward functi
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
@@ -24,7 +24,9 @@ from plain_grpo.config import Config
 from plain_grpo.engine.generation import Sampler, sample, stream_seed
 from plain_grpo.engine.packing import pad
 from plain_grpo.tasks import reward_calls
-from plain_grpo.tasks.prompts import Problem, data_order
+from plain_grpo.tasks.choosing import next_problems, select
+from plain_grpo.tasks.playing import play
+from plain_grpo.tasks.prompts import Problem
 from plain_grpo.tasks.reward_calls import Reward, TrainerState
 from plain_grpo.tasks.tokenized import Environment, token_at
 
@@ -35,7 +37,8 @@ from model import Sampling
 #   from the sampler   c.prompt_ids, c.ids, c.text, c.logp, and c.finished, which is False if it was cut off
 #   from the rewards   c.rewards (by the function's name), c.score (their weighted sum), c.penalty (for its length),
 #                      and only under process supervision c.steps, the rewards of its reasoning steps
-#   for the loss       c.advantage, c.old and c.ref, each with one number for each token of c.ids
+#   for the loss       c.advantage, c.old and c.ref, each with one number for each token that the model wrote
+# Those are c.length tokens: all of c.ids, unless an episode has had a tool's results or a user's replies spliced in.
 
 
 @dataclass
@@ -48,6 +51,8 @@ class Rollout:
     policy_version: int  # the step that the sampler's weights were from
     updates: list[dict[str, float]] = field(default_factory=list)  # the statistics of each optimizer step so far
     seconds: dict[str, float] = field(default_factory=dict)  # how long each phase took
+    retired: int = field(default=0, kw_only=True)  # for --selection only: the prompts that were passed over,
+    notes: dict[str, dict] = field(default_factory=dict, kw_only=True)  # and what it has noted of the others
 
     @property
     def completions(self) -> list[Completion]:
@@ -84,8 +89,11 @@ def roll_out(sampler: Sampler, env: Environment, cfg: Config, step: int, cursor:
         rounds = cfg.max_sampling_rounds if cfg.dynamic_sampling else 1
         for round_number in range(rounds):
             first = round_number * P  # the prompts that this step has used so far
-            problems = [env.train[i] for i in data_order(len(env.train), cfg.seed, cursor + first, P)]
+            problems, retired = next_problems(env, cfg, cursor + first + rollout.retired)  # from the shuffled data
+            rollout.retired += retired
             groups = sample_groups(sampler, env, problems, G, sampling, (cfg.seed, step), state, first)
+            if cfg.selection:  # a fork's own rule for what to train on
+                select(problems, groups, env, cfg, rollout.notes)
             for problem, group in zip(problems, groups):
                 if len(kept) == P or (cfg.dynamic_sampling and is_tied(group)):
                     rollout.dropped.append(group)
@@ -129,15 +137,17 @@ def sample_groups(
     """
     numbered = my_share(list(enumerate(problems, first)))  # all of them or, under torchrun, this process's share
 
-    # Sample. `sample` runs model.generate, which sees only token ids.
-    prompts = [problem.ids for _, problem in numbered]
     seeds = [[stream_seed(key, number, g) for g in range(n)] for number, _ in numbered]
-    sampled = sample(sampler, prompts, seeds, sampling, env.stop_texts)
 
-    # Decode the text, for the rewards to read. The loss will use the ids as they were sampled, and never the text.
     groups: list[Group] = []
-    for (number, problem), samples in zip(numbered, sampled):
-        groups.append([env.completion(s, number, problem) for s in samples])  # this gives each sample its c.text
+    if env.partner is None:
+        # Sample. `sample` runs model.generate, which sees only token ids.
+        sampled = sample(sampler, [problem.ids for _, problem in numbered], seeds, sampling, env.stop_texts)
+        # Decode the text, for the rewards to read. The loss will use the ids as they were sampled, and never the text.
+        for (number, problem), samples in zip(numbered, sampled):
+            groups.append([env.completion(s, number, problem) for s in samples])  # this gives each its c.text
+    else:  # the same for episodes, in which the model takes turns with tools or with a user's function
+        groups = play(sampler, env, numbered, seeds, sampling)
 
     # Score. Reward functions take flat lists, with one entry for each completion.
     completions = [c for group in groups for c in group]
@@ -186,7 +196,7 @@ def assign_advantages(rollout: Rollout, rewards: list[Reward], cfg: grpo.Objecti
     """Set c.advantage on every completion: one number for each token, and in plain GRPO the same for all of them."""
     if not rollout.groups:  # dynamic sampling may have dropped them all
         return
-    lengths = torch.tensor([[len(c.ids) for c in group] for group in rollout.groups])  # (P, G)
+    lengths = torch.tensor([[c.length for c in group] for group in rollout.groups])  # (P, G)
     T = int(lengths.max())
     mask = torch.arange(T) < lengths[..., None]  # (P, G, T), False on padding
 
@@ -195,7 +205,7 @@ def assign_advantages(rollout: Rollout, rewards: list[Reward], cfg: grpo.Objecti
         # Process supervision adds a part from the rewards of reasoning steps. Without it, that part is 0.
         by_steps = sum(reward.weight * step_advantages(group, reward.name, T, cfg) for reward in rewards)
         for c, advantage in zip(group, (by_outcome + by_steps).float().numpy()):
-            c.advantage = advantage[: len(c.ids)].copy()
+            c.advantage = advantage[: c.length].copy()
 
 
 def outcome_advantages(rollout: Rollout, rewards: list[Reward], mask: Tensor, cfg: grpo.Objective) -> Tensor:
@@ -259,6 +269,8 @@ def step_advantages(group: Group, name: str, T: int, cfg: grpo.Objective) -> Ten
 def minibatches(rollout: Rollout, cfg: Config) -> list[list[Completion]]:
     """The completions of each optimizer step: cfg.minibatches even parts, gone through cfg.num_iterations times."""
     completions = rollout.completions
+    if cfg.top_entropy_quantile < 1 and completions:
+        completions = at_high_entropy_only(completions, cfg.top_entropy_quantile)
     one_pass = []
     for part in np.array_split(np.arange(len(completions)), cfg.minibatches):
         one_pass.append([completions[i] for i in part if is_trained_on(completions[i], cfg)])
@@ -267,4 +279,10 @@ def minibatches(rollout: Rollout, cfg: Config) -> list[list[Completion]]:
 
 def is_trained_on(c: Completion, cfg: Config) -> bool:
     """DAPO's overlong filtering takes a truncated completion out of the loss, and out of its denominator too."""
-    return c.finished or not cfg.mask_truncated_completions
+    return c.selected and (c.finished or not cfg.mask_truncated_completions)
+
+
+def at_high_entropy_only(completions: list[Completion], share: float) -> list[Completion]:
+    """Copies, in which only that share of all tokens keeps its advantage: those where the sampler was least sure."""
+    floor = grpo.entropy_floor(torch.from_numpy(np.concatenate([c.entropy for c in completions])), share)
+    return [replace(c, advantage=c.advantage * (c.entropy >= floor)) for c in completions]

@@ -20,8 +20,9 @@ from plain_grpo.config import Config
 from plain_grpo.config_files import with_config
 from plain_grpo.engine import generation
 from plain_grpo.engine.weights import empty_model, load
-from plain_grpo.run.folder import settings_of
+from plain_grpo.run.folder import EPISODE_SETTINGS, settings_of
 from plain_grpo.run.state import start
+from plain_grpo.tasks.playing import play
 from plain_grpo.tasks.prompts import make_problems
 from plain_grpo.tasks.tokenized import initial_weights, model_environment
 
@@ -37,21 +38,12 @@ class SampleConfig(Config):
 
 _FROM_THE_RUN = (
     "task", "prompt_template", "system_prompt", "chat_template", "chat_template_kwargs", "chat_template_date", "stop",
-    "max_completion_length", "max_ones",
+    "max_completion_length", "max_ones", *EPISODE_SETTINGS,
 )  # fmt: skip
 FLAGS = (
-    *_FROM_THE_RUN,
-    "config",
-    "model",
-    "prompt",
-    "num_generations",
-    "temperature",
-    "top_k",
-    "top_p",
-    "dtype",
-    "device",
+    *_FROM_THE_RUN, "config", "model", "prompt", "num_generations", "temperature", "top_k", "top_p", "dtype", "device",
     "seed",
-)
+)  # fmt: skip
 DEFAULTS = dict(task="file", temperature=0.0, num_generations=1)
 
 
@@ -68,7 +60,7 @@ def load_answerer(flags: dict[str, Any]) -> Callable[[str], list[str]]:
 
     # A run's data is not needed, and may be gone. Only a task of another kind can bring a tokenizer of its own.
     task = Task([], []) if cfg.task in ("file", "gsm8k") else task_module(cfg.task).load(cfg)
-    env = model_environment(cfg, task)
+    env = model_environment(cfg, task, columns={"prompt"})
     architecture, weights = initial_weights(cfg, env)
     model = load(empty_model(architecture, cfg, device, backend, "sampler"), weights)
     sampler, turns = generation.Sampler(model, slots=cfg.num_generations), count()
@@ -80,10 +72,14 @@ def load_answerer(flags: dict[str, Any]) -> Callable[[str], list[str]]:
         turn = next(turns)
         seeds = [generation.stream_seed(cfg.seed, turn, g) for g in range(cfg.num_generations)]
         sampling = sampling_at(cfg.temperature, env, cfg)
-        (samples,) = generation.sample(sampler, [problem.ids], [seeds], sampling, env.stop_texts)
-        if not all(s.finished for s in samples):
+        if env.partner:
+            (group,) = play(sampler, env, [(turn, problem)], [seeds], sampling)
+        else:
+            (samples,) = generation.sample(sampler, [problem.ids], [seeds], sampling, env.stop_texts)
+            group = [env.completion(s, turn, problem) for s in samples]
+        if not all(c.finished for c in group):
             parallel.warn(f"an answer was cut off at --max_completion_length {cfg.max_completion_length}")
-        return [env.completion(s, turn, problem).text for s in samples]
+        return [c.text for c in group]
 
     return answer
 

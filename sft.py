@@ -21,11 +21,12 @@ from plain_grpo.completion import Completion
 from plain_grpo.config import Config
 from plain_grpo.config_files import with_config
 from plain_grpo.engine.generation import refresh
+from plain_grpo.run.folder import EPISODE_SETTINGS
 from plain_grpo.run.metrics import finite
 from plain_grpo.run.report import Report, due, log, number, time_left
 from plain_grpo.run.state import Run, start
 from plain_grpo.run.trackers import check_installed
-from plain_grpo.tasks import sft_targets
+from plain_grpo.tasks import sft_episodes, sft_targets
 from plain_grpo.tasks.prompts import Problem, data_order
 from plain_grpo.tasks.tokenized import Environment, load_environment
 
@@ -38,7 +39,7 @@ refuse_hidden("train")
 @dataclass
 class SFTConfig(Config):
     # --- supervised
-    completion_column: str = "completion"  # text, or a list of one assistant message
+    completion_column: str = "completion"  # text, or a list of messages that starts with the assistant's
     num_train_epochs: float = 1.0  # passes over the data, unless --max_steps is given
 
 
@@ -48,6 +49,7 @@ FLAGS = """task model data eval_data answer_column completion_column prompt_temp
     output_dir seed eval_every eval_size save_every save_total_limit resume report_to config prompt_column
     max_prompt_length chat_template chat_template_kwargs chat_template_date stop accuracy_reward reward_inputs hold_out
     lr_scheduler_type warmup_ratio adam_beta1 adam_beta2 adam_epsilon keep_best export_dtype""".split()  # noqa: SIM905
+FLAGS += EPISODE_SETTINGS
 DEFAULTS = dict(learning_rate=2e-5, prompts_per_step=16, max_completion_length=512)
 # Maximum likelihood is REINFORCE with an advantage of 1, so the update is GRPO's own.
 OBJECTIVE = dict(surrogate="reinforce", aggregation="token_mean", beta=0.0, num_generations=1)
@@ -60,13 +62,17 @@ def completion_text(problem: Problem, cfg: SFTConfig) -> str:
 def make_examples(env: Environment, cfg: SFTConfig) -> list[Completion]:
     """Each row's conversation as the chat template renders it, with the reply and its stop token as the target."""
     examples, left_out = [], Counter[str]()
-    for problem in env.train:
-        reply = sft_targets.reply_of(problem, cfg.completion_column, str(cfg.data))
+
+    def turn(problem: Problem, reply: dict) -> tuple[list[int], list[int]]:
         text = sft_targets.conversation_text(problem, reply, env.tokenizer)
         left_out.update(sft_targets.left_out(reply, text))
-        context, target = sft_targets.split_tokens(problem, reply["content"], text, env.tokenizer)
-        if len(target) <= cfg.max_completion_length and len(context + target) <= env.architecture.context:
-            examples.append(Completion(context, target))
+        return sft_targets.split_tokens(problem, reply["content"], text, env.tokenizer)
+
+    for problem in env.train:
+        c = sft_episodes.example(problem, cfg.completion_column, env, turn)
+        c = c or Completion(*turn(problem, sft_targets.reply_of(problem, cfg.completion_column, str(cfg.data))))
+        if len(c.ids) <= cfg.max_completion_length and len(c.prompt_ids + c.ids) <= env.architecture.context:
+            examples.append(c)
     for part, count in left_out.items():
         parallel.warn(f"the chat template does not show the {part} of {count} completions, so they are not trained on")
     reason = f"longer than --max_completion_length {cfg.max_completion_length}"
@@ -80,7 +86,7 @@ def make_examples(env: Environment, cfg: SFTConfig) -> list[Completion]:
 def step(run: Run, batch: list[Completion]) -> dict[str, Any]:
     """One optimizer step on the mean of -log p over the batch's completion tokens."""
     clock, policy = parallel.now(), run.learner.policy
-    batch = [replace(c, logp=np.zeros(len(c.ids)), advantage=np.ones(len(c.ids))) for c in batch]
+    batch = [replace(c, logp=np.zeros(c.length), advantage=np.ones(c.length)) for c in batch]
     stats = train.backward(policy, batch, run.cfg) | train.optimizer_step(run.learner, run.cfg)
     run.step, run.cursor, run.tokens = run.step + 1, run.cursor + len(batch), run.tokens + int(stats["tokens"])
     refresh(run.sampler, policy, run.step)
@@ -114,7 +120,8 @@ def fine_tune(flags: dict[str, Any], task: Task | None = None) -> Run:
     check_run(cfg)
     check_installed(cfg.report_to)
     cfg, device, backend = start(cfg)
-    task = sft_targets.with_replies(task or task_module(cfg.task).load(cfg), cfg.completion_column, cfg.prompt_column)
+    task = task or task_module(cfg.task).load(cfg)
+    task = sft_targets.with_replies(task, cfg.completion_column, cfg.prompt_column, bool(cfg.interaction))
     env = load_environment(cfg, device, task)
     examples = make_examples(env, cfg)
     if "max_steps" not in flags:

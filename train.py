@@ -45,7 +45,7 @@ from task import Task
 # A `Run` holds the settings (cfg), the task's prompts and rewards (env), and the model in three roles:
 #   the policy     is trained. It sits in run.learner, beside its optimizer.
 #   the sampler    writes the completions. It is the policy itself, or a copy that follows it, such as one in bf16.
-#   the reference  is the policy as it was at the start. Only the KL penalty (cfg.beta > 0) needs it.
+#   the reference  is the policy as it was at the start, or --reference_model. Only the KL penalty needs it.
 #
 # The work of a step comes in three sizes:
 #   a rollout      is all that the step samples: G completions of each of P prompts.
@@ -128,8 +128,9 @@ def backward(policy: GPT, completions: list[Completion], cfg: Config) -> dict[st
 
     # The loss is a weighted sum over tokens, with weights such as 1 / (all tokens of the minibatch). They are fixed
     # here, for the whole minibatch, so that no split can change the gradient. Skipped completions still count in them.
-    lengths = [[len(c.ids) for c in batch] for batch in [*batches, skipped]]
-    weights = grpo.token_weights(lengths, cfg.max_completion_length, cfg)  # a (B,) tensor for each; the last is unused
+    lengths = [[c.length for c in batch] for batch in [*batches, skipped]]
+    groups = [c.group for batch in [*batches, skipped] for c in batch]
+    weights = grpo.token_weights(lengths, cfg.max_completion_length, cfg, groups)  # a (B,) tensor for each batch
 
     all_stats = []
     for i in my_turns(batches, cfg):  # every micro-batch or, under torchrun, this process's share of them

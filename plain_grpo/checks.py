@@ -12,8 +12,9 @@ from plain_grpo.config import CHOICES, Config
 POSITIVE = """prompts_per_step num_generations minibatches num_iterations sampler_refresh_every max_completion_length
     top_p slots microbatch_tokens eval_size eval_generations save_total_limit max_sampling_rounds max_ones lora_alpha
     num_train_epochs cispo_cap tis_cap sapo_temperature_pos sapo_temperature_neg
-    vespo_lambda_pos vespo_lambda_neg max_prompt_length adam_epsilon""".split()  # noqa: SIM905
-AT_MOST_ONE = ("top_p", "epsilon", "overlong_buffer", "warmup_ratio")
+    vespo_lambda_pos vespo_lambda_neg max_prompt_length adam_epsilon top_entropy_quantile max_turns tool_timeout
+    max_tool_output""".split()  # noqa: SIM905
+AT_MOST_ONE = ("top_p", "epsilon", "overlong_buffer", "warmup_ratio", "top_entropy_quantile")
 _STEP_REWARDS = ("arithmetic_steps", "copy_steps")
 LOWEST = {"log_samples": -1, "entropy_coef": -math.inf, "reward_weights": -math.inf}  # for all other numbers it is 0
 
@@ -89,6 +90,10 @@ def check_training(c: Config) -> None:
         )
     if c.kl_in_reward and c.multi_objective_aggregation == "normalize_then_sum":
         raise UserError("normalize_then_sum would normalise the KL penalty's --beta away. Use --kl_in loss.")
+    if c.reference_model and not c.beta:
+        raise UserError("--reference_model is the KL penalty's reference, and needs --beta above 0.")
+    if c.reference_model and c.reference_reset_every:
+        raise UserError("--reference_reset_every would overwrite --reference_model. Drop one of the two.")
     if c.lora_rank and c.beta and c.reference_reset_every:
         raise UserError(
             "With --lora_rank the reference is the frozen base, which --reference_reset_every cannot move. Drop one."
@@ -104,6 +109,13 @@ def check_run(c: Config) -> None:
         raise UserError("--warmup_steps and --warmup_ratio both set the warm-up's length. Drop one of the two.")
     if c.keep_best and not c.eval_every:
         raise UserError("--keep_best chooses by held-out accuracy, and needs --eval_every above 0.")
+
+
+def check_episodes(c: Config) -> None:
+    if c.task == "copy":
+        raise UserError("the copy task's model cannot read text, so it plays no episodes. Pass --model and --data.")
+    if c.interaction and (c.tools or c.environment_factory):
+        raise UserError("--interaction and --tools or --environment_factory would both answer a turn. Choose one.")
 
 
 def _check_without_groups(c: Config) -> None:
@@ -151,6 +163,10 @@ def _idle(c: Config, ranks: int, stepwise: Collection[bool]) -> list[str]:
         ("off_policy_mask_threshold", on_policy and c.sampler_refresh_every == 1,
          "with one update a rollout and a fresh sampler, only rounding separates the sampler from the policy"),
         ("tis_cap", c.sampler_refresh_every == 1 and c.dtype == "float32", "a fresh float32 sampler is the old policy"),
+        ("importance_correction", c.tis_cap is None, "--tis_cap, the bound, is not given"),
+        ("max_turns", c.interaction in (None, "calculator"), "there is no --interaction function"),
+        ("max_tool_calling_iterations max_tool_output", not (c.tools or c.environment_factory), "there are no tools"),
+        ("tool_timeout tool_threads", not c.plays_episodes, "there are no episodes"),
         ("bessel std_epsilon", c.scale_rewards == "none" and c.multi_objective_aggregation == "sum_then_normalize"
          and not any(stepwise), "nothing is divided by a std"),
         ("baseline scale_rewards", all(stepwise or [False]) and not c.overlong_buffer and not c.kl_in_reward,

@@ -30,10 +30,21 @@ class Completion(Sample):
     ref: np.ndarray | None = None
     answer: Any = field(default=None, kw_only=True)  # the data's, for the log
     verdict: str | None = field(default=None, kw_only=True)  # the reward that decides `right`; None is the first
+    selected: bool = field(default=True, kw_only=True)  # False if --selection has left it out of the update
+    # The rest is for episodes.
+    turns: list[str] = field(default_factory=list, kw_only=True)  # what the model wrote in each
+    calls: int = field(default=0, kw_only=True)  # of tools
+    failures: int = field(default=0, kw_only=True)  # among those calls
+    for_rewards: dict[str, Any] = field(default_factory=dict, kw_only=True)  # more arguments, until it is scored
 
     @classmethod
     def from_sample(cls, sample: Sample, **more: Any) -> "Completion":
         return cls(**vars(sample), **more)
+
+    @property
+    def own_text(self) -> str:
+        """Without what was spliced in, so that a tool's output is never taken for the model's answer."""
+        return "\n".join(self.turns) if self.turns else self.text
 
     @property
     def reward(self) -> float | None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from plain_grpo.base.own_modules import refuse_hidden
+from plain_grpo.selection import SELECTIONS
 
 import grpo
 
@@ -12,7 +13,7 @@ refuse_hidden("grpo")
 
 
 class FunctionName(str):
-    """A function that a program put in reward_funcs. To config.json and the logs, it is the text module:name."""
+    """A function that a program put in a setting. To config.json and the logs, it is the text module:name."""
 
     function: Callable
 
@@ -55,6 +56,18 @@ class Config(grpo.Objective):
     reward_weights: list[float] | None = None  # unset, 1 each, but 0.2 for format, think_format and language
     accuracy_reward: str | None = None  # the reward that decides what is right, by being above 0.5; unset, the first
     reward_inputs: str = "plain"  # trl passes the answer in its stored type, and messages wherever there is a chat
+    # --- episodes
+    interaction: str | None = None  # file.py:function, which answers the model after each turn; or calculator
+    max_turns: int = 8  # of the model's, with an --interaction function
+    tools: list[str] = field(default_factory=list)  # file.py:function ..., which the model may call, as in TRL
+    environment_factory: str | None = None  # file.py:Class; an object for each episode, whose methods are tools
+    max_tool_calling_iterations: int | None = None  # turns whose calls are answered; unset, no limit
+    tool_timeout: float = 60.0  # seconds that a call may take
+    max_tool_output: int = 10000  # characters of a tool's result that the model gets
+    tool_threads: bool = True  # run the calls of different episodes side by side; off, in the main thread, untimed
+    # --- what to train on, and against
+    selection: str | None = None  # a function of plain_grpo/selection.py, which picks completions or retires prompts
+    reference_model: str | None = None  # the KL penalty's reference, with the same tokenizer; unset, --model
     # --- shorthand
     algo: str | None = None  # a preset for the whole objective; other flags override it
     loss_type: str | None = None  # TRL's name for a surrogate with an aggregation
@@ -109,9 +122,15 @@ class Config(grpo.Objective):
 
     def __post_init__(self) -> None:
         self.reward_funcs = [_named(function) for function in as_list(self.reward_funcs)]
+        self.tools = [_named(function) for function in as_list(self.tools)]
+        self.interaction, self.environment_factory = _named(self.interaction), _named(self.environment_factory)
         self.stop = as_list(self.stop)
         if isinstance(self.eval_data, list) and len(self.eval_data) < 2:
             self.eval_data = self.eval_data[0] if self.eval_data else None
+
+    @property
+    def plays_episodes(self) -> bool:
+        return bool(self.interaction or self.tools or self.environment_factory)
 
 
 def as_list(setting: Any) -> list:
@@ -133,6 +152,8 @@ CHOICES: dict[str, Collection[str]] = {
     "aggregation": grpo.AGGREGATIONS,
     "kl_estimator": grpo.KL_ESTIMATORS,
     "kl_in": ("loss", "reward"),
+    "importance_correction": grpo.CORRECTIONS,
+    "selection": SELECTIONS,
     "reward_inputs": ("plain", "trl"),
     "lr_scheduler_type": ("constant", "linear", "cosine"),
     "export_dtype": ("float32", "bfloat16", "float16"),

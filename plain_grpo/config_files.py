@@ -22,11 +22,15 @@ refuse_hidden("grpo", "rewards")
 import grpo
 from rewards import BUILT_IN
 
-PATHS = ("model", "data", "eval_data", "prompt_template", "chat_template", "reward_funcs")  # these may name files
+PATHS = (  # these may name files
+    "model", "data", "eval_data", "prompt_template", "chat_template", "reward_funcs", "interaction", "tools",
+    "environment_factory", "reference_model",
+)  # fmt: skip
 _NO_PATHS: dict[str, Collection[str]] = {  # whatever files of these names there are
     "prompt_template": ("none", "boxed", "r1"),
     "chat_template": ("none",),
     "reward_funcs": BUILT_IN,
+    "interaction": ("calculator",),
 }
 _REPLACES = {  # a flag, and the file's settings that make no sense beside it
     "reward_funcs": ("reward_weights", "accuracy_reward"),

@@ -32,7 +32,7 @@ _ADVICE = {  # names, where a * stands for any ending: the advice
     "sync_ref_model ref_model_sync_steps ref_model_mixup_alpha": "--reference_reset_every copies the whole policy",
     "use_bias_correction_kl": "use --kl_estimator k3_unbiased for true, and k3 for false",
     "vllm_structured_outputs_regex vllm_importance_sampling_clip_min": _MISSING,
-    "vllm_importance_sampling_*": "--tis_cap is the mode token_truncate, with that cap",
+    "vllm_importance_sampling_*": "--importance_correction is the mode, and --tis_cap the cap, which turns it on",
     "log_completions num_completions_to_print log_unique_prompts": "use --log_samples",
     "generation_kwargs": "use --temperature, --top_k, --top_p and --stop",
     "optim optim_args": "the optimizer is always AdamW",
@@ -41,7 +41,7 @@ _ADVICE = {  # names, where a * stands for any ending: the advice
     "logging_* log_level* log_multimodal disable_tqdm dataloader_* ddp_* use_liger_kernel tf32 do_train "
     "gradient_checkpointing_kwargs overwrite_output_dir full_determinism auto_find_batch_size": _NOT_NEEDED,
     "min_p repetition_penalty shuffle_dataset trust_remote_code router_aux_loss_coef cast_lm_head_to_fp32 fp16 "
-    "top_entropy_quantile use_adaptive_entropy entropy_coef_* entropy_target max_tool_calling_iterations "
+    "use_adaptive_entropy entropy_coef_* entropy_target "
     "log_completions_hub_repo push_to_hub hub_* model_revision lr_scheduler_kwargs save_only_model torch_compile* "
     "lora_dropout lora_target_modules": _MISSING,
 }

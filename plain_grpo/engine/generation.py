@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from plain_grpo.base import interrupt
 from plain_grpo.base.errors import out_of_memory
@@ -12,6 +12,7 @@ from plain_grpo.engine import weights
 from plain_grpo.engine.cuda_graphs import Graphs
 from plain_grpo.engine.prepack import prepacked
 from plain_grpo.engine.stop_texts import StopTexts
+from plain_grpo.engine.turns import EndTurn, Turns
 
 from model import GPT, Sample, Sampling, Slots, allocate_slots, decode_eagerly, generate
 
@@ -71,20 +72,40 @@ def sample(
     seeds: list[list[int]],
     sampling: Sampling,
     stop: StopTexts | None = None,
+    end_turn: EndTurn | None = None,
 ) -> list[list[Sample]]:
+    """With `end_turn`, a stop token or a stop text ends only a turn, and that function says what follows it."""
     if not prompts:
         return []
-    model, graphs, rows = sampler.model, sampler.graphs, min(sampler.slots, sum(map(len, seeds)))
+    model, rows = sampler.model, min(sampler.slots, sum(map(len, seeds)))
+    longest = max(map(len, prompts))
+    turns = Turns(end_turn, sampling, stop) if end_turn else None
 
     def decode(model: GPT, slots: Slots, live: int, sampling: Sampling) -> None:
         interrupt.poll()
-        (graphs.decode if graphs else decode_eagerly)(model, slots, live, sampling)
-        if stop:
+        (sampler.graphs.decode if sampler.graphs else decode_eagerly)(model, slots, live, sampling)
+        if stop and not turns:
             stop.end_rows(slots, live)
 
     with out_of_memory("sampling", REMEDY), prepacked(model, rows):
-        # Without graphs nothing holds an address, so the cache lives only this long, and the update gets its memory.
-        size = rows, max(map(len, prompts)), sampling.max_new_tokens, sampling.top_k
-        slots = graphs.slots if graphs else allocate_slots(model, *size)
+        if sampler.graphs:
+            slots = _graph_slots(sampler, longest, sampling)
+        else:  # nothing holds an address, so the cache lives only this long, and the update gets its memory
+            slots = allocate_slots(model, rows, longest, sampling.max_new_tokens, sampling.top_k)
+        if turns:
+            groups = generate(model, prompts, seeds, replace(sampling, splices=True), slots, decode, turns.ended_rows)
+            return [[turns.masked((p, g), s) for g, s in enumerate(group)] for p, group in enumerate(groups)]
         groups = generate(model, prompts, seeds, sampling, slots, decode)
     return [[stop.cut(s) for s in group] for group in groups] if stop else groups
+
+
+def _graph_slots(sampler: Sampler, longest_prompt: int, sampling: Sampling) -> Slots:
+    """An environment's reset can make a prompt longer than any in the data. The graphs are then captured anew."""
+    assert sampler.graphs
+    if longest_prompt + sampling.max_new_tokens > sampler.graphs.slots.cache.shape[4]:
+        sampler.graphs = None  # frees the old cache first
+        roomy = longest_prompt + longest_prompt // 4
+        sampler.graphs = Graphs(
+            allocate_slots(sampler.model, sampler.slots, roomy, sampling.max_new_tokens, sampling.top_k)
+        )
+    return sampler.graphs.slots

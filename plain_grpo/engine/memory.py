@@ -66,7 +66,7 @@ def plan(
         "weights": (frozen + 4 * trained) / shards,
         "gradients": 4 * trained / shards,
         "optimizer": 8 * trained / shards,
-        "reference": low * base / shards if cfg.beta and not cfg.lora_rank else 0,
+        "reference": low * base / shards if cfg.beta and not (cfg.lora_rank or cfg.reference_model) else 0,
         "sampler copy": low * base if needs_copy(cfg, ranks) else 0,
         "KV cache": cfg.slots * length * cache,
         "packed weights": 4 * base if cfg.device == "cpu" and low == 4 else 0,
@@ -121,15 +121,23 @@ def choose(
     return fitted
 
 
-def fit(cfg: Config, c: GPTConfig, prompt: int, held_out: int, device: torch.device, phases: tuple[str, ...]) -> Config:
+def fit(
+    cfg: Config, c: GPTConfig, prompt: int, held_out: int, device: torch.device, phases: tuple[str, ...],
+    reference: GPTConfig | None = None,
+) -> Config:  # fmt: skip
     """The settings with slots and microbatch_tokens filled in, alike on all ranks. Prints the plan."""
     ranks, size = parallel.world(), min(parallel.gather(capacity(device)))
     wanted = max(
         math.ceil(cfg.prompts_per_step / ranks) * cfg.num_generations,
         math.ceil(held_out / ranks) * cfg.eval_generations,
     )
-    cfg = choose(cfg, c, prompt, wanted, ranks, size, phases)
+    other = 0.0  # bytes of --reference_model
+    if reference:
+        other = getattr(torch, cfg.dtype).itemsize * sum(p.numel() for p in skeleton(reference).parameters())
+        other /= ranks if cfg.fsdp else 1
+    cfg = choose(cfg, c, prompt, wanted, ranks, size - other / USABLE, phases)
     parts = plan(cfg, c, prompt, ranks, phases)
+    parts["reference"] += other
     shown = ", ".join(f"{name} {n / GB:.2f}" for name, n in parts.items())
     parallel.say(
         f"memory plan per device (GB): {shown}\n  peak {peak(parts, cfg) / GB:.2f} of {size / GB:.1f} GB, "

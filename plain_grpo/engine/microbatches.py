@@ -51,7 +51,7 @@ def all_logprobs(model: GPT, samples: Sequence[Sample], cfg: Config) -> list[np.
     batches, mine = microbatches(samples, cfg), {}
     for i in my_turns(batches, cfg):
         logp = batch_logprobs(model, batches[i], cfg)[0].cpu().numpy()
-        mine[i] = [row[: len(s.ids)].copy() for s, row in zip(batches[i], logp)]
+        mine[i] = [row[: s.length].copy() for s, row in zip(batches[i], logp)]
     interrupt.agree()
     by_sample: dict[int, np.ndarray] = {}
     for share in parallel.gather(mine):

@@ -1,11 +1,12 @@
 """Completions to micro-batches, and a micro-batch to log-probs, with each prompt computed once and nothing padded.
 
-Shapes: B completions, T tokens in the longest of them, N tokens in all of them.
+Shapes: B completions, T tokens in the longest of them, N tokens in all of them. Spliced tokens go through the model
+as context, and count in neither.
 """
 
 import math
-from collections.abc import Sequence
-from itertools import groupby, zip_longest
+from collections.abc import Iterable, Sequence
+from itertools import compress, groupby, zip_longest
 from typing import TypeVar
 
 import numpy as np
@@ -86,8 +87,13 @@ def pad(
     return torch.from_numpy(out).to(device)
 
 
+def _own(s: Sample, values: Iterable[int]) -> Iterable[int]:
+    """Of one value for each of s.ids, those that go with the tokens that the model wrote."""
+    return values if s.mask is None else compress(values, s.mask)
+
+
 def pack(samples: Sequence[Sample], device: torch.device) -> tuple[Tensor, Layout, Tensor]:
-    """One flat row of ids, its layout, and the (N,) places in it that predict the completions' tokens.
+    """One flat row of ids, its layout, and the (N,) places in it that predict the model's own tokens.
 
     As in the sampler, a branch starts with the prompt's last token, so each of its places predicts one token.
     """
@@ -96,9 +102,10 @@ def pack(samples: Sequence[Sample], device: torch.device) -> tuple[Tensor, Layou
     groups = []
     for group in by_prompt(samples):
         *prefix, last = group[0].prompt_ids
-        branches = [i for s in group for i in [last, *s.ids[:-1]]]
-        ids += prefix + branches
-        scored += range(len(ids) - len(branches), len(ids))
+        ids += prefix
+        for s in group:
+            scored += _own(s, range(len(ids), len(ids) + len(s.ids)))
+            ids += [last, *s.ids[:-1]]
         groups.append((len(prefix), [len(s.ids) for s in group]))
     return torch.tensor(ids).to(device), Layout(groups, device), torch.tensor(scored).to(device)
 
@@ -112,8 +119,8 @@ def token_logprobs(
         return logp[:0], entropy[:0], mask[:0]
     device = model.device
     ids, layout, scored = pack(samples, device)
-    targets = torch.tensor([i for s in samples for i in s.ids]).to(device)  # (N,)
-    sets = [np.zeros((len(s.ids), 0), np.int32) if s.kept is None else s.kept for s in samples]
+    targets = torch.tensor([i for s in samples for i in _own(s, s.ids)]).to(device)  # (N,)
+    sets = [np.zeros((s.length, 0), np.int32) if s.kept is None else s.kept for s in samples]
     kept = torch.from_numpy(np.concatenate(sets)).to(device)  # (N, top_k)
     wanted = Targets(targets, kept, temperature, model.config.n_ids, with_entropy)
 
@@ -121,6 +128,6 @@ def token_logprobs(
         return ChunkedHead.apply(hidden.index_select(0, scored), model.head_weight.to(hidden.dtype), wanted)
 
     flat = model(ids, layout.positions(), packed_attention(layout, model.backend), readout)  # (N, 2)
-    mask = pad([np.ones(len(s.ids)) for s in samples], device, bool)
+    mask = pad([np.ones(s.length) for s in samples], device, bool)
     logp, entropy = flat.new_zeros(*mask.shape, 2).masked_scatter(mask[..., None], flat).unbind(-1)
     return logp, entropy, mask

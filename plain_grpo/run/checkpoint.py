@@ -37,7 +37,7 @@ from rollout import Rollout
 
 FORMAT = 1
 ADAM = ("step", "exp_avg", "exp_avg_sq")
-ARRAYS = dict.fromkeys(("logp", "entropy", "advantage", "old", "ref"), np.float32) | {"kept": np.int32}
+ARRAYS = dict.fromkeys(("logp", "entropy", "advantage", "old", "ref"), np.float32) | {"kept": np.int32, "mask": bool}
 
 
 def counters(run: Run) -> dict[str, Any]:
@@ -54,7 +54,7 @@ def tensor_files(run: Run) -> Iterator[tuple[str, weights.Weights]]:
     yield "policy", weights.read(policy, trained_only=True)
     for key in ADAM:
         yield f"adam_{key}", ((n, sharding.whole(state[p][key])) for n, p in policy.named_parameters() if p in state)
-    if run.reference:
+    if run.reference and not run.cfg.reference_model:  # that one never changes, and is read from its own folder
         yield "reference", weights.read(run.reference)
     if run.sampler.version != run.step or (run.rollout and run.sampler.model is not policy):
         yield "sampler", weights.read(run.sampler.model)
@@ -84,6 +84,7 @@ def save(run: Run, folder: Path) -> None:
             state = dict(format=FORMAT, settings=asdict(run.cfg), fingerprint=run.env.fingerprint)
             state["working_dir"] = os.getcwd()
             state["files"] = {file.name: run_models.file_hash(file) for file in sorted(target.iterdir())}
+            state["notes"] = run.env.notes
             state["logs"] = log_sizes(folder)
             state["counters"] = {name: getattr(holder, name) for name, holder in counters(run).items()}
             (target / "state.json").write_text(json.dumps(state, indent=2))
@@ -185,6 +186,7 @@ def load(run: Run, path: Path) -> dict[str, int]:
     state, policy = read_json(path / "state.json"), run.learner.policy
     for name, holder in counters(run).items():
         setattr(holder, name, state["counters"][name])
+    run.env.notes = state.get("notes", {})
     weights.load(policy, read_file(path / "policy.safetensors"))
     parameters = dict(policy.named_parameters())
     for key in ADAM:
@@ -192,7 +194,7 @@ def load(run: Run, path: Path) -> dict[str, int]:
             p = parameters[name]
             value = torch.empty((), device=p.device) if key == "step" else torch.empty_like(p)
             run.learner.optimizer.state[p][key] = value.copy_(sharding.like(value, tensor))
-    if run.reference:
+    if run.reference and not run.cfg.reference_model:
         weights.load(run.reference, read_file(path / "reference.safetensors"))
     if run.sampler.model is not policy:
         stale = path / "sampler.safetensors"
@@ -207,5 +209,5 @@ def load(run: Run, path: Path) -> dict[str, int]:
 
 
 def completion(data: dict) -> Completion:
-    data |= {name: np.array(data[name], dtype) for name, dtype in ARRAYS.items() if data[name] is not None}
+    data |= {name: np.array(data[name], dtype) for name, dtype in ARRAYS.items() if data.get(name) is not None}
     return Completion(**data)

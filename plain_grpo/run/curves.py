@@ -19,6 +19,7 @@ PANELS = {  # title: its metrics
     "held-out accuracy": ["eval/accuracy", "eval/strict", "eval/lenient"],
     "share of groups tied, of completions truncated": ["frac_reward_zero_std", "truncated"],
     "length in tokens": ["length/right", "length/wrong"],
+    "in each episode": ["turns", "tool_calls", "tool_failures"],
     "entropy": ["entropy"],
     "KL, and the sampler's gap": ["kl", "logp_gap"],
     "share of tokens clipped": ["clip_ratio/low", "clip_ratio/high"],

@@ -10,7 +10,7 @@ from plain_grpo.config import Config
 from plain_grpo.engine.generation import Sampler, up_to_date
 from plain_grpo.run import eval_statistics, exports, verdict
 from plain_grpo.run.folder import append
-from plain_grpo.run.metrics import completion_row, finite, mean
+from plain_grpo.run.metrics import EPISODE_MEASURES, completion_row, finite, mean
 from plain_grpo.run.state import Run
 from plain_grpo.tasks.reward_calls import TrainerState
 from plain_grpo.tasks.tokenized import Environment
@@ -19,7 +19,7 @@ from rewards import is_correct
 from rollout import sample_groups, sampling_at
 
 Scores = dict[str, list[float]]  # for each measure, one value a problem
-COUNTS = ("length", "reward")  # the other measures are rates
+COUNTS = ("length", "reward", "turns", "tool_calls", "tool_failures")  # the other measures are rates
 
 
 def sample_test(
@@ -34,11 +34,13 @@ def measure(groups: list[Group], env: Environment) -> Scores:
     """For each row. `accuracy` is the verdict. `strict` wants a marked answer; `lenient` takes the last number."""
     measures: dict[str, Any] = {"accuracy": lambda c, row: c.right}
     if env.folder and all(_is_one_value(problem.row.get("answer")) for problem in env.test):
-        measures["strict"] = lambda c, row: is_correct(c.text, row["answer"])
-        measures["lenient"] = lambda c, row: is_correct(c.text, row["answer"], strict=not c.finished)
+        measures["strict"] = lambda c, row: is_correct(c.own_text, row["answer"])
+        measures["lenient"] = lambda c, row: is_correct(c.own_text, row["answer"], strict=not c.finished)
     measures["truncated"] = lambda c, row: not c.finished
-    measures["length"] = lambda c, row: len(c.ids)
+    measures["length"] = lambda c, row: c.length
     measures["reward"] = lambda c, row: c.reward
+    if env.partner:
+        measures |= {name: lambda c, row, of=of: of(c) for name, of in EPISODE_MEASURES.items()}
     return {
         name: [mean(function(c, problem.row) for c in group) or 0.0 for problem, group in zip(env.test, groups)]
         for name, function in measures.items()

@@ -16,7 +16,7 @@ from plain_grpo.run.folder import claim
 from plain_grpo.run.report import Report, open_report
 from plain_grpo.run.state import Run, export, make_run, start
 from plain_grpo.run.trackers import check_installed
-from plain_grpo.tasks.tokenized import Environment
+from plain_grpo.tasks.tokenized import NO_REWARD, Environment
 
 
 def start_training(cfg: Config) -> tuple[Config, torch.device, str]:
@@ -44,6 +44,8 @@ def open_run(
     """Take the folder, and load or resume the model. When the block ends, export it."""
     if not env.train:
         raise UserError("there is nothing to train on. Pass --data.")
+    if samples and not env.rewards:
+        raise UserError(NO_REWARD)
     if cfg.keep_best and not env.test:
         raise UserError("--keep_best needs held-out problems, and there are none. Pass --eval_data.")
     if cfg.eval_every and not env.test:

@@ -1,7 +1,7 @@
 """The numbers that describe one step."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,13 @@ from plain_grpo.engine import memory
 from plain_grpo.run.state import Run
 
 from rollout import Rollout, is_tied
+
+EPISODE_MEASURES: dict[str, Callable[[Completion], float]] = {
+    "turns": lambda c: len(c.turns),
+    "tool_calls": lambda c: c.calls,
+    "tool_failures": lambda c: c.failures,
+    "called": lambda c: c.calls > 0,
+}
 
 
 def mean(values: Iterable[float | None]) -> float | None:
@@ -28,7 +35,7 @@ def step_metrics(run: Run, rollout: Rollout) -> dict[str, Any]:
     """Rewards and lengths are of all that was sampled, so that dynamic sampling and filtering do not colour them."""
     groups = rollout.groups + rollout.dropped
     sampled = [c for group in groups for c in group]
-    tokens = sum(len(c.ids) for c in sampled)
+    tokens = sum(c.length for c in sampled)
 
     def ratio(name: str, over: str) -> float | None:
         denominator = sum(update.get(over, 0) for update in rollout.updates)
@@ -53,9 +60,10 @@ def step_metrics(run: Run, rollout: Rollout) -> dict[str, Any]:
         "groups/attempted": len(groups),
         "groups/kept": len(rollout.groups),
         "length/mean": tokens / len(sampled),
-        "length/right": mean(len(c.ids) for c in sampled if c.right),
-        "length/wrong": mean(len(c.ids) for c in sampled if not c.right),
+        "length/right": mean(c.length for c in sampled if c.right),
+        "length/wrong": mean(c.length for c in sampled if not c.right),
         "truncated": mean(not c.finished for c in sampled),
+        **({name: mean(map(of, sampled)) for name, of in EPISODE_MEASURES.items()} if run.env.partner else {}),
         "entropy": sum(float(c.entropy.sum()) for c in sampled) / tokens,
         "kl": ratio("kl", "tokens") if run.cfg.beta else None,
         "clip_ratio": low + high,
@@ -84,14 +92,18 @@ def finite(row: dict[str, Any]) -> dict[str, Any]:
 
 
 def completion_row(c: Completion) -> dict[str, Any]:
-    return dict(
+    row = dict(
         group=c.group, prompt=c.prompt, completion=c.text, prompt_ids=c.prompt_ids, completion_ids=c.ids,
         finished=c.finished, reward=c.reward, rewards=c.rewards, answer=c.answer,
     )  # fmt: skip
+    if c.mask is not None:
+        row |= dict(completion_mask=c.mask.astype(int).tolist(), turns=len(c.turns))
+        row |= dict(tool_calls=c.calls, tool_failures=c.failures)
+    return row
 
 
 def sample_row(step: int, c: Completion, dropped: bool) -> dict[str, Any]:
     row = {"step": step, **completion_row(c), "overlong_penalty": c.penalty, "advantage": float(c.advantage[0])}
     varies = {"token_advantages": c.advantage.tolist()} if (c.advantage != c.advantage[0]).any() else {}
-    optional = {"steps": c.steps, "extra": c.extra, "dropped": dropped}
+    optional = {"steps": c.steps, "extra": c.extra, "dropped": dropped, "left_out": not c.selected}
     return row | varies | {name: value for name, value in optional.items() if value}

@@ -44,5 +44,7 @@ def check_runs_data(flags: dict[str, Any], models: list[str], cfg: Config, env: 
 
 def _as_trained(task: Task, run: dict[str, Any]) -> list[dict]:
     if "completion_column" in run:  # a run of sft.py
-        return with_replies(task, run["completion_column"], run.get("prompt_column")).train
+        return with_replies(
+            task, run["completion_column"], run.get("prompt_column"), bool(run.get("interaction"))
+        ).train
     return task.train

@@ -155,9 +155,10 @@ def progress_line(report: Report, row: dict[str, Any]) -> str:
     cfg = report.cfg
     kept = f" | kept {row['groups/kept']} of {row['groups/attempted']} groups" * cfg.dynamic_sampling
     kl = f" | KL {number(row['kl'], '.2g')}" if cfg.beta else ""
+    calls = f" | calls {row['tool_calls']:.2f}" if cfg.plays_episodes else ""
     return (
         f"reward {number(row['reward'])} | step {row['step']}/{cfg.max_steps} | accuracy {row['accuracy']:.3f} | "
-        f"tied {row['frac_reward_zero_std']:.0%}{kept} | length {row['length/mean']:.1f} | "
+        f"tied {row['frac_reward_zero_std']:.0%}{kept} | length {row['length/mean']:.1f}{calls} | "
         f"entropy {number(row['entropy'])}{kl} | {row['tokens_per_second']:.0f} tokens/s | "
         f"{row['time/step']:.2f} s/step | {time_left(report)} left"
     )
@@ -195,7 +196,7 @@ def symptoms(report: Report) -> dict[str, str]:
         for rows in (report.recent, report.first)
     )
     solved = now["accuracy"] > 0.9
-    if now["frac_reward_zero_std"] > 0.9 and cfg.baseline in ("group", "leave_one_out"):
+    if now["frac_reward_zero_std"] > 0.9 and cfg.baseline in ("group", "leave_one_out") and not cfg.reference_model:
         remedy = "It looks solved: stop, or use harder" if solved else "Check the reward, or use easier"
         found["ties"] = (
             f"nearly all groups tie, and a tie teaches nothing. {remedy} problems, a larger "

@@ -15,7 +15,7 @@ from plain_grpo.config_files import PATHS, run_settings
 MAY_CHANGE = {
     "max_steps", "num_train_epochs", "slots", "microbatch_tokens", "fsdp", "gradient_checkpointing", "cuda_graphs",
     "device", "output_dir", "resume", "save_every", "save_total_limit", "report_to", "log_samples", "eval_every",
-    "keep_best", "export_dtype", "config",
+    "keep_best", "export_dtype", "config", "tool_threads", "tool_timeout",
     "data", "eval_data",  # the files may move: it is their content that is compared
     "hold_out", "chat_template_date",  # and what these two do to it
 }  # fmt: skip
@@ -45,14 +45,14 @@ def check_same_run(folder: Path, saved: Path, cfg: Config, fingerprint: dict[str
     located, old = defaults | run_settings(saved), state["fingerprint"]
 
     free = MAY_CHANGE | (set() if cfg.keep_best and (folder / "best").exists() else set(_MEASURE))
-    if "model" in old and old["model"] == fingerprint.get("model"):
-        free = free | {"model"}
+    free = free | {name for name in ("model", "reference_model") if name in old and old[name] == fingerprint.get(name)}
     changed = [
         name
         for name, value in now.items()
         if name not in free and value != before[name] and not (name in PATHS and _real(value) == _real(located[name]))
     ]
-    contents = [name for name in ("data", "eval_data", "model", "chat_template") if name in old.keys() & fingerprint]
+    contents = ["data", "eval_data", "model", "reference_model", "chat_template"]
+    contents = [name for name in contents if name in old.keys() & fingerprint]
     contents = [name for name in contents if old[name] != fingerprint[name]]
     if "eval_data" in contents and (
         cfg.eval_size != before["eval_size"] or not (cfg.eval_every and before["eval_every"])

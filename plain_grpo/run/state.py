@@ -38,8 +38,9 @@ class Run:
 
     def count(self, done: Rollout) -> Rollout:
         self.step, self.rollout = self.step + 1, None
-        self.cursor += len(done.groups) + len(done.dropped)
-        self.tokens += sum(len(c.ids) for c in done.generated)
+        self.cursor += len(done.groups) + len(done.dropped) + done.retired
+        self.env.notes.update(done.notes)
+        self.tokens += sum(c.length for c in done.generated)
         self.seconds += sum(done.seconds.values())
         return done
 
@@ -67,7 +68,7 @@ def load_model(
     if device.type == "cuda":
         backend, graphs = selfcheck.trusted(architecture, getattr(torch, cfg.dtype), device, backend, cfg.cuda_graphs)
         cfg = replace(cfg, cuda_graphs=all(parallel.gather(graphs)))  # it shapes the batches, which ranks must agree on
-    cfg = memory.fit(cfg, architecture, env.longest_prompt, len(env.test), device, phases)
+    cfg = memory.fit(cfg, architecture, env.longest_prompt, len(env.test), device, phases, env.reference)
     with out_of_memory("loading the model", REMEDY):
         model = weights.load(weights.empty_model(architecture, cfg, device, backend, role), initial)
     return cfg, weights.load(model, lora.initial_weights(model, cfg.seed))
@@ -82,7 +83,14 @@ def make_run(cfg: Config, env: Environment, device: torch.device, backend: str, 
             empty = weights.empty_model(policy.config, cfg, device, policy.backend, role)
             return weights.load(empty, weights.read(policy))
 
-    reference = copy("reference") if cfg.beta and not cfg.lora_rank else None
+    reference = None
+    if cfg.reference_model and env.reference:
+        architecture, fixed = run_models.open_weights(cfg.reference_model, env.reference)
+        with out_of_memory("loading --reference_model", "Add --fsdp, or choose a smaller one."):
+            empty = weights.empty_model(architecture, replace(cfg, lora_rank=0), device, policy.backend, "reference")
+            reference = weights.load(empty, fixed)
+    elif cfg.beta and not cfg.lora_rank:
+        reference = copy("reference")
     sampler = Sampler(policy, slots=1)
     if samples:
         model = copy("sampler") if needs_copy(cfg, parallel.world()) else policy

@@ -20,9 +20,9 @@ def disagreement(completions: list[Completion], cfg: Config) -> str | None:
     name = judged[0].verdict if judged else None
     if name is None or name in NEED_AN_ANSWER or cfg.task == "copy":
         return None
-    strict, right = [c for c in judged if is_correct(c.text, c.answer)], [c for c in judged if c.right]
+    strict, right = [c for c in judged if is_correct(c.own_text, c.answer)], [c for c in judged if c.right]
     missed = sum(not c.right for c in strict)
-    too_kind = sum(not is_correct(c.text, c.answer, strict=False) for c in right)  # a reward may not want a marker
+    too_kind = sum(not is_correct(c.own_text, c.answer, strict=False) for c in right)  # a reward may not want a marker
     if 2 * missed <= len(strict) and 2 * too_kind <= len(right):
         return None
     return (

@@ -20,7 +20,8 @@ HOLD_OUT_SEED = 0  # not --seed: all runs on one file, and all stages of a pipel
 
 
 def defaults(cfg: Config) -> dict[str, Any]:
-    return dict(model="Qwen/Qwen2.5-0.5B-Instruct", reward_funcs=["correct"])
+    # An environment usually brings its own reward, and its data has no answers.
+    return dict(model="Qwen/Qwen2.5-0.5B-Instruct", reward_funcs=[] if cfg.environment_factory else ["correct"])
 
 
 def read(source: str, cfg: Config, held_out: bool = False, own: bool = False) -> list[Row]:

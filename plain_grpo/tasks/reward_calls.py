@@ -5,12 +5,10 @@ import inspect
 import math
 import os
 import re
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 import torch
@@ -19,12 +17,16 @@ from plain_grpo.base import interrupt
 from plain_grpo.base.errors import UserError
 from plain_grpo.checks import check_choice, suggest
 from plain_grpo.completion import Group, Steps
-from plain_grpo.config import Config, FunctionName
-from plain_grpo.tasks.user_code import boundary, explain, import_file, import_module, own_copy
+from plain_grpo.config import Config
+from plain_grpo.tasks.user_code import accepted, boundary, explain, find_function, names_a_function, own_copy
+from plain_grpo.tasks.user_code import import_file as import_file
 from plain_grpo.text import algebra
 from plain_grpo.text.data_files import REWARD_ARGUMENTS, Row
 
 from rewards import BUILT_IN
+
+# In an episode, these must not take a tool's output for the model's. A step's offset is in the whole text.
+_JUDGE_THE_MODEL = [function for name, function in BUILT_IN.items() if name != "arithmetic_steps"]
 
 
 @dataclass
@@ -62,22 +64,12 @@ def load_rewards(cfg: Config, own: dict[str, Callable], columns: set[str], devic
 
 
 def find(spec: str, named: dict[str, Callable], device: torch.device) -> tuple[str, Callable]:
-    path, _, name = spec.rpartition(":")
-    if isinstance(spec, FunctionName):
-        return name, spec.function
     if spec in named:
         if named[spec] is BUILT_IN["math"]:
             algebra.check_installed()
         return spec, named[spec]
-    if path == "__main__" or name == "<lambda>":
-        raise UserError(
-            f"the reward {spec} was a function inside a program. Name it as --reward_funcs file.py:function."
-        )
-    if path.endswith(".py") or all(part.isidentifier() for part in path.split(".")):
-        module = import_file(Path(path).resolve()) if path.endswith(".py") else _import_by_name(path)
-        if not callable(getattr(module, name, None)):
-            raise UserError(f"{path} has no function {name}.{suggest(name, vars(module))}")
-        return name, getattr(module, name)
+    if names_a_function(spec):
+        return find_function(spec, "reward")
     if ("/" in spec or os.path.isdir(spec)) and not spec.endswith(".py"):
         from plain_grpo.tasks.reward_model import load_reward_model
 
@@ -86,15 +78,6 @@ def find(spec: str, named: dict[str, Callable], device: torch.device) -> tuple[s
         f"--reward_funcs {spec} is not one of {', '.join(named)}, nor file.py:function, nor package.module:function, "
         f"nor a reward model's hub id or folder.{suggest(spec, named)}"
     )
-
-
-def _import_by_name(name: str) -> ModuleType:
-    """As under `python -m`, the working folder counts, and comes first."""
-    if os.path.isfile(f"{name}.py"):
-        return import_file(Path(f"{name}.py").resolve())
-    if os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())
-    return import_module(name, f"the reward module {name}")
 
 
 def choose_verdict(cfg: Config, rewards: list[Reward]) -> str | None:
@@ -128,7 +111,7 @@ def arguments(completions: Group, rows: list[Row], seeds: list[int], state: Trai
         return text if isinstance(row["prompt"], str) else [{"role": "assistant", "content": text}]
 
     columns = dict.fromkeys(column for row in rows for column in row)
-    return {column: [row.get(column) for row in rows] for column in columns} | dict(
+    usual = {column: [row.get(column) for row in rows] for column in columns} | dict(
         prompts=[row["prompt"] for row in rows],
         completions=[reply(c.text, row) for c, row in zip(completions, rows)],
         completion_ids=[list(c.ids) for c in completions],
@@ -139,13 +122,20 @@ def arguments(completions: Group, rows: list[Row], seeds: list[int], state: Trai
         log_metric=log_metric,
         log_extra=log_extra,
     )
+    # An episode's own are taken off it, since a user's objects can neither go to other ranks nor be saved.
+    names = list(completions[0].for_rewards) if completions else []
+    of_episodes = {name: [c.for_rewards[name] for c in completions] for name in names}
+    for c in completions:
+        c.for_rewards = {}
+    return usual | of_episodes
 
 
 def invoke(function: Callable, arguments: dict[str, Any]) -> Any:
     """With only what its signature accepts, and with copies, since a function may change what it is given."""
-    parameters = inspect.signature(function).parameters
-    takes_all = any(p.kind == p.VAR_KEYWORD for p in parameters.values())
-    result = function(**{k: own_copy(v) for k, v in arguments.items() if takes_all or k in parameters})
+    if "own_texts" in arguments and function in _JUDGE_THE_MODEL:
+        arguments = arguments | {"completions": arguments["own_texts"]}
+    given = accepted(function, arguments)
+    result = function(**{k: list(v) if k == "environments" else own_copy(v) for k, v in given.items()})
     return event_loop().run_until_complete(result) if inspect.isawaitable(result) else result
 
 

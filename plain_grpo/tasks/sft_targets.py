@@ -15,14 +15,21 @@ from task import Task
 _MARK = "PLAINGRPOREPLY"  # stands in for a reply, to see what a template puts after one
 
 
-def with_replies(task: Task, column: str, prompt_column: str | None) -> Task:
-    """Where a row has a whole conversation in place of a completion, its last turn becomes the completion."""
+def with_replies(task: Task, column: str, prompt_column: str | None, every_turn: bool = False) -> Task:
+    """Where a row has a whole conversation in place of a completion, its end becomes the completion.
+
+    That is the last turn, with the tool calls that led to it, or with `every_turn` all from the assistant's first on.
+    """
 
     def split(row: Row) -> Row:
         conversation = row.get(prompt_column or "messages")
         if row.get(column) is None and isinstance(conversation, list) and before_reply(conversation) != conversation:
+            roles, start = [message.get("role") for message in conversation], len(conversation) - 1
+            while start > 1 and roles[start - 1] == "tool":
+                start = max((i for i in range(start) if roles[i] == "assistant"), default=start - 1)
+            start = roles.index("assistant", 1) if every_turn and len(roles) > 1 else start
             row = copy.copy(row)
-            row["prompt"], row[column] = conversation[:-1], conversation[-1:]
+            row["prompt"], row[column] = conversation[:start], conversation[start:]
         return row
 
     return replace(task, train=[split(row) for row in task.train])

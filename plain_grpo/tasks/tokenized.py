@@ -6,18 +6,21 @@ import hashlib
 import json
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
 import torch
 
 from plain_grpo.base.errors import UserError
 from plain_grpo.base.parallel import warn
+from plain_grpo.checks import check_episodes
 from plain_grpo.completion import Completion
 from plain_grpo.config import Config
 from plain_grpo.engine import pretrained, run_models
 from plain_grpo.engine.stop_texts import StopTexts
 from plain_grpo.engine.weights import Weights, random_weights
-from plain_grpo.tasks import data_checks
+from plain_grpo.tasks import data_checks, episode, interaction, tools
+from plain_grpo.tasks.episode import Partner
 from plain_grpo.tasks.prompts import Problem, make_problems
 from plain_grpo.tasks.reward_calls import Reward, choose_verdict, load_rewards
 from plain_grpo.text.data_files import Row
@@ -26,6 +29,8 @@ from plain_grpo.text.tokenizer import Tokenizer, load_tokenizer
 
 from model import GPTConfig, Sample
 from task import Task, task_module
+
+NO_REWARD = "there is no reward. Pass --reward_funcs, or give the environment a method `get_reward`."
 
 
 @dataclass
@@ -39,6 +44,9 @@ class Environment:
     fingerprint: dict[str, str]  # of the data, so that --resume can tell if it changed
     stop_texts: StopTexts | None = field(default=None, kw_only=True)
     verdict: str | None = field(default=None, kw_only=True)  # the name of the reward that decides what is right
+    partner: Partner | None = field(default=None, kw_only=True)  # in episodes, what answers the model between turns
+    reference: GPTConfig | None = field(default=None, kw_only=True)  # the architecture of --reference_model
+    notes: dict[str, dict] = field(default_factory=dict, kw_only=True)  # what --selection has noted of each prompt
 
     @property
     def longest_prompt(self) -> int:
@@ -63,10 +71,13 @@ def load_environment(cfg: Config, device: torch.device, task: Task | None = None
         warn(f"train and evaluation overlap: {count} of {len(test)} evaluation prompts are also trained on")
     used = train * trains + test
     columns = set.intersection(*map(set, used)) if used else set(train[0])
-    rewards = load_rewards(cfg, task.rewards, columns, device)
+    rewards = load_rewards(cfg, task.rewards, columns | _episode_arguments(cfg), device)
     data_checks.check_answers(used, cfg)
 
-    env = model_environment(cfg, task)
+    env = model_environment(cfg, task, columns)
+    rewards += [Reward(name, function, 1.0) for name, function in (env.partner.rewards if env.partner else {}).items()]
+    if cfg.environment_factory and cfg.eval_every and not rewards:
+        raise UserError(NO_REWARD)
     env.rewards, env.verdict = rewards, choose_verdict(cfg, rewards)
     env.train = make_problems(train * trains, "training", cfg, env.tokenizer, env.architecture.context)
     env.test = make_problems(test, "evaluation", cfg, env.tokenizer, env.architecture.context)
@@ -78,8 +89,33 @@ def load_environment(cfg: Config, device: torch.device, task: Task | None = None
     }
     if cfg.lora_rank and cfg.model:  # a checkpoint then holds only the adapters, and relies on this base
         env.fingerprint["model"] = run_models.digest(cfg.model)
+    if cfg.reference_model and trains:
+        env.reference = _reference_architecture(cfg, task, env)
+        env.fingerprint["reference_model"] = run_models.digest(cfg.reference_model)
     data_checks.warn_of_earlier_training(cfg.model, test, env.fingerprint["split"])
     return env
+
+
+def _episode_arguments(cfg: Config) -> set[str]:
+    if not cfg.plays_episodes:
+        return set()
+    return episode.REWARD_ARGUMENTS | ({"environments"} if cfg.environment_factory else set())
+
+
+def _reference_architecture(cfg: Config, task: Task, env: Environment) -> GPTConfig:
+    plain = replace(cfg, model=cfg.reference_model, interaction=None, tools=[], environment_factory=None)
+    theirs = model_environment(replace(plain, chat_template="none", chat_template_kwargs=None), task)
+    every_id = list(range(env.tokenizer.size))
+    if theirs.tokenizer.size != len(every_id) or theirs.tokenizer.decode(every_id) != env.tokenizer.decode(every_id):
+        raise UserError(
+            f"--reference_model {cfg.reference_model} has another tokenizer than --model, and needs the same."
+        )
+    if (longest := env.longest_prompt + cfg.max_completion_length) > theirs.architecture.context:
+        raise UserError(
+            f"--reference_model {cfg.reference_model} has a context of {theirs.architecture.context} tokens, and a prompt "
+            f"with its completion has up to {longest}. Lower --max_prompt_length or --max_completion_length."
+        )
+    return theirs.architecture
 
 
 def _rows(rows: Iterable[Row], name: str) -> list[Row]:
@@ -95,8 +131,8 @@ def _rows(rows: Iterable[Row], name: str) -> list[Row]:
     return checked
 
 
-def model_environment(cfg: Config, task: Task) -> Environment:
-    """The tokenizer and the architecture, with no problems and no rewards yet."""
+def model_environment(cfg: Config, task: Task, columns: set[str] | None = None) -> Environment:
+    """The tokenizer, the architecture and the partner, with no problems and no rewards yet."""
     files = run_models.small_files(cfg.model) if cfg.model else None
     if task.tokenizer and task.architecture:
         folder, tokenizer = None, task.tokenizer
@@ -115,10 +151,17 @@ def model_environment(cfg: Config, task: Task) -> Environment:
         raise UserError(f"the {cfg.task} task needs --model, and one that has a tokenizer.")
     if tokenizer.size > architecture.vocab_size:
         raise UserError(f"the tokenizer has {tokenizer.size} ids, but the model only {architecture.vocab_size} rows.")
-    stop_texts = StopTexts(cfg.stop, tokenizer.decode) if cfg.stop else None
-    return Environment(
-        [], [], [], tokenizer, replace(architecture, n_ids=tokenizer.size), folder, {}, stop_texts=stop_texts
-    )
+    env = Environment([], [], [], tokenizer, replace(architecture, n_ids=tokenizer.size), folder, {})
+    if cfg.plays_episodes:
+        check_episodes(cfg)
+        env.partner = interaction.load(cfg, columns) if cfg.interaction else tools.load(cfg, tokenizer)
+        env.partner.threads = cfg.tool_threads
+        if env.partner.schemas and tokenizer.chat:
+            env.tokenizer = replace(tokenizer, chat=partial(tokenizer.chat, tools=env.partner.schemas))
+    pauses_at = env.partner.pauses_at if env.partner else None
+    if cfg.stop or pauses_at:
+        env.stop_texts = StopTexts(cfg.stop, tokenizer.decode, pauses_at)
+    return env
 
 
 def check_answers(problems: list[Problem]) -> None:
@@ -145,5 +188,6 @@ def token_at(offset: int, c: Completion, env: Environment) -> int:
         return env.tokenizer.decode(c.ids[: token + 1]).startswith(c.text[:offset])
 
     if offset == len(c.text):
-        return len(c.ids) - 1
-    return bisect.bisect_left(range(len(c.ids) - 1), True, key=covers)
+        return c.length - 1
+    token = bisect.bisect_left(range(len(c.ids) - 1), True, key=covers)
+    return token if c.mask is None else int(c.mask[: token + 1].sum()) - 1  # counted among the model's own

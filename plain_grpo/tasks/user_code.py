@@ -4,10 +4,11 @@ import ast
 import copy
 import importlib
 import importlib.util
+import inspect
 import os
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
@@ -19,19 +20,53 @@ import torch
 from plain_grpo.base import by_path, interrupt
 from plain_grpo.base.errors import UserError
 from plain_grpo.base.own_modules import ROOT
+from plain_grpo.checks import suggest
+from plain_grpo.config import FunctionName
 
 _ALIASES = ("cli", "run", "environment", "config", "data")  # in our root, but never imported by us
 
 
+def names_a_function(spec: str) -> bool:
+    path = spec.rpartition(":")[0]
+    return isinstance(spec, FunctionName) or path.endswith(".py") or all(p.isidentifier() for p in path.split("."))
+
+
+def find_function(spec: str, kind: str) -> tuple[str, Callable]:
+    """The name and the function of file.py:function or package.module:function. `kind` is such as "reward"."""
+    path, _, name = spec.rpartition(":")
+    if isinstance(spec, FunctionName):
+        return name, spec.function
+    if not names_a_function(spec):
+        raise UserError(f"the {kind} {spec} is neither file.py:name nor package.module:name.")
+    if path == "__main__" or name == "<lambda>":
+        raise UserError(f"the {kind} {spec} was a function inside a program. Name it as file.py:function.")
+    if path.endswith(".py") or os.path.isfile(f"{path}.py"):  # as under `python -m`, the working folder comes first
+        module = import_file(Path(path.removesuffix(".py") + ".py").resolve(), kind)
+    else:
+        if os.getcwd() not in sys.path:
+            sys.path.append(os.getcwd())
+        module = import_module(path, f"the {kind} module {path}")
+    if not callable(getattr(module, name, None)):
+        raise UserError(f"{path} has no function {name}.{suggest(name, vars(module))}")
+    return name, getattr(module, name)
+
+
+def accepted(function: Callable, arguments: dict[str, Any]) -> dict[str, Any]:
+    """Those of the keyword arguments that its signature takes."""
+    parameters = inspect.signature(function).parameters
+    takes_all = any(p.kind == p.VAR_KEYWORD for p in parameters.values())
+    return {name: value for name, value in arguments.items() if takes_all or name in parameters}
+
+
 @cache
-def import_file(path: Path) -> ModuleType:
+def import_file(path: Path, kind: str = "reward") -> ModuleType:
     if not path.is_file():
-        raise UserError(f"the reward file {path} does not exist.")
+        raise UserError(f"the {kind} file {path} does not exist.")
     importlib.invalidate_caches()
     _reach_neighbours(path)
     # Its own name, unless that is taken, as by our rewards.py. Either name works in a spawned process.
     own_name = "." not in path.stem and _origin(path.stem) == path
-    return import_module(path.stem if own_name else by_path.module_name(path), f"the reward file {path}")
+    return import_module(path.stem if own_name else by_path.module_name(path), f"the {kind} file {path}")
 
 
 def import_module(name: str, what: str) -> ModuleType:
@@ -117,10 +152,16 @@ def own_copy(value: Any) -> Any:
 
 @contextmanager
 def boundary(what: str) -> Iterator[None]:
+    with restoring(), interrupt.watched(what):
+        yield
+
+
+@contextmanager
+def restoring() -> Iterator[None]:
     """The run gets its working folder, its streams and its gradient mode back, whatever the code inside does."""
     folder, streams = os.getcwd(), (sys.stdout, sys.stderr)
     try:
-        with interrupt.watched(what), torch.set_grad_enabled(torch.is_grad_enabled()):
+        with torch.set_grad_enabled(torch.is_grad_enabled()):
             yield
     finally:
         os.chdir(folder)

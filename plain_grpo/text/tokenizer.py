@@ -1,7 +1,7 @@
 """Text to ids and back, exactly as a checkpoint's tokenizer.json defines them."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cache
 from pathlib import Path
@@ -20,6 +20,7 @@ class Tokenizer:
     bos_id: int | None = None  # set if a prompt must start with it
     # The chat template, up to where the assistant starts. Its keywords go to transformers' apply_chat_template.
     chat: Callable[..., str] | None = None
+    added: tuple[str, ...] = field(default=(), kw_only=True)  # texts that `encode` always makes one token of
 
 
 def load_tokenizer(
@@ -67,6 +68,7 @@ def load_tokenizer(
         stop_ids=stop_ids,
         bos_id=probe.ids[0] if probe.special_tokens_mask[:1] == [1] else None,
         chat=chat if hf.chat_template else None,
+        added=tuple(token.content for token in backend.get_added_tokens_decoder().values()),
     )
     if config.get("model_type") == "gpt2" and is_gpt2_bpe(spec, tokenizer.size):
         encoding = tiktoken_encoding(spec)

@@ -25,12 +25,13 @@ REWARDS = """
 import os, time
 def first(prompts, answer): return [float(a == "0") for a in answer]
 def one_mixed(prompts): return [float(p == "1" and i % 8 == 0) for i, p in enumerate(prompts)]
+def reply(completion, turn): return "+" * turn if len(completion) % 5 else None
 def raises(prompts): return [1 / (os.environ["RANK"] == "0") for p in prompts]
 def dies(prompts): return [0] * len(prompts) if os.environ["RANK"] == "0" else os.kill(os.getpid(), 9)
 """
 UNEVEN = (
     "plain", "one prompt", "one completion trained", "nothing trained", "gpt2", "lora", "checkpointing", "stale",
-    "stop texts",
+    "stop texts", "episodes", "choosing",
 )  # fmt: skip
 
 
@@ -51,6 +52,8 @@ def cases(checkpoints, tmp_path_factory):
         text | dict(lora_rank=3), text | dict(gradient_checkpointing=True),
         text | dict(sampler_refresh_every=2, reference_reset_every=1, tis_cap=2.0),
         text | dict(stop=list("abcdefghijklmnopqrstuvwxyz"), lr_scheduler_type="cosine", max_steps=2),
+        text | dict(stop=list("abcdefghijklmnopqrstuvwxyz"), interaction=f"{folder}/r.py:reply", max_completion_length=20),
+        text | dict(aggregation="prompt_mean", top_entropy_quantile=0.5, reference_model=str(checkpoints["llama"])),
     ]  # fmt: skip
     cases = PRESETS | dict(zip(UNEVEN, uneven, strict=True))
     cases |= {f"{name}, fsdp": cases[name] | {"fsdp": True} for name in UNEVEN}

@@ -20,7 +20,7 @@ def apply(recipe, fork):
             (fork / name).write_text(code)
             continue
         source = (fork / name).read_text()
-        found = re.search(rf"^{table[0]} = {{", source, re.MULTILINE)
+        found = re.search(rf"^{table[0]}(: .*)? = {{", source, re.MULTILINE)
         at = found.start() if words.startswith("Put") else found.end()
         (fork / name).write_text(source[:at] + code + source[at:])
     return re.search(r"```sh\npython (.*)\n", recipe)[1].split()

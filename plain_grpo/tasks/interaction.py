@@ -1,0 +1,66 @@
+"""--interaction: a user's function, or the built-in calculator, answers the model after each of its turns."""
+
+import inspect
+from collections.abc import Callable
+from functools import partial
+
+from plain_grpo.base.errors import UserError
+from plain_grpo.config import Config
+from plain_grpo.tasks import side_by_side
+from plain_grpo.tasks.episode import Episode, Partner, Reply
+from plain_grpo.tasks.user_code import accepted, find_function, own_copy
+from plain_grpo.text import calculator
+from plain_grpo.text.messages import checked_message
+
+_ARGUMENTS = {"prompt", "completion", "turn"}
+
+
+def load(cfg: Config, columns: set[str] | None) -> Partner:
+    """`columns` are those that all rows have, if that is known."""
+    if cfg.interaction == "calculator":
+        return Partner("the calculator", _calculate, pauses_at=calculator.OPEN_SUM)
+    name, function = find_function(cfg.interaction or "", "interaction")
+    for p in inspect.signature(function).parameters.values():
+        required = p.default is p.empty and p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)
+        if required and columns is not None and p.name not in _ARGUMENTS | columns:
+            raise UserError(
+                f"the interaction {name} needs `{p.name}`, which is not a column of the data "
+                f"({', '.join(sorted(columns))}), nor `completion` or `turn`."
+            )
+
+    def respond(episode: Episode) -> Callable[[], Reply] | None:
+        if len(episode.turns) >= cfg.max_turns:
+            return None
+        arguments = episode.problem.row | {"completion": episode.text, "turn": len(episode.turns)}
+        ask = partial(function, **own_copy(accepted(function, arguments)))
+        return partial(reply, episode, ask)
+
+    def reply(episode: Episode, ask: Callable) -> Reply:
+        episode.calls += 1
+        try:
+            return _checked(side_by_side.call(ask, cfg.tool_timeout, cfg.tool_threads), name)
+        except side_by_side.TimeLimit as error:
+            raise UserError(f"the interaction {name} gave {error}. Raise --tool_timeout.") from None
+
+    return Partner(f"the interaction {name}", respond)
+
+
+def _checked(reply: object, name: str) -> Reply:
+    if reply is None or isinstance(reply, str):
+        return reply
+    messages = [reply] if isinstance(reply, dict) else reply
+    if not isinstance(messages, list | tuple):
+        raise UserError(f"the interaction {name} returned {reply!r:.100}, which is not None, text or chat messages.")
+    return [checked_message(m, f"a message from the interaction {name}") for m in messages] or None
+
+
+def _calculate(episode: Episode) -> Reply:
+    found = calculator.OPEN_SUM.search(turn := episode.turns[-1])
+    if not found:
+        return None
+    if turn[found.end() :].strip():  # its last token went past the = sign, so the model is writing the result itself
+        return ""
+    result = calculator.calculate(found[1])
+    episode.calls += 1
+    episode.failures += result is None
+    return f"{result or 'error'}>>"

@@ -1,0 +1,104 @@
+"""Choosing what to train on, and against what: tokens by entropy, weights by group, --selection, another reference."""
+
+import math
+import os
+import signal
+
+import numpy as np
+import pytest
+import torch
+
+from plain_grpo.base import interrupt
+from plain_grpo.base.errors import UserError
+from plain_grpo.completion import Completion
+from plain_grpo.config import Config
+from plain_grpo.selection import SELECTIONS
+
+import grpo
+import tiny
+import train
+from rollout import Rollout, minibatches
+
+
+def test_prompt_mean_weighs_every_group_alike_on_any_split():
+    for split in ([[1, 3, 4, 4]], [[1], [3, 4], [4]]):
+        weights = grpo.token_weights(split, 9, grpo.Objective(aggregation="prompt_mean"), [0, 0, 1, 1])
+        assert torch.cat(weights).tolist() == [1 / 8, 1 / 8, 1 / 16, 1 / 16]
+
+
+@pytest.mark.parametrize(
+    "correction, expected",
+    [("token_truncate", [[2, 0.5], [1.5, 1]]), ("token_mask", [[0, 0.5], [1.5, 1]]),
+     ("sequence_truncate", [[2, 2], [1.5, 1.5]]), ("sequence_mask", [[0, 0], [1.5, 0]])],
+)  # fmt: skip
+def test_importance_corrections_by_their_gradient(correction, expected):
+    logp, mask = torch.zeros(2, 2, requires_grad=True), torch.tensor([[True, True], [True, False]])
+    sampled, zero = -torch.tensor([[6, 0.5], [1.5, 99]]).log(), torch.zeros(2, 2)
+    tokens = grpo.Tokens(logp, zero, sampled, zero, zero, torch.ones(2, 2), mask)
+    loss, _ = grpo.loss(tokens, torch.ones(2), grpo.Objective(tis_cap=2.0, importance_correction=correction))
+    torch.testing.assert_close(-torch.autograd.grad(loss, logp)[0], torch.tensor(expected) * mask)
+
+
+@pytest.mark.parametrize("share", [0.2, 0.5, 0.77])
+def test_the_entropy_quantile_is_the_whole_rollouts(share):
+    rng = np.random.default_rng(0)
+    made = [Completion([1], [3] * n, entropy=rng.random(n) + n / 9, advantage=np.ones(n)) for n in (2, 9, 5, 7)]
+    entropy = np.concatenate([c.entropy for c in made])
+    for parts in (1, 4):
+        batches = minibatches(Rollout([made], [], [], 0), Config(top_entropy_quantile=share, minibatches=parts))
+        kept = np.concatenate([c.advantage for batch in batches for c in batch])
+        assert kept.tolist() == (entropy >= np.quantile(entropy, 1 - share)).tolist()
+
+
+def test_another_reference_with_no_other_reward_distils_it(text_flags, tmp_path):
+    teacher = tiny.save_checkpoint(tmp_path / "teacher", "qwen3", num_hidden_layers=3)
+    flags = text_flags | dict(
+        reference_model=str(teacher), beta=1.0, kl_in="reward", reward_funcs=[lambda completions: [0] * len(completions)],
+        num_generations=32, max_completion_length=2, learning_rate=0.01, eval_every=0,
+    )  # fmt: skip
+    tiny.train(tmp_path / "whole", **flags, max_steps=20)
+    kl = [row["kl"] for row in tiny.read_lines(tmp_path / "whole" / "metrics.jsonl")]
+    assert np.median(kl[-5:]) < np.median(kl[:5]) / 1.5 and all(map(math.isfinite, kl))
+    for steps in (7, 20):
+        tiny.train(tmp_path / "split", **flags, max_steps=steps, resume=True)
+    assert tiny.results(tmp_path / "split") == tiny.results(tmp_path / "whole")
+
+
+def test_a_reference_with_another_tokenizer_is_refused(text_flags, tmp_path):
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(tiny.save_checkpoint(tmp_path / "other"))
+    tokenizer.add_tokens(["new"])
+    tokenizer.save_pretrained(tmp_path / "other")
+    with pytest.raises(UserError, match="another tokenizer"):
+        tiny.make_run(**text_flags, beta=0.1, reference_model=str(tmp_path / "other"))
+
+
+def twice_each(group, notes):
+    notes["seen"] = notes.get("seen", 0) + 1
+    notes["retired"] = notes["seen"] == 2 and len(group[0].prompt) % 3 > 0
+    return group[:3]
+
+
+def test_a_selection_leaves_out_and_retires_across_a_stop(text_flags, tmp_path, monkeypatch):
+    monkeypatch.setitem(SELECTIONS, "twice", twice_each)
+    flags = text_flags | dict(selection="twice", prompts_per_step=10, max_steps=8, minibatches=2, eval_every=0)
+    flags |= dict(log_samples=-1, max_completion_length=3)
+    whole = tiny.train(tmp_path / "whole", **flags)
+    rows = tiny.read_lines(tmp_path / "whole" / "samples.jsonl")
+    assert [row.get("left_out", False) for row in rows] == [False, False, False, True] * 80
+    late = {len(row["prompt"]) % 3 for row in rows if row["step"] > 6}
+    assert late == {0} and {len(row["prompt"]) % 3 for row in rows} != {0}
+
+    step = train.optimizer_step
+
+    def sabotaged(learner, cfg):
+        if learner.updates == 8:
+            os.kill(os.getpid(), signal.SIGTERM)
+        return step(learner, cfg)
+
+    monkeypatch.setattr(train, "optimizer_step", sabotaged)
+    with pytest.raises(interrupt.Interrupted):
+        tiny.train(tmp_path / "split", **flags)
+    assert tiny.train(tmp_path / "split", **flags, resume=True).env.notes == whole.env.notes
+    assert tiny.results(tmp_path / "split") == tiny.results(tmp_path / "whole")
