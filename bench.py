@@ -48,12 +48,15 @@ def run_ours(job: Job) -> Steps:
     cfg, device, backend = start(cli.resolve(dict(
         task="file", model=job.model, reward_funcs=["fixed"], prompts_per_step=w.prompts, num_generations=w.group,
         max_completion_length=w.new_tokens, slots=w.slots, eval_every=0, device=job.device, dtype=job.dtype,
+        lora_rank=w.lora_rank,
     )))  # fmt: skip
     env = load_environment(cfg, device, Task(job.rows(), [], {"fixed": job.reward}))
     env.tokenizer.stop_ids = env.tokenizer.stop_ids if w.stop else ()
     state = make_run(cfg, env, device, backend)
     c = state.learner.policy.config
-    parameters = sum(p.numel() for p in state.learner.policy.blocks.parameters())
+    stored = sum(p.numel() for p in state.learner.policy.blocks.parameters())
+    experts = sum(p.numel() for p in state.learner.policy.blocks.parameters() if p.ndim == 3)
+    parameters = stored - (experts * (1 - c.mixture.active / c.mixture.experts) if c.mixture else 0)  # a token's
     for _ in w.mixed:
         clock = now()
         rollout = train.step(state)
@@ -68,7 +71,7 @@ def run_ours(job: Job) -> Steps:
         lengths = [len(x.ids) for x in rollout.completions]
         steps.append(dict(tokens=sum(lengths), sample=sampling, update=seconds - sampling, flops=flops))
         steps[-1] |= dict(trained=sum(map(tokens_in, trained)), longest=max(lengths), shortest=min(lengths))
-        steps[-1]["read"] = max(lengths) * (parameters + c.vocab_size * c.width) * getattr(torch, cfg.dtype).itemsize
+        steps[-1]["read"] = max(lengths) * (stored + c.vocab_size * c.width) * getattr(torch, cfg.dtype).itemsize
     return steps
 
 

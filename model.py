@@ -1,4 +1,4 @@
-"""One GPT that is GPT-2, Llama, Qwen2 or Qwen3 by configuration, and its KV-cache sampler. Token ids in and out.
+"""One GPT that is GPT-2, Llama, Qwen or their kin by configuration, and its KV-cache sampler. Token ids in and out.
 
 Two things differ from nanoGPT:
   - There is no batch axis and no padding. The model maps one flat row of T tokens, which may hold many sequences, and
@@ -12,7 +12,7 @@ Shapes: T tokens, C width, H query heads, Hk key/value heads, D head size, V voc
 import math
 from collections import deque
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -23,6 +23,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from plain_grpo.kernels.attention import Attend, Layout, cached_attention, packed_attention
+from plain_grpo.kernels.experts import Experts, Mixture, Route, Routes, as_chosen
 from plain_grpo.kernels.logprobs import entropy, log_softmax, pick, product
 
 # The settings of torch's `checkpoint`, which saves memory by computing something again in the backward pass. Nothing in
@@ -52,6 +53,19 @@ class GPTConfig:
     rope_theta: float = 10000.0
     rope_factor: float = 1.0  # RoPE's frequencies are divided by this, to stretch the context
     rope_ramp: tuple[float, float, int] | None = None  # Llama 3 divides only the slow ones: (low, high, first context)
+    _: KW_ONLY
+    no_rope_layers: tuple[int, ...] = ()  # SmolLM3: these layers see no positions
+    post_norm: bool = False  # OLMo 2: norm the output of the attention and of the MLP, and not their input
+    qk_norm_all_heads: bool = False  # OLMo 2: qk_norm is over a token's heads together, and not over each
+    embed_scale: float = 1.0  # Granite multiplies the embeddings,
+    query_scale: float = 1.0  # the queries,
+    residual_scale: float = 1.0  # what a block adds to the stream,
+    logit_scale: float = 1.0  # and the logits
+    mixture: Mixture | None = None  # a mixture of experts in place of the MLPs
+
+
+def scaled(x: Tensor, scale: float) -> Tensor:
+    return x if scale == 1 else x * scale
 
 
 def cast(weight: Tensor | None, x: Tensor) -> Tensor | None:
@@ -95,6 +109,10 @@ class Norm(nn.LayerNorm):
             return F.rms_norm(x, self.normalized_shape, cast(self.weight, x), self.eps)
         return F.layer_norm(x, self.normalized_shape, cast(self.weight, x), cast(self.bias, x), self.eps)
 
+    def of_heads(self, x: Tensor) -> Tensor:
+        """(T, heads, D): of each head, or of all of a token's together if the norm is that wide."""
+        return self(x.reshape(-1, *self.normalized_shape)).view_as(x)
+
 
 def rope_tables(config: GPTConfig, positions: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """Rotary positions: the cos and sin of each channel's angle, (T, 1, D). Channel i turns with channel i + D/2."""
@@ -125,39 +143,52 @@ def swiglu(h: Tensor) -> Tensor:
 
 
 class Block(nn.Module):
-    def __init__(self, c: GPTConfig) -> None:
+    def __init__(self, c: GPTConfig, layer: int = 0) -> None:
         super().__init__()
         self.config = c
-        self.norm1, self.norm2 = Norm(c.width, c), Norm(c.width, c)
+        self.uses_rope = layer not in c.no_rope_layers
+        before, after = (nn.Identity, Norm) if c.post_norm else (Norm, nn.Identity)
+        self.norm1, self.norm2 = before(c.width, c), before(c.width, c)
+        self.post_norm1, self.post_norm2 = after(c.width, c), after(c.width, c)
+
         self.qkv = Linear(c.width, (c.heads + 2 * c.kv_heads) * c.head_dim, c.qkv_bias)
         if c.qk_norm:
-            self.q_norm, self.k_norm = Norm(c.head_dim, c), Norm(c.head_dim, c)
+            q_heads, k_heads = (c.heads, c.kv_heads) if c.qk_norm_all_heads else (1, 1)
+            self.q_norm, self.k_norm = Norm(q_heads * c.head_dim, c), Norm(k_heads * c.head_dim, c)
         self.proj = Linear(c.heads * c.head_dim, c.width, c.proj_bias)
-        self.up = Linear(c.width, c.mlp_width if c.gpt2 else 2 * c.mlp_width, c.mlp_bias)  # SwiGLU's gate and up
-        self.down = Linear(c.mlp_width, c.width, c.mlp_bias)
+
+        self.experts = Experts(c.width, c.mixture) if c.mixture and layer not in c.mixture.dense_layers else None
+        if self.experts is None:
+            self.up = Linear(c.width, c.mlp_width if c.gpt2 else 2 * c.mlp_width, c.mlp_bias)  # SwiGLU's gate and up
+            self.down = Linear(c.mlp_width, c.width, c.mlp_bias)
         self.recompute = False  # --gradient_checkpointing: store only the input, and run the block again in backward
 
-    def forward(self, x: Tensor, rope: tuple[Tensor, Tensor] | None, attend: Callable[..., Tensor]) -> Tensor:
+    def forward(self, x: Tensor, rope: Any, attend: Callable, route: Callable = lambda chosen: chosen) -> Tensor:
         if self.recompute:
-            return checkpoint(self._compute, x, rope, attend, **RECOMPUTE)
-        return self._compute(x, rope, attend)
+            return checkpoint(self._compute, x, rope, attend, route, **RECOMPUTE)
+        return self._compute(x, rope, attend, route)
 
-    def _compute(self, x: Tensor, rope: tuple[Tensor, Tensor] | None, attend: Callable[..., Tensor]) -> Tensor:
+    def _compute(self, x: Tensor, rope: Any, attend: Callable, route: Callable) -> Tensor:
         c = self.config
 
         # Attention. One matrix makes the queries, the keys and the values. Read a.after(f, x) as a(f(x)).
         qkv = self.qkv.after(self.norm1, x).view(len(x), -1, c.head_dim)  # (T, H + 2 Hk, D)
         qk, v = qkv.split([c.heads + c.kv_heads, c.kv_heads], dim=1)
         if c.qk_norm:
-            qk = torch.cat([self.q_norm(qk[:, : c.heads]), self.k_norm(qk[:, c.heads :])], dim=1)
-        if rope is not None:
+            qk = torch.cat([self.q_norm.of_heads(qk[:, : c.heads]), self.k_norm.of_heads(qk[:, c.heads :])], dim=1)
+        if rope is not None and self.uses_rope:
             qk = rotate(qk, *rope)
         q, k = qk.split([c.heads, c.kv_heads], dim=1)  # (T, H, D) and (T, Hk, D)
-        x = x + self.proj(attend(q, k, v).flatten(1))  # (T, C)
+        y = self.proj(attend(scaled(q, c.query_scale), k, v).flatten(1))  # (T, C)
+        x = x + scaled(self.post_norm1(y), c.residual_scale)
 
         # The MLP.
-        hidden = self.up.after(self.norm2, x)
-        return x + self.down.after(gelu if c.gpt2 else swiglu, hidden)
+        if self.experts is None:
+            hidden = self.up.after(self.norm2, x)
+            y = self.down.after(gelu if c.gpt2 else swiglu, hidden)
+        else:
+            y = self.experts(self.norm2(x), route)
+        return x + scaled(self.post_norm2(y), c.residual_scale)
 
 
 class GPT(nn.Module):
@@ -168,10 +199,11 @@ class GPT(nn.Module):
         self.backend = backend  # which attention kernel to use: "flash", "torch" or "plain"
         self.embed = nn.Embedding(config.vocab_size, config.width)
         self.position_embed = nn.Embedding(config.context, config.width) if config.gpt2 else None
-        self.blocks = nn.ModuleList(Block(config) for _ in range(config.layers))
+        self.blocks = nn.ModuleList(Block(config, layer) for layer in range(config.layers))
         self.norm = Norm(config.width, config)
         self.head = None if config.tied else Linear(config.width, config.vocab_size, bias=False)
         self.prepacked_head: Callable | None = None  # as Linear.prepacked
+        self.route: Route = as_chosen  # only in a mixture: --routing_replay puts a recorder or a player here
 
     @property
     def device(self) -> torch.device:
@@ -194,14 +226,14 @@ class GPT(nn.Module):
         Training passes a `readout` to use in place of `logits`. It goes from the last hidden states and `head_weight`
         straight to log-probs, a few rows at a time, because the whole (T, V) would be the largest tensor of the step.
         """
-        x = self.embed(ids).to(self.dtype)  # (T, C)
+        x = scaled(self.embed(ids).to(self.dtype), self.config.embed_scale)  # (T, C)
         if self.position_embed is not None:
             x, rope = x + self.position_embed(positions).to(self.dtype), None
         else:
             rope = rope_tables(self.config, positions, self.dtype)
-        for layer, block in enumerate(self.blocks):
-            x = block(x, rope, partial(attend, layer))  # attend is told the layer, to find that layer's KV cache
-        x = self.norm(x)
+        for layer, block in enumerate(self.blocks):  # attend is told the layer, to find that layer's KV cache
+            x = block(x, rope, partial(attend, layer), partial(self.route, layer))
+        x = scaled(self.norm(x), self.config.logit_scale)
         return self.logits(x) if readout is None else readout(x)
 
 
@@ -244,6 +276,7 @@ class Sample:
     # In an episode, `ids` also holds tokens that were spliced in, such as a tool's result, and the mask is False there.
     # They are context only: every other per-token field, here and later on, has entries for the model's own alone.
     mask: np.ndarray | None = field(default=None, kw_only=True)
+    routes: Routes | None = field(default=None, kw_only=True)  # only in a mixture: the experts that the tokens took
 
     @property
     def length(self) -> int:
@@ -271,7 +304,7 @@ class Slots:
         """A view, not a copy, of the first `rows` rows, with only the first `span` tokens of their cache."""
         views = {name: tensor[:rows] for name, tensor in vars(self).items()}
         views["cache"] = self.cache[:rows, ..., :span, :]
-        return Slots(**views)
+        return replace(self, **views)
 
 
 def allocate_slots(model: GPT, S: int, max_prompt: int, N: int, top_k: int = 0) -> Slots:

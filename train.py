@@ -20,7 +20,7 @@ from plain_grpo import cli
 from plain_grpo.base.errors import out_of_memory
 from plain_grpo.completion import Completion
 from plain_grpo.config import Config
-from plain_grpo.engine import lora
+from plain_grpo.engine import lora, routing
 from plain_grpo.engine.generation import refresh
 from plain_grpo.engine.learner import REMEDY, Learner, clip_gradient, count_update, learning_rate, sum_gradients
 from plain_grpo.engine.microbatches import add_up, all_logprobs, batch_logprobs, microbatches, my_turns
@@ -98,7 +98,7 @@ def record_old_and_ref(rollout: Rollout, policy: GPT, reference: GPT | None, cfg
     # numbers, so this extra pass is saved and c.old stays None.
     updates = cfg.minibatches * cfg.num_iterations
     if updates > 1 or cfg.kl_in_reward:
-        for c, logp in zip(completions, all_logprobs(policy, completions, cfg)):
+        for c, logp in zip(completions, all_logprobs(policy, completions, cfg, is_old=True)):
             c.old = logp
 
     if cfg.beta > 0:
@@ -137,7 +137,7 @@ def backward(policy: GPT, completions: list[Completion], cfg: Config) -> dict[st
         tokens = forward(policy, batches[i], cfg)
         loss, stats = grpo.loss(tokens, weights[i].to(policy.device), cfg)
         loss.backward()
-        all_stats.append(stats)
+        all_stats.append(stats | routing.changes(batches[i]))  # the second is empty, unless the model has experts
     return add_up(all_stats) | {"active_tokens": sum(sum(batch) for batch in lengths)}
 
 

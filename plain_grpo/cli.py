@@ -19,7 +19,7 @@ from plain_grpo.base.errors import UserError
 from plain_grpo.base.interrupt import Interrupted
 from plain_grpo.base.own_modules import refuse_hidden
 from plain_grpo.checks import check_choice, check_values
-from plain_grpo.config import CHOICES, C, Config
+from plain_grpo.config import CHOICES, C, Config, as_list
 from plain_grpo.config_files import unknown_setting, with_config
 from plain_grpo.text import data_sources
 
@@ -145,7 +145,7 @@ def describe(name: str, comment: str, cls: type, own: dict) -> str:
     default, tasks = own.get(name, getattr(cls(), name)), TASKS if issubclass(cls, Config) and name not in own else ()
     by_task = {task: task_module(task).defaults(cls()).get(name, default) for task in tasks}
     shown = {"default": default} | {task: value for task, value in by_task.items() if value != default}
-    values = [f"{k}: {' '.join(v) if isinstance(v, list) else v}" for k, v in shown.items() if v not in (None, [])]
+    values = [f"{k}: {' '.join(map(str, as_list(v)))}" for k, v in shown.items() if v not in (None, [])]
     return comment + (f" {{{', '.join(choices)}}}" if choices else "") + (f" ({'; '.join(values)})" if values else "")
 
 

@@ -68,6 +68,7 @@ class Config(grpo.Objective):
     # --- what to train on, and against
     selection: str | None = None  # a function of plain_grpo/selection.py, which picks completions or retires prompts
     reference_model: str | None = None  # the KL penalty's reference, with the same tokenizer; unset, --model
+    routing_replay: str = "sampler"  # in a mixture of experts, whose routes the update takes; none lets it choose anew
     # --- shorthand
     algo: str | None = None  # a preset for the whole objective; other flags override it
     loss_type: str | None = None  # TRL's name for a surrogate with an aggregation
@@ -154,6 +155,7 @@ CHOICES: dict[str, Collection[str]] = {
     "kl_in": ("loss", "reward"),
     "importance_correction": grpo.CORRECTIONS,
     "selection": SELECTIONS,
+    "routing_replay": ("sampler", "old", "none"),
     "reward_inputs": ("plain", "trl"),
     "lr_scheduler_type": ("constant", "linear", "cosine"),
     "export_dtype": ("float32", "bfloat16", "float16"),

@@ -31,7 +31,8 @@ def with_curves():
 
 @pytest.fixture(scope="session")
 def checkpoints(tmp_path_factory):
-    return {family: tiny.save_checkpoint(tmp_path_factory.mktemp(family), family) for family in tiny.FAMILIES}
+    families = [*tiny.FAMILIES, *tiny.MORE_FAMILIES]
+    return {family: tiny.save_checkpoint(tmp_path_factory.mktemp(family), family) for family in families}
 
 
 @pytest.fixture(params=tiny.FAMILIES)

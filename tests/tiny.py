@@ -19,6 +19,17 @@ from model import GPT, allocate_slots, generate
 
 ROOT = Path(__file__).parent.parent
 FAMILIES = ("gpt2", "llama", "qwen2", "qwen3")
+GRANITE = dict(embedding_multiplier=3.0, residual_multiplier=0.6, attention_multiplier=0.2, logits_scaling=1.5)
+MORE_FAMILIES = {  # each with the settings that set it apart
+    "mistral": dict(sliding_window=None, head_dim=16),
+    "smollm3": dict(no_rope_layers=[1, 0], pad_token_id=None),
+    "olmo2": {},
+    "granite": GRANITE,
+    "granitemoe": GRANITE | dict(num_local_experts=6, num_experts_per_tok=2, intermediate_size=16),
+    "qwen3_moe": dict(
+        num_experts=6, num_experts_per_tok=2, moe_intermediate_size=16, num_hidden_layers=3, mlp_only_layers=[1]
+    ),
+}
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CHAT = "{% for m in messages %}[{{ m.role[0] }}]{{ m.content }}{% endfor %}{% if add_generation_prompt %}[a]{% endif %}"
 EOS, BOS, THINK, AB = 257, 258, 259, 256  # then </think>; ids below 256 are bytes
@@ -56,6 +67,7 @@ def save_checkpoint(folder, family="llama", dtype=torch.float32, shard="1GB", **
             hidden_size=32, intermediate_size=48, num_hidden_layers=2, num_attention_heads=4, num_key_value_heads=2,
             max_position_embeddings=320, tie_word_embeddings=family != "qwen2",
         ) | ({"head_dim": 16} if family == "qwen3" else {})  # fmt: skip
+    sizes |= MORE_FAMILIES.get(family, {})
     config = AutoConfig.for_model(
         family, **sizes | dict(vocab_size=VOCAB, eos_token_id=EOS, bos_token_id=BOS) | changes
     )
@@ -110,6 +122,14 @@ def train(folder, task=None, /, **flags):
 
 def gradient(model):
     return torch.cat([p.new_zeros(p.numel()) if p.grad is None else p.grad.flatten() for p in model.parameters()])
+
+
+def gradients_beside(model, hf):
+    """Ours and transformers', each as one vector."""
+    named = [pretrained.to_hf(name, p.grad, model.config, True) for name, p in model.named_parameters()]
+    got, expected = {k: g for part in named for k, g in part.items()}, dict(hf.named_parameters())
+    assert got.keys() == expected.keys()
+    return torch.cat([got[k].flatten() for k in got]), torch.cat([expected[k].grad.flatten() for k in got])
 
 
 def assert_near(a, b, tolerance=1e-5):

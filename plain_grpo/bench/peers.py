@@ -39,9 +39,14 @@ def run_trl(job: Job) -> list[dict[str, float]]:
             gradient_checkpointing=False, bf16=job.dtype == "bfloat16", model_init_kwargs={"dtype": "float32"},
             use_cpu=job.device == "cpu", shuffle_dataset=False, learning_rate=1e-6, lr_scheduler_type="constant",
             generation_kwargs=None if w.stop else {"min_new_tokens": w.new_tokens},
-            save_strategy="no", report_to="none", disable_tqdm=True,
+            save_strategy="no", report_to="none", disable_tqdm=True, router_aux_loss_coef=0.0,
         )  # fmt: skip
-        Timed(job.model, reward, settings, Dataset.from_list(job.rows()), callbacks=[Stopwatch()]).train()
+        more: dict[str, Any] = {}
+        if w.lora_rank:
+            from peft import LoraConfig
+
+            more["peft_config"] = LoraConfig(r=w.lora_rank, target_modules=["q_proj", "k_proj", "v_proj", "o_proj"])
+        Timed(job.model, reward, settings, Dataset.from_list(job.rows()), callbacks=[Stopwatch()], **more).train()
     return steps
 
 

@@ -1,7 +1,7 @@
 """What the benchmark runs. Every side gets the same prompts, the same budget and the same fixed reward."""
 
 import string
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +23,7 @@ class Workload:
     slots: int | None = None
     stop: bool = True  # off, every completion runs to its budget
     peers: bool = True
+    lora_rank: int = field(default=0, kw_only=True)
 
 
 WORKLOADS = {
@@ -32,6 +33,7 @@ WORKLOADS = {
     "base": Workload(prompts=1, new_tokens=32, stop=False, peers=False),
     "10x_completions": Workload(prompts=10, new_tokens=32, stop=False, peers=False),
     "10x_length": Workload(prompts=1, new_tokens=320, stop=False, peers=False),
+    "experts": Workload(new_tokens=64, stop=False, lora_rank=16),  # with LoRA, so that a 1B mixture fits on a CPU
     "gpu": Workload(prompts=16, text="sums", mixed=(1, 4, 1), stop=False),  # the first step captures the graphs
 }
 

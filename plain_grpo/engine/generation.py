@@ -3,18 +3,18 @@
 import hashlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from plain_grpo.base import interrupt
 from plain_grpo.base.errors import out_of_memory
 from plain_grpo.config import Config
-from plain_grpo.engine import weights
+from plain_grpo.engine import routing, weights
 from plain_grpo.engine.cuda_graphs import Graphs
 from plain_grpo.engine.prepack import prepacked
 from plain_grpo.engine.stop_texts import StopTexts
 from plain_grpo.engine.turns import EndTurn, Turns
 
-from model import GPT, Sample, Sampling, Slots, allocate_slots, decode_eagerly, generate
+from model import GPT, Sample, Sampling, Slots, allocate_slots, decode_eagerly, done_rows, generate
 
 REMEDY = "Lower --slots or --max_completion_length."
 
@@ -25,6 +25,7 @@ class Sampler:
     slots: int
     graphs: Graphs | None = None
     version: int = 0  # the step that its weights are from
+    keeps_routes: bool = field(default=False, kw_only=True)  # whether a mixture's samples come with their routes
 
 
 def stream_seed(*key: object) -> int:
@@ -55,7 +56,7 @@ def refresh(sampler: Sampler, policy: GPT, step: int) -> None:
 @contextmanager
 def up_to_date(sampler: Sampler, policy: GPT, step: int) -> Iterator[None]:
     """Lend a stale sampler the policy's weights, so that evaluating neither judges old weights nor disturbs the run."""
-    version = sampler.version
+    version, keeps_routes, sampler.keeps_routes = sampler.version, sampler.keeps_routes, False
     stale = [(name, w.to("cpu", copy=True)) for name, w in weights.read(sampler.model)] if version != step else []
     try:
         if stale:
@@ -63,7 +64,7 @@ def up_to_date(sampler: Sampler, policy: GPT, step: int) -> Iterator[None]:
         yield
     finally:
         weights.load(sampler.model, stale)
-        sampler.version = version
+        sampler.version, sampler.keeps_routes = version, keeps_routes
 
 
 def sample(
@@ -79,7 +80,9 @@ def sample(
         return []
     model, rows = sampler.model, min(sampler.slots, sum(map(len, seeds)))
     longest = max(map(len, prompts))
+    sampling = replace(sampling, splices=True) if end_turn else sampling
     turns = Turns(end_turn, sampling, stop) if end_turn else None
+    ended_rows = turns.ended_rows if turns else done_rows
 
     def decode(model: GPT, slots: Slots, live: int, sampling: Sampling) -> None:
         interrupt.poll()
@@ -87,16 +90,23 @@ def sample(
         if stop and not turns:
             stop.end_rows(slots, live)
 
+    recorder = routing.Recorder(model, decode, ended_rows) if model.config.mixture else None
     with out_of_memory("sampling", REMEDY), prepacked(model, rows):
         if sampler.graphs:
             slots = _graph_slots(sampler, longest, sampling)
         else:  # nothing holds an address, so the cache lives only this long, and the update gets its memory
             slots = allocate_slots(model, rows, longest, sampling.max_new_tokens, sampling.top_k)
-        if turns:
-            groups = generate(model, prompts, seeds, replace(sampling, splices=True), slots, decode, turns.ended_rows)
-            return [[turns.masked((p, g), s) for g, s in enumerate(group)] for p, group in enumerate(groups)]
-        groups = generate(model, prompts, seeds, sampling, slots, decode)
-    return [[stop.cut(s) for s in group] for group in groups] if stop else groups
+        if recorder:
+            with recorder.listening():
+                slots = routing.with_routes(slots, model)
+                groups = generate(model, prompts, seeds, sampling, slots, recorder.decode, recorder.ended_rows)
+        else:
+            groups = generate(model, prompts, seeds, sampling, slots, decode, ended_rows)
+    if turns:
+        groups = [[turns.masked((p, g), s) for g, s in enumerate(group)] for p, group in enumerate(groups)]
+    elif stop:
+        groups = [[stop.cut(s) for s in group] for group in groups]
+    return recorder.attach(groups) if recorder and sampler.keeps_routes else groups
 
 
 def _graph_slots(sampler: Sampler, longest_prompt: int, sampling: Sampling) -> Slots:
@@ -108,4 +118,5 @@ def _graph_slots(sampler: Sampler, longest_prompt: int, sampling: Sampling) -> S
         sampler.graphs = Graphs(
             allocate_slots(sampler.model, sampler.slots, roomy, sampling.max_new_tokens, sampling.top_k)
         )
+    sampler.graphs.slots = routing.with_routes(sampler.graphs.slots, sampler.model)
     return sampler.graphs.slots

@@ -13,6 +13,7 @@ from plain_grpo.base import parallel
 from plain_grpo.config import Config
 from plain_grpo.engine import lora
 from plain_grpo.engine.generation import needs_copy
+from plain_grpo.engine.prepack import EXPERT_BYTES
 from plain_grpo.engine.pretrained import skeleton
 from plain_grpo.kernels.attention import QUERY_BLOCK
 from plain_grpo.kernels.logprobs import CHUNK
@@ -37,7 +38,11 @@ def layer_bytes(cfg: Config, c: GPTConfig, length: int) -> float:
         keys = kv * length / cfg.max_completion_length
     else:  # once a block of queries, and off the CPU for every query head
         keys = (kv if cfg.device == "cpu" else 2 * q) * (1 + length / (2 * QUERY_BLOCK))
-    numbers = 2 * c.width + 3 * q + keys + hidden + (2 * q + kv) * c.qk_norm
+    numbers = 2 * c.width * (1 + c.post_norm) + 3 * q + keys + (2 * q + kv) * c.qk_norm
+    if m := c.mixture:  # for each of a token's experts: SwiGLU's parts and, if the weights learn, their inputs
+        experts = m.active * (4 * m.width if cfg.lora_rank else 5 * m.width + c.width)
+        return low * (numbers + 3 * c.width + experts)
+    numbers += hidden
     return low * (numbers + (4 * c.width + hidden) * bool(cfg.lora_rank))  # adapters keep what Linear.after does not
 
 
@@ -47,7 +52,8 @@ def plan(
     """Bytes on one device, for prompts of up to `prompt` tokens."""
     assert cfg.slots and cfg.microbatch_tokens
     model, low = skeleton(c), getattr(torch, cfg.dtype).itemsize
-    base, block = (sum(p.numel() for p in m.parameters()) for m in (model, model.blocks[0]))
+    base, *blocks = (sum(p.numel() for p in m.parameters()) for m in (model, *model.blocks))
+    experts = sum(p.numel() for p in model.parameters() if p.ndim == 3)
     if cfg.lora_rank:
         lora.add_adapters(model, cfg.lora_rank, 1.0)
     trained = sum(p.numel() for p in model.parameters() if p.requires_grad)
@@ -61,7 +67,10 @@ def plan(
     if not cfg.lora_rank:  # the head's gradient and the embedding's before they are added, and the head in bf16
         activations += (8 + 2 * (low == 2)) * head
     if shards > 1:  # the root and two blocks, gathered, and their gradients on the way out
-        activations += (low + 4 * (not cfg.lora_rank)) * (base - (c.layers - 2) * block)
+        activations += (low + 4 * (not cfg.lora_rank)) * (base - sum(blocks) + 2 * max(blocks))
+    packed = low * (base - experts - head) + 4 * head + min(low * experts, EXPERT_BYTES)
+    if c.mixture:  # one byte for each of a token's experts, beside its keys and values
+        cache += c.layers * c.mixture.active
     parts = {
         "weights": (frozen + 4 * trained) / shards,
         "gradients": 4 * trained / shards,
@@ -69,7 +78,7 @@ def plan(
         "reference": low * base / shards if cfg.beta and not (cfg.lora_rank or cfg.reference_model) else 0,
         "sampler copy": low * base if needs_copy(cfg, ranks) else 0,
         "KV cache": cfg.slots * length * cache,
-        "packed weights": 4 * base if cfg.device == "cpu" and low == 4 else 0,
+        "packed weights": packed if cfg.device == "cpu" else 0,
         "sampling": cfg.slots * 16 * c.vocab_size + (PREFILL_TOKENS + prompt) * (2 * layer + cache),
         "activations": activations,
         "runtime": RUNTIME[cfg.device],

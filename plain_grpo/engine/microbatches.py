@@ -14,6 +14,7 @@ from torch import Tensor
 from plain_grpo.base import interrupt, parallel
 from plain_grpo.base.errors import out_of_memory
 from plain_grpo.config import Config
+from plain_grpo.engine import routing
 from plain_grpo.engine.learner import REMEDY
 from plain_grpo.engine.packing import AnySample, deal, token_logprobs
 from plain_grpo.engine.weights import is_sharded
@@ -37,26 +38,41 @@ def batch_logprobs(
     model: GPT, batch: Sequence[Sample], cfg: Config, with_entropy: bool = False
 ) -> tuple[Tensor, Tensor, Tensor]:
     """One micro-batch's log-probs, entropies and mask, all (B, T)."""
+    _may_stop(cfg)
+    with routing.watching(model, batch, replay=cfg.routing_replay != "none") as live:
+        result = token_logprobs(model, batch, cfg.temperature, with_entropy)
+    routing.note_changes(model, batch, live)
+    return result
+
+
+def _may_stop(cfg: Config) -> None:
     if is_sharded(cfg):
         interrupt.agree()
     else:
         interrupt.poll()
-    return token_logprobs(model, batch, cfg.temperature, with_entropy)
 
 
 @torch.no_grad()
 @out_of_memory("computing the old or the reference log-probs", REMEDY)
-def all_logprobs(model: GPT, samples: Sequence[Sample], cfg: Config) -> list[np.ndarray]:
-    """The log-probs of every sample's tokens, on every rank, without a gradient."""
+def all_logprobs(model: GPT, samples: Sequence[Sample], cfg: Config, is_old: bool = False) -> list[np.ndarray]:
+    """The log-probs of every sample's tokens, on every rank, without a gradient.
+
+    If it `is_old`, the pass of a mixture replays the sampler's routes or records its own, as --routing_replay says.
+    """
     batches, mine = microbatches(samples, cfg), {}
     for i in my_turns(batches, cfg):
-        logp = batch_logprobs(model, batches[i], cfg)[0].cpu().numpy()
-        mine[i] = [row[: s.length].copy() for s, row in zip(batches[i], logp)]
+        _may_stop(cfg)
+        with routing.watching(model, batches[i], replay=is_old and cfg.routing_replay == "sampler") as live:
+            logp = token_logprobs(model, batches[i], cfg.temperature)[0].cpu().numpy()
+        routes = live if is_old and cfg.routing_replay == "old" else []
+        mine[i] = [row[: s.length].copy() for s, row in zip(batches[i], logp)], routes
     interrupt.agree()
     by_sample: dict[int, np.ndarray] = {}
     for share in parallel.gather(mine):
-        for i, rows in share.items():
+        for i, (rows, routes) in share.items():
             by_sample.update(zip(map(id, batches[i]), rows))
+            for s, taken in zip(batches[i], routes):
+                s.routes = taken
     return [by_sample[id(s)] for s in samples]
 
 

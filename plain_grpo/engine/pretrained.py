@@ -16,6 +16,8 @@ from torch import Tensor
 
 from plain_grpo.base.errors import UserError
 from plain_grpo.base.files import read_json
+from plain_grpo.engine import families
+from plain_grpo.engine.families import require, scratch_config
 
 from model import GPT, GPTConfig
 
@@ -33,11 +35,24 @@ LLAMA_NAMES = {
     "norm1": "input_layernorm", "qkv": "self_attn.q_proj self_attn.k_proj self_attn.v_proj", "proj": "self_attn.o_proj",
     "q_norm": "self_attn.q_norm", "k_norm": "self_attn.k_norm",
     "norm2": "post_attention_layernorm", "up": "mlp.gate_proj mlp.up_proj", "down": "mlp.down_proj",
+    "post_norm1": "post_attention_layernorm", "post_norm2": "post_feedforward_layernorm",
 }  # fmt: skip
 GPT2_NAMES = {
     "embed": "transformer.wte", "position_embed": "transformer.wpe", "norm": "transformer.ln_f", "head": "lm_head",
     "blocks": "transformer.h", "norm1": "ln_1", "qkv": "attn.c_attn", "proj": "attn.c_proj",
     "norm2": "ln_2", "up": "mlp.c_fc", "down": "mlp.c_proj",
+}  # fmt: skip
+_EXPERT_NAMES = {  # by family: as the models were published, and as transformers 5 holds them and may save them
+    "qwen3_moe": (
+        {"router": "mlp.gate.weight", "up": "gate_proj up_proj", "down": "down_proj"},
+        {"router": "mlp.gate.weight", "up": "mlp.experts.gate_up_proj", "down": "mlp.experts.down_proj"},
+    ),
+    "granitemoe": (
+        {"router": "block_sparse_moe.router.layer.weight", "up": "block_sparse_moe.input_linear.weight",
+         "down": "block_sparse_moe.output_linear.weight"},
+        {"router": "block_sparse_moe.router.weight", "up": "block_sparse_moe.experts.gate_up_proj",
+         "down": "block_sparse_moe.experts.down_proj"},
+    ),
 }  # fmt: skip
 NOT_WEIGHTS = (".attn.bias", ".attn.masked_bias", ".rotary_emb.inv_freq")  # buffers that old checkpoints hold
 
@@ -47,6 +62,10 @@ class Checkpoint:
     folder: Path
     config: GPTConfig
     files: dict[str, tuple[Path, str]]  # for each tensor, its shard and its name there
+
+    @property
+    def fused_experts(self) -> bool:
+        return any(name.endswith("experts.gate_up_proj") for name in self.files)
 
     def tensor(self, name: str) -> Tensor:
         path, stored = self.files[name]
@@ -92,59 +111,22 @@ def _download(model: str, patterns: list[str]) -> Path:
         raise UserError(f"{model} is not a folder, and could not be fetched from the hub: {reason}") from error
 
 
-def require(hf: dict, key: str, *allowed: Any) -> None:
-    if hf.get(key, allowed[0]) not in allowed:
-        options = ", ".join(map(json.dumps, allowed))
-        raise UserError(f"the model's config.json has {key} = {json.dumps(hf[key])}, and we implement only {options}.")
-
-
 def read_config(folder: Path) -> GPTConfig:
     hf = {"model_type": None} | read_json(folder / "config.json")
-    require(hf, "model_type", "gpt2", "llama", "qwen2", "qwen3")
+    require(hf, "model_type", *families.FAMILIES)
     require(hf, "quantization_config", None)
     try:
-        return gpt2_config(hf) if hf["model_type"] == "gpt2" else llama_config(hf)
+        return families.FAMILIES[hf["model_type"]](hf)
     except KeyError as error:
         raise UserError(f"{folder / 'config.json'} has no {error}.") from error
 
 
 def gpt2_config(hf: dict) -> GPTConfig:
-    require(hf, "activation_function", "gelu_new", "gelu_pytorch_tanh")
-    require(hf, "scale_attn_weights", True)
-    require(hf, "scale_attn_by_inverse_layer_idx", False)
-    require(hf, "add_cross_attention", False)
-    width, heads = hf["n_embd"], hf["n_head"]
-    return GPTConfig(
-        vocab_size=hf["vocab_size"], n_ids=hf["vocab_size"], context=hf["n_positions"], layers=hf["n_layer"],
-        width=width, heads=heads, kv_heads=heads, head_dim=width // heads, mlp_width=hf.get("n_inner") or 4 * width,
-        gpt2=True, tied=hf.get("tie_word_embeddings", True), qkv_bias=True, proj_bias=True, mlp_bias=True,
-        norm_eps=hf.get("layer_norm_epsilon", 1e-5),
-    )  # fmt: skip
+    return families.gpt2(hf)
 
 
 def llama_config(hf: dict) -> GPTConfig:
-    family, width, heads = hf["model_type"], hf["hidden_size"], hf["num_attention_heads"]
-    rope = hf | (hf.get("rope_scaling") or hf.get("rope_parameters") or {})  # transformers 4 and 5 spell it differently
-    rope.setdefault("rope_type", rope.get("type", "default"))
-    require(rope, "rope_type", "default", "linear", "llama3")
-    require(rope, "partial_rotary_factor", 1.0, None)
-    require(hf, "hidden_act", "silu")
-    require(hf, "use_sliding_window", False, None)
-    for kind in hf.get("layer_types") or []:
-        require({"layer_types": kind}, "layer_types", "full_attention")
-    context, bias, ramp = hf["max_position_embeddings"], hf.get("attention_bias", False), None
-    if rope["rope_type"] == "llama3":
-        ramp = rope["low_freq_factor"], rope["high_freq_factor"], rope.get("original_max_position_embeddings", context)
-    return GPTConfig(
-        vocab_size=hf["vocab_size"], n_ids=hf["vocab_size"], context=context, layers=hf["num_hidden_layers"],
-        width=width, heads=heads, kv_heads=hf.get("num_key_value_heads", None if family == "llama" else 32) or heads,
-        head_dim=hf.get("head_dim") or (128 if family == "qwen3" else width // heads),
-        mlp_width=hf["intermediate_size"], tied=hf.get("tie_word_embeddings", False),
-        qkv_bias=family == "qwen2" or bias, proj_bias=family != "qwen2" and bias,
-        mlp_bias=family == "llama" and hf.get("mlp_bias", False),
-        qk_norm=family == "qwen3", norm_eps=hf.get("rms_norm_eps", 1e-6), rope_theta=rope.get("rope_theta", 10000.0),
-        rope_factor=1.0 if rope["rope_type"] == "default" else rope["factor"], rope_ramp=ramp,
-    )  # fmt: skip
+    return families.FAMILIES.get(hf["model_type"], families.llama)(hf)
 
 
 def hf_modules(module: str, c: GPTConfig) -> dict[str, int | None]:
@@ -160,9 +142,18 @@ def hf_modules(module: str, c: GPTConfig) -> dict[str, int | None]:
     return dict(zip(parts, [q, kv, kv] if block[2] == "qkv" else [c.mlp_width] * 2))
 
 
-def to_hf(name: str, tensor: Tensor, c: GPTConfig) -> dict[str, Tensor]:
+def to_hf(name: str, tensor: Tensor, c: GPTConfig, fused_experts: bool = False) -> dict[str, Tensor]:
     """Their tensors, as views of one of ours. GPT-2 stores the matrices of its blocks as (in, out)."""
     module, kind = name.rsplit(".", 1)
+    if c.mixture and module.endswith(".experts"):
+        layer, theirs = f"model.layers.{module.split('.')[1]}", _EXPERT_NAMES[c.mixture.family][fused_experts][kind]
+        if "." in theirs:
+            return {f"{layer}.{theirs}": tensor}
+        return {  # each expert's matrices are tensors of their own
+            f"{layer}.mlp.experts.{e}.{part}.weight": matrix
+            for e, expert in enumerate(tensor)
+            for part, matrix in zip(theirs.split(), expert.chunk(len(theirs.split())))
+        }
     modules = hf_modules(module, c)
     parts = tensor.split([rows or len(tensor) for rows in modules.values()])
     transposed = c.gpt2 and module.startswith("blocks") and tensor.ndim == 2
@@ -191,8 +182,9 @@ def open_checkpoint(model: str) -> Checkpoint:
             del shapes["lm_head.weight"]
         else:  # transformers also trusts the stored head over the config
             checkpoint.config = replace(config, tied=False)
+    fused = checkpoint.fused_experts
     for name, parameter in skeleton(checkpoint.config).named_parameters():
-        for theirs, part in to_hf(name, parameter, config).items():
+        for theirs, part in to_hf(name, parameter, config, fused).items():
             if (shape := shapes.pop(theirs, None)) != list(part.shape):
                 found = "is missing" if shape is None else f"has shape {shape}"
                 raise UserError(f"{model}: config.json needs {theirs} of shape {list(part.shape)}, but it {found}.")
@@ -218,9 +210,10 @@ def skeleton(config: GPTConfig) -> GPT:
 
 def read_weights(checkpoint: Checkpoint) -> Iterator[tuple[str, Tensor]]:
     """Our weights in fp32, one at a time, so that the model is never whole in host memory."""
+    fused = checkpoint.fused_experts
     for name, parameter in skeleton(checkpoint.config).named_parameters():
         tensor = torch.empty(parameter.shape)
-        for theirs, part in to_hf(name, tensor, checkpoint.config).items():
+        for theirs, part in to_hf(name, tensor, checkpoint.config, fused).items():
             part.copy_(checkpoint.tensor(theirs))
         yield name, tensor
 
@@ -237,19 +230,3 @@ def export(weights: dict[str, Tensor], c: GPTConfig, source: Path | None, folder
     kind = getattr(torch, dtype)
     tensors = {k: v.to(kind).contiguous() for name, w in weights.items() for k, v in to_hf(name, w, c).items()}
     save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
-
-
-def scratch_config(c: GPTConfig) -> dict:
-    """The config.json of a model that was trained from scratch."""
-    common = dict(vocab_size=c.vocab_size, bos_token_id=None, eos_token_id=None)
-    if c.gpt2:
-        return common | dict(
-            model_type="gpt2", n_positions=c.context, n_layer=c.layers, n_embd=c.width, n_head=c.heads,
-            n_inner=c.mlp_width, layer_norm_epsilon=c.norm_eps,
-        )  # fmt: skip
-    return common | dict(
-        model_type="qwen3" if c.qk_norm else "llama", max_position_embeddings=c.context, num_hidden_layers=c.layers,
-        hidden_size=c.width, num_attention_heads=c.heads, num_key_value_heads=c.kv_heads, head_dim=c.head_dim,
-        intermediate_size=c.mlp_width, attention_bias=c.qkv_bias, mlp_bias=c.mlp_bias, rms_norm_eps=c.norm_eps,
-        rope_theta=c.rope_theta,
-    )  # fmt: skip

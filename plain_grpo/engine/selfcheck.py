@@ -8,9 +8,11 @@ from typing import Any
 
 import torch
 
+from plain_grpo.base import parallel
 from plain_grpo.engine import weights
 from plain_grpo.engine.cuda_graphs import SHORTEST_SPAN, Graphs
 from plain_grpo.engine.packing import pad, token_logprobs
+from plain_grpo.kernels.experts import Mixture, can_fuse
 
 from model import GPT, GPTConfig, Sample, Sampling, Slots, allocate_slots, decode_eagerly, generate
 
@@ -22,6 +24,8 @@ PROMPTS = [[1 + (7 * i + n) % 250 for i in range(n)] for n in (1, 19, 150)]
 def probe_model(config: GPTConfig, dtype: torch.dtype, device: torch.device) -> GPT:
     """Two layers with the real model's heads."""
     small = replace(config, layers=2, width=128, mlp_width=128, vocab_size=256, n_ids=256, context=256)
+    if config.mixture:  # every token takes every expert, or rounding would send the two paths different ways
+        small = replace(small, mixture=Mixture(experts=4, active=4, width=128))
     return weights.load(GPT(small, dtype).to(device), weights.random_weights(small, seed=0))
 
 
@@ -45,7 +49,7 @@ def probe_samples(model: GPT, sampling: Sampling, slots: Slots, step: Callable[.
 
 def check(model: GPT, backend: str, graphs: bool) -> None:
     """Sample by the fast path, then score those samples by both, forward and backward."""
-    model.backend = backend
+    weights.use_backend(model, backend, model.device)
     slots = allocate_slots(model, 10, SHORTEST_SPAN, 24, top_k=20)  # so long that graphs see a slice, as in a run
     step = Graphs(slots).decode if graphs else decode_eagerly
     sampling = Sampling(24, stop_ids=tuple(range(12)))
@@ -55,7 +59,7 @@ def check(model: GPT, backend: str, graphs: bool) -> None:
     samples = probe_samples(model, sampling, slots, step)
     results = []
     for name in (backend, "plain"):
-        model.backend = name
+        weights.use_backend(model, name, model.device)
         logp, _, mask = token_logprobs(model, samples)
         gradient = torch.autograd.grad(logp.sum(), [p for n, p in model.named_parameters() if "qkv.weight" in n])
         results.append((logp.detach()[mask], torch.cat(gradient)))
@@ -85,4 +89,10 @@ def trusted(
         if passes(lambda: check(model, backend, False), f"{backend} attention", f"{FALLBACK[backend]} attention"):  # noqa: B023
             break
         backend = FALLBACK[backend]
+    if graphs and config.mixture and not (backend != "plain" and can_fuse(config.mixture, config.width, device, dtype)):
+        parallel.say(
+            "notice: a CUDA graph can hold experts only in bfloat16, at compute capability 9 or 10 and with torch 2.10 "
+            "or later, so decoding is eager"
+        )
+        return backend, False
     return backend, graphs and passes(lambda: check(model, backend, True), "decoding by CUDA graph", "eager decoding")

@@ -12,6 +12,7 @@ from plain_grpo.base import parallel
 from plain_grpo.config import Config
 from plain_grpo.engine import lora, sharding
 from plain_grpo.engine.pretrained import skeleton
+from plain_grpo.kernels.experts import Experts, can_fuse
 
 from model import GPT, GPTConfig
 
@@ -25,7 +26,7 @@ def random_weights(config: GPTConfig, seed: int) -> Weights:
     """
     generator = torch.Generator().manual_seed(seed)
     for name, p in skeleton(config).named_parameters():
-        if p.ndim == 2:
+        if p.ndim > 1:
             yield (
                 name,
                 (0.03 if name == "head.weight" else config.width**-0.5) * torch.randn(p.shape, generator=generator),
@@ -39,10 +40,19 @@ def is_sharded(cfg: Config, ranks: int | None = None) -> bool:
     return cfg.fsdp and (ranks or parallel.world()) > 1
 
 
+def use_backend(model: GPT, backend: str, device: torch.device) -> None:
+    """The plain backend is plain in the experts too."""
+    model.backend = backend
+    for module in model.modules():
+        if isinstance(module, Experts):
+            module.fused = backend != "plain" and can_fuse(module.mixture, model.config.width, device, model.dtype)
+
+
 def empty_model(config: GPTConfig, cfg: Config, device: torch.device, backend: str, role: str) -> GPT:
     """The "policy", its "reference" or the "sampler". Only what is trained, or sharded with it, is kept in fp32."""
     model = skeleton(config)
-    model.dtype, model.backend = getattr(torch, cfg.dtype), backend
+    model.dtype = getattr(torch, cfg.dtype)
+    use_backend(model, backend, device)
     sharded = is_sharded(cfg) and role != "sampler"
     if role != "policy" or (cfg.lora_rank and not sharded):
         model.to(model.dtype)

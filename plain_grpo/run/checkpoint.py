@@ -27,7 +27,7 @@ from plain_grpo.base.errors import UserError
 from plain_grpo.base.files import read_json
 from plain_grpo.completion import Completion
 from plain_grpo.config import Config
-from plain_grpo.engine import run_models, sharding, weights
+from plain_grpo.engine import routing, run_models, sharding, weights
 from plain_grpo.run.folder import LOGS, atomic_folder, cut_log, flush, holds_a_run, log_sizes, set_logs_aside
 from plain_grpo.run.resumption import MAY_CHANGE as MAY_CHANGE
 from plain_grpo.run.resumption import check_same_run
@@ -77,8 +77,7 @@ def save(run: Run, folder: Path) -> None:
             for name, tensors in files:
                 save_file(tensors, target / f"{name}.safetensors")
             if run.rollout:
-                plain = lambda x: x.tolist() if isinstance(x, np.ndarray) else str(x)  # noqa: E731
-                (target / "rollout.json").write_text(json.dumps(asdict(run.rollout), default=plain))
+                (target / "rollout.json").write_text(json.dumps(asdict(run.rollout), default=_for_json))
             for name in LOGS:
                 flush(folder / name)
             state = dict(format=FORMAT, settings=asdict(run.cfg), fingerprint=run.env.fingerprint)
@@ -103,6 +102,12 @@ def save(run: Run, folder: Path) -> None:
         pass
     if failure := parallel.gather(failure)[0]:
         raise failure
+
+
+def _for_json(x: object) -> list | str:
+    if isinstance(x, np.ndarray):
+        return routing.as_text(x) if x.ndim == 3 else x.tolist()
+    return str(x)
 
 
 def _prune(path: Path) -> None:
@@ -210,4 +215,6 @@ def load(run: Run, path: Path) -> dict[str, int]:
 
 def completion(data: dict) -> Completion:
     data |= {name: np.array(data[name], dtype) for name, dtype in ARRAYS.items() if data.get(name) is not None}
+    if data.get("routes"):
+        data["routes"] = routing.from_json(data["routes"])
     return Completion(**data)

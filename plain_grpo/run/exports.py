@@ -23,7 +23,7 @@ def export(policy: GPT, env: Environment, cfg: Config, folder: Path, step: int) 
 
     def write() -> None:
         if cfg.lora_rank:
-            base = _exact_base(env, cfg)
+            base = _exact_base(whole, env, cfg)
             whole.update(base)
             name = _name_for_peft(base, policy, env, cfg, folder)
             with atomic_folder(folder / "adapter") as partial:
@@ -42,7 +42,7 @@ def keep_if_best(policy: GPT, env: Environment, cfg: Config, folder: Path, step:
 
     def write() -> None:
         if cfg.lora_rank:
-            whole.update(_exact_base(env, cfg))
+            whole.update(_exact_base(whole, env, cfg))
             lora.merge(policy, whole)
         _write(whole, policy, env, cfg, folder / "best", {"step": step, "accuracy": accuracy})
 
@@ -50,10 +50,12 @@ def keep_if_best(policy: GPT, env: Environment, cfg: Config, folder: Path, step:
     parallel.say(f"the best so far: {folder / 'best'} now holds step {step}")
 
 
-def _exact_base(env: Environment, cfg: Config) -> dict[str, Tensor]:
-    """Read again, since the frozen base may have been rounded to bf16."""
+def _exact_base(whole: dict[str, Tensor], env: Environment, cfg: Config) -> dict[str, Tensor]:
+    """The frozen base is read again if it has been rounded to bf16."""
     if cfg.model and "model" in env.fingerprint and run_models.digest(cfg.model) != env.fingerprint["model"]:
         raise UserError(f"--model {cfg.model} has changed during the run. Put it back, and --resume to export.")
+    if cfg.dtype == "float32":
+        return {name: weight for name, weight in whole.items() if ".lora." not in name}
     return dict(initial_weights(cfg, env)[1])
 
 

@@ -50,6 +50,10 @@ def open_run(
         raise UserError("--keep_best needs held-out problems, and there are none. Pass --eval_data.")
     if cfg.eval_every and not env.test:
         parallel.say("notice: there are no held-out problems, so nothing is evaluated")
+    if cfg.routing_replay != Config.routing_replay and not env.architecture.mixture:
+        parallel.say("notice: no effect from --routing_replay: the model has no experts")
+    if cfg.lora_rank and env.architecture.mixture:
+        parallel.say("notice: LoRA adapts the attention and any dense MLPs. The experts and their routers stay frozen")
     with claim(cfg.output_dir, cfg.task, cfg.resume) as folder:
         saved = parallel.on_main(lambda: checkpoint.find(folder, cfg, env.fingerprint))
         run = make_run(cfg, env, device, backend, samples)

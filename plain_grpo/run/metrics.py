@@ -70,6 +70,7 @@ def step_metrics(run: Run, rollout: Rollout) -> dict[str, Any]:
         "clip_ratio/low": low,
         "clip_ratio/high": high,
         "logp_gap": ratio("logp_gap", "tokens"),
+        **({"routes_changed": ratio("routes_changed", "tokens")} if run.env.architecture.mixture else {}),
         "policy_version": rollout.policy_version,
         "loss": mean(update.get("loss", 0.0) for update in rollout.updates),
         "grad_norm": rollout.updates[0]["grad_norm"],

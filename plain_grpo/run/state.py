@@ -95,6 +95,7 @@ def make_run(cfg: Config, env: Environment, device: torch.device, backend: str, 
     if samples:
         model = copy("sampler") if needs_copy(cfg, parallel.world()) else policy
         sampler = make_sampler(model, cfg, env.longest_prompt)
+        sampler.keeps_routes = cfg.routing_replay != "old"  # under `none` they are kept too, to log how they change
     return Run(cfg, env, make_learner(policy, cfg), reference, sampler)
 
 

@@ -112,8 +112,8 @@ def _reference_architecture(cfg: Config, task: Task, env: Environment) -> GPTCon
         )
     if (longest := env.longest_prompt + cfg.max_completion_length) > theirs.architecture.context:
         raise UserError(
-            f"--reference_model {cfg.reference_model} has a context of {theirs.architecture.context} tokens, and a prompt "
-            f"with its completion has up to {longest}. Lower --max_prompt_length or --max_completion_length."
+            f"--reference_model {cfg.reference_model} has a context of {theirs.architecture.context} tokens, and a "
+            f"prompt with its completion has up to {longest}. Lower --max_prompt_length or --max_completion_length."
         )
     return theirs.architecture
 

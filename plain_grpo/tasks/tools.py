@@ -15,7 +15,8 @@ from plain_grpo.text.tool_calls import read_turn
 
 def load(cfg: Config, tokenizer: Tokenizer) -> Partner:
     functions = [find_function(spec, "tool")[1] for spec in cfg.tools]
-    partner, methods = Partner("the tools", lambda episode: None), []
+    partner = Partner("the tools", lambda episode: None)
+    methods: list[Callable] = []
     if cfg.environment_factory:
         partner, methods = environment_factory.load(cfg.environment_factory)
     partner.schemas = [_schema(function) for function in functions + methods]

@@ -53,7 +53,8 @@ def test_the_entropy_quantile_is_the_whole_rollouts(share):
 def test_another_reference_with_no_other_reward_distils_it(text_flags, tmp_path):
     teacher = tiny.save_checkpoint(tmp_path / "teacher", "qwen3", num_hidden_layers=3)
     flags = text_flags | dict(
-        reference_model=str(teacher), beta=1.0, kl_in="reward", reward_funcs=[lambda completions: [0] * len(completions)],
+        reference_model=str(teacher), beta=1.0, kl_in="reward",
+        reward_funcs=[lambda completions: [0] * len(completions)],
         num_generations=32, max_completion_length=2, learning_rate=0.01, eval_every=0,
     )  # fmt: skip
     tiny.train(tmp_path / "whole", **flags, max_steps=20)

@@ -31,7 +31,7 @@ def dies(prompts): return [0] * len(prompts) if os.environ["RANK"] == "0" else o
 """
 UNEVEN = (
     "plain", "one prompt", "one completion trained", "nothing trained", "gpt2", "lora", "checkpointing", "stale",
-    "stop texts", "episodes", "choosing",
+    "stop texts", "episodes", "choosing", "experts", "old routes", "experts with lora",
 )  # fmt: skip
 
 
@@ -52,8 +52,11 @@ def cases(checkpoints, tmp_path_factory):
         text | dict(lora_rank=3), text | dict(gradient_checkpointing=True),
         text | dict(sampler_refresh_every=2, reference_reset_every=1, tis_cap=2.0),
         text | dict(stop=list("abcdefghijklmnopqrstuvwxyz"), lr_scheduler_type="cosine", max_steps=2),
-        text | dict(stop=list("abcdefghijklmnopqrstuvwxyz"), interaction=f"{folder}/r.py:reply", max_completion_length=20),
+        text | dict(stop=list("abcdefghijklmnopqrstuv"), interaction=f"{folder}/r.py:reply", max_completion_length=20),
         text | dict(aggregation="prompt_mean", top_entropy_quantile=0.5, reference_model=str(checkpoints["llama"])),
+        text | dict(model=str(checkpoints["qwen3_moe"]), sampler_refresh_every=2, gradient_checkpointing=True),
+        text | dict(model=str(checkpoints["granitemoe"]), routing_replay="old", prompts_per_step=1),
+        text | dict(model=str(checkpoints["granitemoe"]), lora_rank=3),
     ]  # fmt: skip
     cases = PRESETS | dict(zip(UNEVEN, uneven, strict=True))
     cases |= {f"{name}, fsdp": cases[name] | {"fsdp": True} for name in UNEVEN}

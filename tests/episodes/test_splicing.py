@@ -11,7 +11,7 @@ from pytest import approx
 
 from plain_grpo.base import interrupt
 from plain_grpo.base.errors import UserError
-from plain_grpo.engine import cuda_graphs, generation, pretrained
+from plain_grpo.engine import cuda_graphs, generation
 from plain_grpo.engine.packing import token_logprobs
 from plain_grpo.run.metrics import step_metrics
 from plain_grpo.text.calculator import calculate
@@ -97,11 +97,7 @@ def test_the_gradient_is_that_of_a_masked_batch_through_transformers(flags, sett
         "sequence_mean": (loss / L).sum() / 12, "sequence_sum": loss.sum() / 12,
         "prompt_mean": (loss.view(3, -1).sum(1) / L.view(3, 4).sum(1)).mean(),
     }[cfg.aggregation].backward()  # fmt: skip
-    got = {
-        k: g for name, p in policy.named_parameters() for k, g in pretrained.to_hf(name, p.grad, policy.config).items()
-    }
-    pairs = [(got[name].flatten(), p.grad.flatten()) for name, p in hf.named_parameters()]
-    tiny.assert_near(*(torch.cat(side) for side in zip(*pairs)), 1e-5)
+    tiny.assert_near(*tiny.gradients_beside(policy, hf))
 
 
 @pytest.mark.parametrize("slots, tokens, replay", [(1, 1, False), (5, 90, False), (5, 90, True), (12, 999, True)])
@@ -128,7 +124,8 @@ def test_nothing_is_prefilled_twice_and_the_log_counts_own_tokens(flags):
     decoding = rows[1:-1]  # between the one prefill and the one pass of the update
     assert rows[0] == sum(len(group[0].prompt_ids) - 1 for group in batch.groups) and max(decoding) <= 12
     row = step_metrics(run, batch)
-    assert row["completion_tokens"] == sum(c.mask.sum() for c in batch.completions) == batch.updates[0]["tokens"]
+    own = sum(c.mask.sum() for c in batch.completions)
+    assert row["completion_tokens"] == own == batch.updates[0]["active_tokens"]
     assert row["turns"] == approx(np.mean([len(c.turns) for c in batch.completions])) and row["tool_calls"] > 1
 
 
@@ -200,6 +197,6 @@ def test_sft_has_the_ids_and_the_mask_that_playing_gives(text_flags, tmp_path, m
     assert (example.prompt_ids, example.ids, example.mask.tolist()) == (c.prompt_ids, c.ids, c.mask.tolist())
 
     expected = -token_logprobs(run.learner.policy, [c])[0].mean().item()
-    shared = {name: flags[name] for name in ("model", "data", "interaction")}
+    shared = {name: flags[name] for name in ("model", "data", "interaction", "max_completion_length")}
     sft.fine_tune(shared | dict(max_steps=1, prompts_per_step=1, output_dir="sft", device="cpu"))
     assert tiny.read_lines("sft/metrics.jsonl")[0]["sft_loss"] == approx(expected, rel=1e-5)

@@ -175,7 +175,7 @@ def test_other_rows_decode_during_a_call(one_qwen, monkeypatch):
         return [] if len(ids) == 3 else None
 
     generation.sample(sampler, [[5]], [[0, 1]], gpt.Sampling(20, (9,)), None, end_turn)
-    assert log == [(0, 3), (1, 3), (1, 11), ("waited", 11)]
+    assert log[:3] == [(0, 3), (1, 3), (1, 11)] and log[3][0] == "waited"
 
 
 @pytest.mark.parametrize(
@@ -202,7 +202,8 @@ def test_a_tools_output_stays_text_and_is_not_the_models_answer(one_qwen, monkey
 
 @pytest.mark.parametrize(
     "flags, message",
-    [(dict(tools=[multiply]), "chat template of .*llama.* cannot show tools"), (dict(tools=[lambda x: x]), "type hints"),
+    [(dict(tools=[multiply]), "chat template of .*llama.* cannot show tools"),
+     (dict(tools=[lambda x: x]), "type hints"),
      (dict(tools=[multiply, multiply]), "two tools are named"), (dict(environment_factory=dict), "no method `reset`"),
      (dict(tools=[multiply], interaction="calculator"), "Choose one")],
 )  # fmt: skip

@@ -1,0 +1,227 @@
+"""Routing replay against transformers' model with its routers forced, and experts on every path of a run."""
+
+import os
+import signal
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from pytest import approx
+from torch.utils.flop_counter import FlopCounterMode
+
+from plain_grpo.base import interrupt
+from plain_grpo.engine import cuda_graphs, generation, memory, prepack, pretrained, routing, selfcheck, weights
+from plain_grpo.engine.packing import token_logprobs
+from plain_grpo.kernels.experts import Experts, Mixture
+from plain_grpo.run.metrics import step_metrics
+
+import model as gpt
+import rollout
+import tiny
+import train
+
+
+@pytest.fixture(params=["qwen3_moe", "granitemoe"])
+def flags(request, text_flags, checkpoints):
+    return text_flags | dict(model=str(checkpoints[request.param]))
+
+
+def routers(hf):
+    return {int(n.split(".")[2]): m for n, m in hf.named_modules() if n.endswith((".gate", ".router"))}
+
+
+def their_pass(hf, c, forced=None):
+    """One completion's log-probs, and the (tokens, layers, k) experts that the routers chose by themselves."""
+    ids = torch.tensor([c.prompt_ids + c.ids[:-1]])
+    chosen = torch.zeros(ids.shape[1], hf.config.num_hidden_layers, 2, dtype=torch.long)
+
+    def force(layer, output):
+        logits, _, chosen[:, layer] = output
+        if forced is not None:
+            gates = logits.softmax(-1).gather(1, forced[:, layer])
+            renormalize = getattr(hf.config, "norm_topk_prob", True)
+            return logits, gates / gates.sum(-1, keepdim=True) if renormalize else gates, forced[:, layer]
+
+    hooks = [m.register_forward_hook(lambda _, x, out, i=i: force(i, out)) for i, m in routers(hf).items()]
+    logp = hf(ids).logits[0, -len(c.ids) :, : tiny.N_IDS].log_softmax(-1)[range(len(c.ids)), c.ids]
+    for hook in hooks:
+        hook.remove()
+    return logp, chosen
+
+
+def prepared(run):
+    batch = rollout.roll_out(run.sampler, run.env, run.cfg, 1, 0)
+    rollout.assign_advantages(batch, run.env.rewards, run.cfg)
+    train.record_old_and_ref(batch, run.learner.policy, run.reference, run.cfg)
+    return [c for c in batch.completions if c.advantage.any()]
+
+
+@torch.no_grad()
+def move_routers(policy, hf):
+    for layer, theirs in routers(hf).items():
+        step = 0.1 * torch.randn(theirs.weight.shape, generator=torch.Generator().manual_seed(layer))
+        theirs.weight += step
+        policy.blocks[layer].experts.router += step
+
+
+@pytest.mark.parametrize(
+    "mode, more",
+    [("sampler", {}), ("old", {}), ("none", {}), ("sampler", dict(slots=1, microbatch_tokens=1)),
+     ("sampler", dict(gradient_checkpointing=True)), ("old", dict(gradient_checkpointing=True, microbatch_tokens=35)),
+     ("sampler", dict(stop=list("abcdefghijklmnopqrstuvwxyz")))],
+    ids=str,
+)  # fmt: skip
+def test_the_gradient_after_the_routers_have_moved_twice(flags, mode, more):
+    """Once between sampling and the old pass, and once before the update, so that the three modes all differ."""
+    run, hf = tiny.make_run(**flags, **more, routing_replay=mode, num_iterations=2), tiny.theirs(flags["model"])
+    policy, batch = run.learner.policy, rollout.roll_out(run.sampler, run.env, run.cfg, 1, 0)
+    rollout.assign_advantages(batch, run.env.rewards, run.cfg)
+    completions = [c for c in batch.completions if c.advantage.any()]
+    sampled = [their_pass(hf, c)[1] for c in completions]
+    move_routers(policy, hf)
+    train.record_old_and_ref(batch, policy, None, run.cfg)
+    olds = [their_pass(hf, c, routes if mode == "sampler" else None) for c, routes in zip(completions, sampled)]
+    olds = [(logp.detach(), chosen) for logp, chosen in olds]
+    move_routers(policy, hf)
+    stats = train.backward(policy, completions, run.cfg)
+
+    changed, tokens = 0, sum(len(c.ids) for c in completions)
+    for c, by_sampler, (old, by_old) in zip(completions, sampled, olds):
+        recorded = by_old if mode == "old" else by_sampler
+        logp, live = their_pass(hf, c, None if mode == "none" else recorded)
+        r, A = (logp - old).exp(), torch.tensor(c.advantage)
+        (-torch.min(r * A, r.clamp(0.8, 1.2) * A).sum() / tokens).backward()
+        changed += (live.sort().values != recorded.sort().values)[-len(c.ids) :].any(-1).sum().item()
+    tiny.assert_near(*tiny.gradients_beside(policy, hf))
+    for layer, theirs in routers(hf).items():
+        tiny.assert_near(policy.blocks[layer].experts.router.grad, theirs.weight.grad, 1e-4)
+    assert stats["routes_changed"] == approx(changed / len(routers(hf))) and changed > tokens / 5
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_an_expert_that_gets_no_token(flags, fused):
+    model, hf = tiny.ours(flags["model"]), tiny.theirs(flags["model"])
+    for module in model.modules():
+        if isinstance(module, Experts):
+            module.fused = fused
+    s = gpt.Sample([7], [8, 9])  # two tokens take at most four of the six experts
+    token_logprobs(model, [s])[0].sum().backward()
+    hf(torch.tensor([[7, 8]])).logits[0].log_softmax(-1)[[0, 1], [8, 9]].sum().backward()
+    tiny.assert_near(*tiny.gradients_beside(model, hf))
+    assert (model.blocks[0].experts.up.grad.flatten(1) == 0).all(1).sum() >= 2
+
+
+def test_the_cost_follows_the_active_experts():
+    def flops(count):
+        experts = Experts(32, Mixture(count, 2, 16))
+        torch.nn.init.normal_(experts.router)
+        with FlopCounterMode(display=False) as counter:
+            experts(torch.randn(50, 32), lambda chosen: chosen)
+        return counter.get_total_flops() - 2 * 50 * 32 * count  # less the router's
+
+    assert flops(4) == flops(64) == 2 * 50 * 2 * 3 * 32 * 16
+
+
+@pytest.mark.parametrize("path", ["few slots", "replay", "prepacked"])
+def test_every_path_of_the_sampler_records_the_same_routes_in_episodes(flags, path, monkeypatch):
+    flags |= dict(interaction=lambda turn: "+" * turn, stop=list("aeiou0123456789"), max_completion_length=24)
+    hf, run = tiny.theirs(flags["model"]), tiny.make_run(**flags, slots=5)
+    monkeypatch.setattr(cuda_graphs, "capture", lambda step, pool: step() or step)
+    if path == "replay":
+        run.sampler.graphs = cuda_graphs.Graphs(gpt.allocate_slots(run.sampler.model, 5, 60, 24))
+    if path == "prepacked":
+        monkeypatch.setattr(prepack, "MIN_WEIGHTS", 0)
+    for _ in range(2):  # the second time, the graphs are those of the first
+        completions = prepared(run)
+        assert any(not c.mask.all() for c in completions)
+        for c in completions:
+            logp, chosen = their_pass(hf, c)
+            assert np.concatenate([c.routes.prompt, c.routes.own]).tolist() == chosen.tolist()
+            assert c.logp == approx(logp[c.mask].tolist(), abs=1e-4)
+
+
+def test_a_fused_decode_step_and_its_recording_never_wait_for_the_device(flags):
+    model = pretrained.skeleton(pretrained.read_config(pretrained.locate(flags["model"])))
+    model.dtype = torch.bfloat16
+    slots = routing.with_routes(gpt.allocate_slots(model, 4, 10, 6), model)
+    recorder = routing.Recorder(model, gpt.decode_step, gpt.done_rows)
+    with torch.no_grad():
+        with pytest.raises(NotImplementedError, match="meta"):
+            recorder.decode(model, slots, gpt.Sampling(6, (1,)))
+        for block in model.blocks:
+            if block.experts:
+                block.experts.fused = True
+        recorder.decode(model, slots, gpt.Sampling(6, (1,)))
+
+
+def test_without_the_fused_kernel_decoding_is_eager_and_says_so(flags, capsys):
+    config = tiny.ours(flags["model"]).config
+    assert selfcheck.trusted(config, torch.float32, torch.device("cpu"), "plain", True) == ("plain", False)
+    assert "decoding is eager" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("mode", ["sampler", "old", "none"])
+def test_a_stop_in_the_middle_of_an_update_resumes_bit_for_bit(flags, mode, tmp_path, monkeypatch):
+    flags |= dict(routing_replay=mode, minibatches=2, num_iterations=2, learning_rate=0.02, beta=0.1, max_steps=2)
+    tiny.train(tmp_path / "whole", **flags)
+    assert tiny.read_lines(tmp_path / "whole" / "metrics.jsonl")[1]["routes_changed"] > 0.05
+    step = train.optimizer_step
+
+    def sabotaged(learner, cfg):
+        if learner.updates == 5:
+            os.kill(os.getpid(), signal.SIGTERM)
+        return step(learner, cfg)
+
+    monkeypatch.setattr(train, "optimizer_step", sabotaged)
+    with pytest.raises(interrupt.Interrupted):
+        tiny.train(tmp_path / "split", **flags)
+    assert tiny.saved_steps(tmp_path / "split") == ["step-00000001+0002"]
+    tiny.train(tmp_path / "split", **flags, resume=True)
+    assert tiny.results(tmp_path / "split") == tiny.results(tmp_path / "whole")
+
+
+def test_on_policy_no_route_changes_and_evaluation_keeps_none(flags):
+    run = tiny.make_run(**flags)
+    row = step_metrics(run, train.step(run))
+    assert row["routes_changed"] == 0 and row["logp_gap"] < 1e-5
+    with generation.up_to_date(run.sampler, run.learner.policy, run.step):
+        assert generation.sample(run.sampler, [[5]], [[0]], gpt.Sampling(2, ()))[0][0].routes is None
+
+
+@pytest.mark.parametrize("lora_rank", [0, 2])
+def test_the_plan_counts_what_a_mixture_keeps_for_backward(lora_rank):
+    config = gpt.GPTConfig(64, 64, 512, 2, 128, 4, 2, 32, 64, mixture=Mixture(16, 4, 96))
+    cfg = replace(train.Config(), device="cpu", dtype="float32", lora_rank=lora_rank, max_completion_length=120)
+    model = weights.empty_model(config, cfg, torch.device("cpu"), "plain", "policy")
+    weights.load(model, weights.random_weights(config, 0))
+    own, kept = {p.untyped_storage().data_ptr() for p in model.parameters()}, {}
+
+    def keep(x):
+        kept[x.untyped_storage().data_ptr()] = x.untyped_storage().nbytes()
+        return x
+
+    with torch.autograd.graph.saved_tensors_hooks(keep, lambda x: x):
+        logp = token_logprobs(model, [gpt.Sample([1], [2] * 120)])
+    measured = sum(size for address, size in kept.items() if address not in own)
+    assert logp and 2 * 120 * memory.layer_bytes(cfg, config, 120) == approx(measured, rel=0.2)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(
+    not os.environ.get("BIG_MODELS"), reason="set BIG_MODELS=1: it takes 2.7 GB of disk and 12 of memory"
+)
+@torch.no_grad()
+def test_the_real_granite():
+    from plain_grpo.text.tokenizer import load_tokenizer
+
+    name = "ibm-granite/granite-3.1-1b-a400m-instruct"
+    model, tokenizer = tiny.ours(name), load_tokenizer(pretrained.locate(name))
+    (ids,) = tokenizer.encode([tokenizer.chat([{"role": "user", "content": "What is 48 and half of 48 together?"}])])
+    logits, (got,) = tiny.logits(model, ids), tiny.sample(model, [ids], gpt.Sampling(24, tokenizer.stop_ids, 0), n=1)
+    del model
+    hf = tiny.theirs(name)
+    expected = hf(torch.tensor([ids])).logits[0]
+    print(f"largest difference {(logits - expected).abs().max():.2g}: {tokenizer.decode(got.ids)!r}")
+    torch.testing.assert_close(logits, expected, atol=1e-4, rtol=1e-4)
+    assert got.ids == hf.generate(torch.tensor([ids]), do_sample=False, max_new_tokens=24)[0, len(ids) :].tolist()
