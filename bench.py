@@ -2,6 +2,7 @@
 
 python bench.py                                      # SmolLM2-135M on GSM8K; without TRL installed, our side alone
 python bench.py --workloads long_prompt long_tail base 10x_completions 10x_length
+python bench.py --workloads waiting_reward           # two ranks, with and without --sampler_ranks
 python bench.py --model random --workloads gpu --peers generate    # Qwen2.5-0.5B's shape, with no network
 """
 
@@ -19,6 +20,7 @@ import torch
 
 from plain_grpo import cli
 from plain_grpo.base.parallel import now
+from plain_grpo.bench import waiting
 from plain_grpo.bench.peers import run_generate, run_trl
 from plain_grpo.bench.workloads import WORKLOADS, Job, make_prompts, save_random_model
 from plain_grpo.checks import check_choice
@@ -130,15 +132,17 @@ def show(name: str, results: dict[str, tuple[Steps, float]], rates: tuple[float,
 
 def bench(flags: Flags, scratch: Path) -> None:
     for name in flags.workloads:
-        check_choice("workloads", name, WORKLOADS)
+        check_choice("workloads", name, [*WORKLOADS, "waiting_reward"])
     for name in flags.peers:
         check_choice("peers", name, ("trl", "generate", "none"))
     peers = [name for name in flags.peers if name != "none"]
     if "trl" in peers and not importlib.util.find_spec("trl"):
         print("TRL is not installed (pip install 'trl==1.20.*'), so there is no ratio to it")
         peers.remove("trl")
-    card = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
-    os.environ["CUDA_VISIBLE_DEVICES"] = card  # TRL would spread over all that it sees
+    cards = os.environ.get("CUDA_VISIBLE_DEVICES")
+    os.environ["CUDA_VISIBLE_DEVICES"] = ("0" if cards is None else cards).split(",")[
+        0
+    ]  # TRL would spread over all that it sees
     cfg, _, _ = start(cli.resolve(dict(task="file", model=flags.model, device=flags.device, dtype=flags.dtype)))
     model = str(
         save_random_model(scratch) if flags.model == "random" else pretrained.open_checkpoint(flags.model).folder
@@ -147,6 +151,9 @@ def bench(flags: Flags, scratch: Path) -> None:
     where = torch.cuda.get_device_name() if cfg.device == "cuda" else f"{torch.get_num_threads()} threads"
     print(f"torch {torch.__version__}, {where}: {rates[0] / 1e9:.0f} GFLOP/s in a product, {rates[1] / 1e9:.0f} GB/s")
     for name in flags.workloads:
+        if name == "waiting_reward":
+            waiting.compare(model, cfg.device, cfg.dtype, cards)
+            continue
         w = WORKLOADS[name]
         job = Job("ours", w, model, make_prompts(w, model, flags.data), cfg.device, cfg.dtype)
         sides = ["ours", *(peers if w.peers else [])]

@@ -64,6 +64,10 @@ class Rollout:
         """Every completion that was sampled, trained on or not."""
         return [c for group in self.groups + self.dropped for c in group] + self.greedy
 
+    @property
+    def prompts_used(self) -> int:
+        return len(self.groups) + len(self.dropped) + self.retired
+
     @contextmanager
     def timing(self, phase: str) -> Iterator[None]:
         start = now()
@@ -77,6 +81,8 @@ class Rollout:
 
 def roll_out(sampler: Sampler, env: Environment, cfg: Config, step: int, cursor: int) -> Rollout:
     """The scored groups of one step. `cursor` is the number of prompts that earlier steps have used."""
+    if sampler.lag:  # --sampler_lag: this step's rollout was drawn during the last step, by the code below
+        return sampler.lag.take(step)
     P, G = cfg.prompts_per_step, cfg.num_generations
     sampling = sampling_at(cfg.temperature, env, cfg)
     state = TrainerState(global_step=step - 1, max_steps=cfg.max_steps)  # a reward function may ask for this

@@ -12,6 +12,7 @@ From a program: train(cli.resolve({"algo": "dapo", "max_steps": 10})).
 
 import math
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -26,7 +27,7 @@ from plain_grpo.engine.learner import REMEDY, Learner, clip_gradient, count_upda
 from plain_grpo.engine.microbatches import add_up, all_logprobs, batch_logprobs, microbatches, my_turns
 from plain_grpo.engine.packing import pad
 from plain_grpo.engine.weights import copy_weights
-from plain_grpo.run import checkpoint
+from plain_grpo.run import checkpoint, overlap
 from plain_grpo.run.held_out import evaluate_run
 from plain_grpo.run.lifecycle import open_run, start_training, with_length
 from plain_grpo.run.metrics import step_metrics
@@ -229,6 +230,8 @@ def fit(
     cfg: Config, env: Environment, device: torch.device, backend: str, advance: Advance, samples: bool = True
 ) -> Run:
     """Load or resume the model, loop, and export the result. sft.py shares this, and may need no `samples`."""
+    if cfg.sampler_ranks:  # some ranks only sample, while the others run the same loop
+        return overlap.fit(cfg, env, device, backend, partial(loop, advance=advance))
     with open_run(cfg, env, device, backend, samples) as (run, report):
         loop(run, report, advance)
     return run

@@ -14,7 +14,7 @@ POSITIVE = """prompts_per_step num_generations minibatches num_iterations sample
     num_train_epochs cispo_cap tis_cap sapo_temperature_pos sapo_temperature_neg
     vespo_lambda_pos vespo_lambda_neg max_prompt_length adam_epsilon top_entropy_quantile max_turns tool_timeout
     max_tool_output""".split()  # noqa: SIM905
-AT_MOST_ONE = ("top_p", "epsilon", "overlong_buffer", "warmup_ratio", "top_entropy_quantile")
+AT_MOST_ONE = ("top_p", "epsilon", "overlong_buffer", "warmup_ratio", "top_entropy_quantile", "sampler_lag")
 _STEP_REWARDS = ("arithmetic_steps", "copy_steps")
 LOWEST = {"log_samples": -1, "entropy_coef": -math.inf, "reward_weights": -math.inf}  # for all other numbers it is 0
 
@@ -90,6 +90,8 @@ def check_training(c: Config) -> None:
         )
     if c.kl_in_reward and c.multi_objective_aggregation == "normalize_then_sum":
         raise UserError("normalize_then_sum would normalise the KL penalty's --beta away. Use --kl_in loss.")
+    if c.sampler_lag and c.sampler_refresh_every > 1:
+        raise UserError("--sampler_lag (or --sampler_ranks) and --sampler_refresh_every both set staleness. Drop one.")
     if c.reference_model and not c.beta:
         raise UserError("--reference_model is the KL penalty's reference, and needs --beta above 0.")
     if c.reference_model and c.reference_reset_every:
@@ -147,6 +149,7 @@ def _idle(c: Config, ranks: int, stepwise: Collection[bool]) -> list[str]:
     clip, sapo = "epsilon epsilon_high delta", "sapo_temperature_pos sapo_temperature_neg"
     vespo = "vespo_k_pos vespo_lambda_pos vespo_k_neg vespo_lambda_neg"
     on_policy = c.minibatches * c.num_iterations == 1
+    fresh = c.sampler_refresh_every == 1 and not c.sampler_lag
     level = "importance_sampling_level"
     by_token = any(stepwise) or (c.kl_in_reward and c.kl_to_go)
     by_ratio = ("" if c.surrogate == "reinforce" else "surrogate ") + ("" if by_token else level)
@@ -160,9 +163,9 @@ def _idle(c: Config, ranks: int, stepwise: Collection[bool]) -> list[str]:
         (level, c.surrogate in ("reinforce", "vespo"), f"--surrogate {c.surrogate} does not use that ratio"),
         ("kl_estimator kl_in kl_to_go reference_reset_every", not c.beta, "--beta is 0"),
         ("kl_to_go", c.kl_in == "loss", "the KL is in the loss"),
-        ("off_policy_mask_threshold", on_policy and c.sampler_refresh_every == 1,
+        ("off_policy_mask_threshold", on_policy and fresh,
          "with one update a rollout and a fresh sampler, only rounding separates the sampler from the policy"),
-        ("tis_cap", c.sampler_refresh_every == 1 and c.dtype == "float32", "a fresh float32 sampler is the old policy"),
+        ("tis_cap", fresh and c.dtype == "float32", "a fresh float32 sampler is the old policy"),
         ("importance_correction", c.tis_cap is None, "--tis_cap, the bound, is not given"),
         ("max_turns", c.interaction in (None, "calculator"), "there is no --interaction function"),
         ("max_tool_calling_iterations max_tool_output", not (c.tools or c.environment_factory), "there are no tools"),
@@ -206,6 +209,8 @@ def _seldom_meant(c: Config, stepwise: Collection[bool]) -> list[str]:
         )
     if c.sampler_refresh_every > 1 and c.tis_cap is None:
         lines.append("ratios are taken against the current policy, so only --tis_cap corrects for the stale sampler")
+    if c.sampler_lag and c.tis_cap is None:
+        lines.append("the sampler lags a step behind the policy, and nothing corrects for that; add --tis_cap 2")
     if "correct" in c.reward_funcs and c.prompt_template == "none" and not c.system_prompt:
         lines.append(
             "the `correct` reward wants a marked answer. If your prompts do not ask for one, add --prompt_template "

@@ -36,6 +36,8 @@ def resolve(flags: dict[str, Any]) -> Config:
 
 
 def resolve_as(cls: type[C], flags: dict[str, Any]) -> C:
+    if flags.get("sampler_ranks") and flags.get("sampler_lag") == 0:
+        raise UserError("--sampler_ranks samples during the update, which is --sampler_lag 1. Drop --sampler_lag 0.")
     flags, names = with_config(flags, cls), [f.name for f in fields(cls)]
     if unknown := [name for name in flags if name not in names]:
         raise UserError(f"{unknown[0]} is not a setting here.{unknown_setting(unknown[0], names, '')}")

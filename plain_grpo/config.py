@@ -80,6 +80,8 @@ class Config(grpo.Objective):
     max_steps: int = 200  # steps; in GRPO, a step is a rollout with its updates
     num_train_epochs: float | None = None  # passes over the prompts, in place of max_steps
     sampler_refresh_every: int = 1  # give the sampler new weights only every so many steps, as if it ran apart
+    sampler_lag: int = 0  # 1: each rollout is drawn a step early, by the weights from before the last update
+    sampler_ranks: int = 0  # the last so many ranks only sample, while the others train; it implies --sampler_lag 1
     # --- sampling
     max_completion_length: int = 256  # in tokens, the stop token included
     temperature: float = 1.0  # of the sampler, the policy and the reference alike
@@ -126,6 +128,7 @@ class Config(grpo.Objective):
         self.tools = [_named(function) for function in as_list(self.tools)]
         self.interaction, self.environment_factory = _named(self.interaction), _named(self.environment_factory)
         self.stop = as_list(self.stop)
+        self.sampler_lag = self.sampler_lag or int(self.sampler_ranks > 0)
         if isinstance(self.eval_data, list) and len(self.eval_data) < 2:
             self.eval_data = self.eval_data[0] if self.eval_data else None
 

@@ -28,10 +28,11 @@ Rows = list[dict[str, Any]]
 class Study:
     quick: bool = False  # two seeds and a few steps: enough to see that it works, and no more
     output_dir: str = "runs/studies"  # the figure goes here
+    full_seeds: int = 5  # without --quick
 
     @property
     def seeds(self) -> range:
-        return range(2 if self.quick else 5)
+        return range(2 if self.quick else self.full_seeds)
 
     def steps(self, full: int) -> int:
         return 3 if self.quick else full
@@ -57,8 +58,8 @@ class Study:
         print(f"wrote {path}")
 
 
-def launch(study: Callable[[Study], None], doc: str | None) -> None:
-    cli.run_command(lambda: study(Study(**cli.parse(None, doc, Study))))
+def launch(study: Callable[[Study], None], doc: str | None, **defaults: Any) -> None:
+    cli.run_command(lambda: study(Study(**defaults | cli.parse(None, doc, Study, (), defaults))))
 
 
 def new_run(flags: dict[str, Any], seed: int, task: Task | None = None) -> Run:

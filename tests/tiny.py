@@ -160,7 +160,10 @@ def command_line(script, *words, ranks=0, **flags):
     launcher = ["-m", "torch.distributed.run", "--standalone", f"--nproc_per_node={ranks}"] if ranks else []
     line = [sys.executable, *launcher, *([str(ROOT / script)] if script.endswith(".py") else ["-m", script]), *words]
     for name, value in flags.items():
-        line += [f"--{name}", *([] if value is True else value if isinstance(value, list) else [value])]
+        if isinstance(value, bool):
+            line.append(f"--{name}" if value else f"--no-{name}")
+        else:
+            line += [f"--{name}", *(value if isinstance(value, list) else [value])]
     return [str(word) for word in line]
 
 

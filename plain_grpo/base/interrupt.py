@@ -2,9 +2,11 @@
 
 A signal only sets a flag. Long local work calls `poll`, and ends with `agree`, before its next collective. A rank
 whose flag is set calls `agree` early, so it meets the others in that same call, and all raise `Interrupted` together.
-A rank whose reward has failed does the same through `fail`.
+A rank whose reward has failed does the same through `fail`. With --sampler_ranks, each side stops on its own terms, and
+hears of the other's stop through torchrun's store.
 """
 
+import json
 import os
 import signal
 import threading
@@ -60,11 +62,18 @@ def _handle(number: int, frame: object) -> None:
     _signal = number
 
 
+def take_key() -> None:
+    """A fresh one for each run, since the store outlives a restart of the workers."""
+    global _key
+    _key = parallel.gather(f"interrupted/{uuid.uuid4()}")[0]
+
+
 @contextmanager
 def deferred() -> Iterator[None]:
     """Inside, a signal takes effect at the next `poll` or `agree`. A second Ctrl-C ends a lone process at once."""
-    global _signal, _key, _abandoned
-    _key = parallel.gather(f"interrupted/{uuid.uuid4()}")[0]  # the store outlives a restart of the workers
+    global _signal, _abandoned
+    if not parallel.side():  # two sides share the key that they took before they parted
+        take_key()
     if threading.current_thread() is threading.main_thread():
         others = [number for number in _OTHER_SIGNALS if signal.getsignal(number) == signal.SIG_DFL]  # not under nohup
         _previous.update(
@@ -103,7 +112,7 @@ if hasattr(os, "register_at_fork"):
 
 def poll() -> None:
     global _next_look
-    if parallel.world() > 1 and time.monotonic() > _next_look:  # the signal may have reached another node only
+    if dist.is_initialized() and time.monotonic() > _next_look:  # the signal may have reached another node only
         _next_look = time.monotonic() + 0.5
         if dist.distributed_c10d._get_default_store().check([_key]):
             agree()
@@ -125,18 +134,31 @@ def fail(error: UserError) -> NoReturn:
     raise AssertionError("_meet raises")
 
 
+def announce(number: int, message: str) -> None:
+    """Have every other rank stop at its next `poll`. The first reason stays."""
+    if dist.is_initialized():
+        dist.distributed_c10d._get_default_store().compare_set(_key, "", json.dumps([number, message]))
+
+
+def _heard() -> list | None:
+    """The other side's reason to stop."""
+    store = dist.distributed_c10d._get_default_store() if parallel.side() else None
+    return json.loads(store.get(_key)) if store and store.check([_key]) else None
+
+
 def _meet(error: UserError | None) -> None:
     mine = _signal or (signal.SIGPIPE if parallel.reader_left else 0)
-    if (mine or error) and parallel.world() > 1:
-        dist.distributed_c10d._get_default_store().set(_key, "1")
-    numbers, messages = zip(*parallel.gather((mine, str(error or ""))))
-    if any(numbers):
-        raise Interrupted(max(numbers))
+    blame = f"stopped by rank {dist.get_rank() if dist.is_initialized() else 0}: {error}" if error else ""
+    if mine or error:
+        announce(int(mine), blame)
+    reasons = parallel.gather((mine, blame) if mine or error else _heard() or (0, ""))
+    if number := max(number for number, _ in reasons):
+        raise Interrupted(number)
     if error:
         raise Failed(str(error)) from error.__cause__
-    for rank, message in enumerate(messages):
+    for _, message in reasons:
         if message:
-            raise Failed(f"stopped by rank {rank}: {message}")
+            raise Failed(message)
 
 
 @contextmanager

@@ -1,14 +1,15 @@
 """Data parallelism under torchrun. Every rank holds the whole rollout, as plain data, and does its share of the work.
 
 So statistics and denominators are global without further talk, and ranks exchange only objects and gradients.
-With one process, every function here does the obvious thing.
+With one process, every function here does the obvious thing. With --sampler_ranks, the job has two sides, and to every
+function here the rank's own side is the whole job.
 """
 
 import os
 import sys
 import time
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -20,14 +21,41 @@ from plain_grpo.base.errors import UserError
 T = TypeVar("T")
 TIMEOUT = timedelta(hours=1)  # a rank that dies is noticed at once; this is for one that freezes
 reader_left = False  # as after `| head`. interrupt.py takes that as a signal to stop
+_side: Any = None  # the process group of this rank's side; None is all ranks
+_speaker = 0  # the rank that prints
 
 
 def rank() -> int:
-    return dist.get_rank() if dist.is_initialized() else 0
+    return dist.get_rank(_side) if dist.is_initialized() else 0
 
 
 def world() -> int:
-    return dist.get_world_size() if dist.is_initialized() else 1
+    return dist.get_world_size(_side) if dist.is_initialized() else 1
+
+
+def side() -> Any:
+    return _side
+
+
+@contextmanager
+def within(group: Any) -> Iterator[None]:
+    global _side
+    try:
+        _side = group
+        yield
+    finally:
+        _side = None
+
+
+@contextmanager
+def speaking() -> Iterator[None]:
+    """Inside, the first rank of this side prints."""
+    global _speaker
+    try:
+        _speaker = dist.get_rank() - rank()
+        yield
+    finally:
+        _speaker = 0
 
 
 def local_world() -> int:
@@ -53,7 +81,7 @@ def warn(text: str) -> None:
 def _print(text: str, stream: Any) -> None:
     """It never raises, whatever the locale, and wherever the reader has gone."""
     global reader_left
-    if int(os.environ.get("RANK", 0)) != 0:
+    if int(os.environ.get("RANK", 0)) != _speaker:
         return
     encoding = getattr(stream, "encoding", None) or "utf-8"
     try:
@@ -104,7 +132,7 @@ def gather(value: T) -> list[T]:
     if world() == 1:
         return [value]
     values: list[Any] = [None] * world()
-    dist.all_gather_object(values, value)
+    dist.all_gather_object(values, value, _side)
     return values
 
 
@@ -127,5 +155,5 @@ def on_main(function: Callable[[], T]) -> T:
 
 def sum_gradients(parameters: Iterable[torch.nn.Parameter]) -> None:
     if world() > 1:
-        for work in [dist.all_reduce(p.grad, async_op=True) for p in parameters]:
+        for work in [dist.all_reduce(p.grad, group=_side, async_op=True) for p in parameters]:
             work.wait()

@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from plain_grpo.base import interrupt
 from plain_grpo.base.errors import out_of_memory
@@ -26,6 +27,7 @@ class Sampler:
     graphs: Graphs | None = None
     version: int = 0  # the step that its weights are from
     keeps_routes: bool = field(default=False, kw_only=True)  # whether a mixture's samples come with their routes
+    lag: Any = field(default=None, kw_only=True, repr=False)  # with --sampler_lag, what run/lag.py defines
 
 
 def stream_seed(*key: object) -> int:
@@ -35,7 +37,7 @@ def stream_seed(*key: object) -> int:
 
 def needs_copy(cfg: Config, ranks: int) -> bool:
     lower_precision = cfg.dtype != "float32" and not cfg.lora_rank  # a frozen base is already in the low precision
-    return lower_precision or weights.is_sharded(cfg, ranks) or cfg.sampler_refresh_every > 1
+    return lower_precision or weights.is_sharded(cfg, ranks) or cfg.sampler_refresh_every > 1 or cfg.sampler_lag > 0
 
 
 def make_sampler(model: GPT, cfg: Config, longest_prompt: int) -> Sampler:
@@ -48,7 +50,9 @@ def make_sampler(model: GPT, cfg: Config, longest_prompt: int) -> Sampler:
 
 
 def refresh(sampler: Sampler, policy: GPT, step: int) -> None:
-    if sampler.model is not policy:
+    if sampler.lag:
+        sampler.lag.hand_over(step)
+    elif sampler.model is not policy:
         weights.load(sampler.model, weights.read(policy, trained_only=True))
     sampler.version = step
 

@@ -87,7 +87,7 @@ def plan(
         parts |= dict.fromkeys(("optimizer", "reference", "sampler copy", *PHASES["update"]), 0)
         parts["weights"] = low * base
     if "sample" not in phases:
-        parts |= dict.fromkeys(("reference", "sampler copy", *PHASES["sample"]), 0)
+        parts |= dict.fromkeys(("sampler copy", *PHASES["sample"]), 0)
     return parts
 
 
@@ -148,9 +148,12 @@ def fit(
     parts = plan(cfg, c, prompt, ranks, phases)
     parts["reference"] += other
     shown = ", ".join(f"{name} {n / GB:.2f}" for name, n in parts.items())
+    role, chosen = "", [f"--slots {cfg.slots}", f"--microbatch_tokens {cfg.microbatch_tokens}"]
+    if cfg.sampler_ranks:
+        role, chosen = ("training ", chosen[1:]) if "update" in phases else ("sampling ", chosen[:1])
     parallel.say(
-        f"memory plan per device (GB): {shown}\n  peak {peak(parts, cfg) / GB:.2f} of {size / GB:.1f} GB, "
-        f"with --slots {cfg.slots} --microbatch_tokens {cfg.microbatch_tokens}"
+        f"memory plan per {role}device (GB): {shown}\n"
+        f"  peak {peak(parts, cfg) / GB:.2f} of {size / GB:.1f} GB, with {' '.join(chosen)}"
     )
     if peak(parts, cfg) > USABLE * size:
         parallel.warn(

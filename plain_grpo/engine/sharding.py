@@ -14,10 +14,11 @@ from model import GPT
 
 
 def shard(model: GPT, device: torch.device) -> None:
-    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-    mesh = init_device_mesh(device.type, (parallel.world(),))
+    side = parallel.side()
+    mesh = DeviceMesh.from_group(side, device.type) if side else init_device_mesh(device.type, (parallel.world(),))
     precision = MixedPrecisionPolicy(param_dtype=model.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
     for module in [*model.blocks, model]:
         # The root too: left gathered after a pass without backward, it would miss the next change of its weights.

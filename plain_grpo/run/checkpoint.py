@@ -7,6 +7,7 @@ checkpoint/step-00000012/
     reference.safetensors  if there is a reference model
     sampler.safetensors    if the sampler is stale
     rollout.json           if a signal came during an update; the folder is then step-00000012+UPDATES_DONE
+    ahead.json             with --sampler_lag, the rollouts that are drawn already, by step
 """
 
 import json
@@ -56,7 +57,10 @@ def tensor_files(run: Run) -> Iterator[tuple[str, weights.Weights]]:
         yield f"adam_{key}", ((n, sharding.whole(state[p][key])) for n, p in policy.named_parameters() if p in state)
     if run.reference and not run.cfg.reference_model:  # that one never changes, and is read from its own folder
         yield "reference", weights.read(run.reference)
-    if run.sampler.version != run.step or (run.rollout and run.sampler.model is not policy):
+    if run.sampler.lag:
+        if (stale := run.sampler.lag.stale_weights()) is not None:
+            yield "sampler", stale
+    elif run.sampler.version != run.step or (run.rollout and run.sampler.model is not policy):
         yield "sampler", weights.read(run.sampler.model)
 
 
@@ -78,6 +82,9 @@ def save(run: Run, folder: Path) -> None:
                 save_file(tensors, target / f"{name}.safetensors")
             if run.rollout:
                 (target / "rollout.json").write_text(json.dumps(asdict(run.rollout), default=_for_json))
+            if run.sampler.lag:
+                ahead = {step: asdict(rollout) for step, rollout in run.sampler.lag.to_save().items()}
+                (target / "ahead.json").write_text(json.dumps(ahead, default=_for_json))
             for name in LOGS:
                 flush(folder / name)
             state = dict(format=FORMAT, settings=asdict(run.cfg), fingerprint=run.env.fingerprint)
@@ -115,7 +122,7 @@ def _prune(path: Path) -> None:
     if not path.is_symlink():
         for name in ("policy", "reference", "sampler", *(f"adam_{key}" for key in ADAM)):
             (path / f"{name}.safetensors").unlink(missing_ok=True)
-        for name in ("rollout.json", "state.json"):
+        for name in ("rollout.json", "ahead.json", "state.json"):
             (path / name).unlink(missing_ok=True)
         with suppress(OSError):
             path.rmdir()
@@ -201,16 +208,24 @@ def load(run: Run, path: Path) -> dict[str, int]:
             run.learner.optimizer.state[p][key] = value.copy_(sharding.like(value, tensor))
     if run.reference and not run.cfg.reference_model:
         weights.load(run.reference, read_file(path / "reference.safetensors"))
-    if run.sampler.model is not policy:
-        stale = path / "sampler.safetensors"
-        weights.load(run.sampler.model, read_file(stale) if stale.exists() else weights.read(policy))
+    stale = path / "sampler.safetensors"
+    for_sampler = read_file(stale) if stale.exists() else weights.read(policy)
+    if run.sampler.lag:
+        run.sampler.lag.restore(for_sampler)
+        run.sampler.lag.ahead = {int(step): _rollout(data) for step, data in read_json(path / "ahead.json").items()}
+    elif run.sampler.model is not policy:
+        weights.load(run.sampler.model, for_sampler)
     if (path / "rollout.json").exists():
-        data = read_json(path / "rollout.json")
-        for name in ("groups", "dropped"):
-            data[name] = [[completion(c) for c in group] for group in data[name]]
-        run.rollout = Rollout(**data | {"greedy": [completion(c) for c in data["greedy"]]})
+        run.rollout = _rollout(read_json(path / "rollout.json"))
     parallel.say(f"resumed from {path}")
     return state["logs"]
+
+
+def _rollout(data: dict) -> Rollout:
+    for name in ("groups", "dropped"):
+        data[name] = [[completion(c) for c in group] for group in data[name]]
+    data["greedy"] = [completion(c) for c in data["greedy"]]
+    return Rollout(**data)
 
 
 def completion(data: dict) -> Completion:

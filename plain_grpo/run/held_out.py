@@ -83,8 +83,12 @@ def interval(name: str, values: list[float]) -> eval_statistics.Interval:
 def evaluate_run(run: Run, folder: Path | None = None) -> dict[str, Any]:
     """The evaluation line of metrics.jsonl. The run's `folder` gets the completions, and the best model."""
     cfg, env = run.cfg, run.env
-    with up_to_date(run.sampler, run.learner.policy, run.step):
-        groups = sample_test(run.sampler, env, cfg, cfg.eval_generations, cfg.eval_temperature, run.step)
+
+    def here() -> list[Group]:
+        with up_to_date(run.sampler, run.learner.policy, run.step):
+            return sample_test(run.sampler, env, cfg, cfg.eval_generations, cfg.eval_temperature, run.step)
+
+    groups = run.sampler.lag.sample_test(here) if run.sampler.lag else here()
     scores = by_problem(measure(groups, env), env)
     row: dict[str, Any] = {"step": run.step, "eval/problems": len(scores["accuracy"])}
     row |= {f"eval/{name}": mean(values) for name, values in scores.items()}

@@ -1,7 +1,7 @@
 """What comes before a run's first step and after its last: checks, resuming, saving on a signal, and the export."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -24,7 +24,12 @@ def start_training(cfg: Config) -> tuple[Config, torch.device, str]:
     check_training(cfg)
     check_installed(cfg.report_to)
     cfg, device, backend = start(cfg)
-    for notice in notices(cfg, parallel.world()):
+    if cfg.sampler_ranks >= parallel.world():
+        raise UserError(
+            f"--sampler_ranks {cfg.sampler_ranks} leaves no rank to train, of this job's {parallel.world()}. Start "
+            "more with torchrun, or pass --sampler_ranks 0 --sampler_lag 1, which gives the same run."
+        )
+    for notice in notices(cfg, parallel.world() - cfg.sampler_ranks):
         parallel.say(notice)
     return cfg, device, backend
 
@@ -39,7 +44,7 @@ def with_length(cfg: Config, env: Environment) -> Config:
 
 @contextmanager
 def open_run(
-    cfg: Config, env: Environment, device: torch.device, backend: str, samples: bool
+    cfg: Config, env: Environment, device: torch.device, backend: str, samples: bool, make: Callable = make_run
 ) -> Iterator[tuple[Run, Report]]:
     """Take the folder, and load or resume the model. When the block ends, export it."""
     if not env.train:
@@ -56,7 +61,7 @@ def open_run(
         parallel.say("notice: LoRA adapts the attention and any dense MLPs. The experts and their routers stay frozen")
     with claim(cfg.output_dir, cfg.task, cfg.resume) as folder:
         saved = parallel.on_main(lambda: checkpoint.find(folder, cfg, env.fingerprint))
-        run = make_run(cfg, env, device, backend, samples)
+        run = make(cfg, env, device, backend, samples)
         checkpoint.restore(run, folder, saved)
         with open_report(run, folder) as report, interrupt.deferred():
             with _saving_on_a_stop(run, report):

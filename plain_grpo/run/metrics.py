@@ -84,7 +84,7 @@ def step_metrics(run: Run, rollout: Rollout) -> dict[str, Any]:
         "tokens_per_second": tokens / sum(rollout.seconds.values()),
         "peak_memory_gb": max(parallel.gather(memory.measured_peak(run.learner.policy.device))) / memory.GB,
     }
-    return finite(row)
+    return finite(row | (run.sampler.lag.measured(row) if run.sampler.lag else {}))
 
 
 def finite(row: dict[str, Any]) -> dict[str, Any]:

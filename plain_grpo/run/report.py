@@ -209,9 +209,23 @@ def symptoms(report: Report) -> dict[str, str]:
             f"entropy has collapsed, from {before['entropy']:.3f} to {now['entropy']:.3f}. Lower --learning_rate, "
             "or raise --epsilon_high, --beta or --entropy_coef."
         )
-    if now["logp_gap"] > 0.05 or now["logp_gap"] > max(0.02, 3 * before["logp_gap"]):
+    expected = cfg.sampler_lag and cfg.tis_cap is not None
+    if not expected and (now["logp_gap"] > 0.05 or now["logp_gap"] > max(0.02, 3 * before["logp_gap"])):
         found["gap"] = (
             f"the gap between the sampler's log-probs and the trainer's has grown to {now['logp_gap']:.3f}. "
             "Set --tis_cap 2, or lower --sampler_refresh_every, or use --dtype float32."
         )
-    return found
+    return found | _imbalance(report)
+
+
+def _imbalance(report: Report) -> dict[str, str]:
+    names = ("step", "trainers_waited", "samplers_waited")
+    step, trainers, samplers = (mean(row.get(f"time/{name}") for row in report.recent) or 0.0 for name in names)
+    if not report.cfg.sampler_ranks or max(trainers, samplers) < step / 4:
+        return {}
+    if trainers > samplers:
+        side, remedy = "training", "Raise --sampler_ranks" + ", in a larger job" * (parallel.world() == 1)
+    else:
+        side, remedy = "sampling", "Lower --sampler_ranks" + ", or add ranks" * (report.cfg.sampler_ranks == 1)
+    share = max(trainers, samplers) / step
+    return {"balance": f"the {side} ranks wait for the others for {share:.0%} of a step. {remedy}."}

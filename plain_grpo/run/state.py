@@ -14,6 +14,7 @@ from plain_grpo.engine.generation import Sampler, make_sampler, needs_copy
 from plain_grpo.engine.learner import Learner, make_learner
 from plain_grpo.kernels.attention import choose_backend
 from plain_grpo.run import exports, resumption
+from plain_grpo.run.lag import Lag
 from plain_grpo.tasks.tokenized import Environment, initial_weights
 
 from model import GPT
@@ -38,7 +39,7 @@ class Run:
 
     def count(self, done: Rollout) -> Rollout:
         self.step, self.rollout = self.step + 1, None
-        self.cursor += len(done.groups) + len(done.dropped) + done.retired
+        self.cursor += done.prompts_used
         self.env.notes.update(done.notes)
         self.tokens += sum(c.length for c in done.generated)
         self.seconds += sum(done.seconds.values())
@@ -68,7 +69,8 @@ def load_model(
     if device.type == "cuda":
         backend, graphs = selfcheck.trusted(architecture, getattr(torch, cfg.dtype), device, backend, cfg.cuda_graphs)
         cfg = replace(cfg, cuda_graphs=all(parallel.gather(graphs)))  # it shapes the batches, which ranks must agree on
-    cfg = memory.fit(cfg, architecture, env.longest_prompt, len(env.test), device, phases, env.reference)
+    reference = env.reference if "update" in phases else None
+    cfg = memory.fit(cfg, architecture, env.longest_prompt, len(env.test), device, phases, reference)
     with out_of_memory("loading the model", REMEDY):
         model = weights.load(weights.empty_model(architecture, cfg, device, backend, role), initial)
     return cfg, weights.load(model, lora.initial_weights(model, cfg.seed))
@@ -76,6 +78,8 @@ def load_model(
 
 def make_run(cfg: Config, env: Environment, device: torch.device, backend: str, samples: bool = True) -> Run:
     """`samples` is off for a supervised run without evaluations, which needs no memory for a sampler."""
+    if cfg.sampler_ranks and not parallel.side():
+        raise UserError("--sampler_ranks needs train.train. In a loop of your own, --sampler_lag 1 gives the same run.")
     cfg, policy = load_model(cfg, env, device, backend, "policy", ("sample", "update") if samples else ("update",))
 
     def copy(role: str) -> GPT:
@@ -96,7 +100,10 @@ def make_run(cfg: Config, env: Environment, device: torch.device, backend: str, 
         model = copy("sampler") if needs_copy(cfg, parallel.world()) else policy
         sampler = make_sampler(model, cfg, env.longest_prompt)
         sampler.keeps_routes = cfg.routing_replay != "old"  # under `none` they are kept too, to log how they change
-    return Run(cfg, env, make_learner(policy, cfg), reference, sampler)
+    run = Run(cfg, env, make_learner(policy, cfg), reference, sampler)
+    if cfg.sampler_lag:
+        sampler.lag = Lag(run)
+    return run
 
 
 def export(policy: GPT, env: Environment, cfg: Config, folder: Path, step: int | None = None) -> None:

@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 
 from plain_grpo.base.errors import UserError
-from plain_grpo.base.parallel import warn
+from plain_grpo.base.parallel import rank, warn, world
 from plain_grpo.checks import check_episodes
 from plain_grpo.completion import Completion
 from plain_grpo.config import Config
@@ -71,6 +71,8 @@ def load_environment(cfg: Config, device: torch.device, task: Task | None = None
         warn(f"train and evaluation overlap: {count} of {len(test)} evaluation prompts are also trained on")
     used = train * trains + test
     columns = set.intersection(*map(set, used)) if used else set(train[0])
+    if cfg.sampler_ranks and rank() < world() - cfg.sampler_ranks:  # it never scores, so it holds no reward model
+        device = torch.device("meta")
     rewards = load_rewards(cfg, task.rewards, columns | _episode_arguments(cfg), device)
     data_checks.check_answers(used, cfg)
 

@@ -21,6 +21,7 @@ REPORTED = {  # for each study, variants that it must report, and the least numb
     "off_policy": (["clip", "clip-higher", "GSPO", "CISPO"], 24),
     "dapo_ablation": (["GRPO", "+ overlong filtering", "+ clip-higher", "+ token mean", "+ dynamic sampling"], 11),
     "alternatives": (["start", "SFT", "offline rejection", "online rejection", "DPO", "PPO", "GRPO"], 28),
+    "routing": (["GRPO", "GRPO with replay", "GSPO"], 18),
     "iterative": (["frozen reward model", "retrained, reference reset"], 4),
 }
 

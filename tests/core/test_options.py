@@ -38,7 +38,8 @@ OPTIONS = [  # an option, its value, and what must be set for it to matter
     ("top_p", 0.5, dict(top_k=3)), ("reward_weights", (1.0, 0.1), {}), ("warmup_steps", 9, {}),
     ("weight_decay", 0.5, {}),
     ("max_grad_norm", 0.01, {}), ("learning_rate", 0.02, {}), ("lora_alpha", 16.0, dict(lora_rank=4)), ("seed", 1, {}),
-    ("loss_type", "grpo", {}), ("algo", "dr_grpo", {}),
+    ("loss_type", "grpo", {}), ("algo", "dr_grpo", {}), ("top_entropy_quantile", 0.3, {}), ("sampler_lag", 1, {}),
+    *(("importance_correction", name, STALE | dict(tis_cap=1.1)) for name in grpo.CORRECTIONS[1:]),
 ]  # fmt: skip
 
 

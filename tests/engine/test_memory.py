@@ -55,5 +55,8 @@ def test_a_long_prompt_is_computed_once_where_memory_allows():
 def test_the_benchmark_runs_on_every_side(tmp_path):
     pytest.importorskip("trl")
     model = tiny.save_checkpoint(tmp_path / "model")
-    out = tiny.command("bench.py", model=model, workloads="long_tail", peers=["trl", "generate"]).stdout
+    out = tiny.command(
+        "bench.py", model=model, workloads=["long_tail", "waiting_reward"], peers=["trl", "generate"]
+    ).stdout
+    assert "two ranks, in turns" in out and "two ranks, overlapped" in out
     assert "ours / trl" in out and "ours / generate" in out and "peak memory" in out

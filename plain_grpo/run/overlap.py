@@ -1,0 +1,310 @@
+"""--sampler_ranks N: lag.py's algorithm, with the last N ranks drawing the next rollout while the others learn.
+
+The training ranks run the usual loop, as if they were the whole job. The sampling ranks obey their orders:
+
+    ("draw", step, cursor, notes, version)   reply with that step's rollout
+    ("evaluate", step)                       reply with the held-out groups
+    ("load", names), ("return", names)       take those weights, or give them back for a checkpoint
+    ("end", reason)
+
+One rank speaks for each side, and every rank of the other listens in a thread. So a waiting rank can still be stopped,
+and notices at once if the other side dies. Weights travel on the device, and everything else by gloo.
+"""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from plain_grpo.base import interrupt, parallel
+from plain_grpo.base.errors import UserError
+from plain_grpo.completion import Group
+from plain_grpo.config import Config
+from plain_grpo.engine import memory, weights
+from plain_grpo.engine.generation import Sampler, make_sampler, up_to_date
+from plain_grpo.run import held_out
+from plain_grpo.run.lag import Lag
+from plain_grpo.run.lifecycle import open_run
+from plain_grpo.run.report import Report
+from plain_grpo.run.state import Run, load_model, make_run
+from plain_grpo.tasks.tokenized import Environment
+
+from rollout import roll_out
+
+_MESSAGE_SIZE = 2**27  # weights in one message, unless one tensor has more
+_STOPS = (interrupt.Interrupted, interrupt.Failed)  # all ranks of a side raise these together
+
+
+@dataclass
+class _Link:
+    """This rank's end of the line between the two sides."""
+
+    first_sampler: int
+    out: Any  # the process groups: for what this side says,
+    back: Any  # for what the other says,
+    for_weights: Any  # and for weights, which are between rank 0 and the sampling ranks
+    device: torch.device
+    dtype: torch.dtype
+    inbox: deque = field(default_factory=deque)
+    _arrived: threading.Semaphore = field(default_factory=lambda: threading.Semaphore(0))
+
+    @property
+    def samples(self) -> bool:
+        return dist.get_rank() >= self.first_sampler
+
+    def listen(self) -> None:
+        while True:
+            box: list[Any] = [None]
+            try:
+                dist.broadcast_object_list(box, 0 if self.samples else self.first_sampler, self.back)
+            except RuntimeError as error:
+                box = [error]
+            self.inbox.append(box[0])
+            self._arrived.release()
+            if isinstance(box[0], RuntimeError) or box[0][0] == "end":
+                return
+
+    def send(self, *message: Any) -> None:
+        if parallel.rank() == 0:
+            with self._naming_the_loss():
+                dist.broadcast_object_list([message], dist.get_rank(), self.out)
+
+    def receive(self, may_stop: bool = True) -> tuple:
+        """A stop leaves the message in the inbox of every rank of this side, so that they stay in step."""
+        while not self._arrived.acquire(timeout=0.05):
+            if may_stop:
+                interrupt.poll()
+        self._arrived.release()
+        if may_stop:
+            interrupt.agree()
+        if isinstance(self.inbox[0], RuntimeError):  # it stays there, since nothing more will come
+            with self._naming_the_loss():
+                raise self.inbox[0]
+        self._arrived.acquire()
+        return self.inbox.popleft()
+
+    @contextmanager
+    def _naming_the_loss(self) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError as error:
+            other = "training" if self.samples else "sampling"
+            raise _Lost(f"the {other} ranks have gone, and the cause is in their output. ({error!s:.200})") from error
+
+    def pass_weights(self, named: weights.Weights, source: int) -> Iterator[tuple[str, Tensor]]:
+        """Yields the weights of the rank `source`. Every rank lists the same names and shapes, and runs to the end."""
+        for batch in _batches(named):
+            if dist.get_rank() == 0 or self.samples:
+                sizes = [tensor.numel() for _, tensor in batch]
+                flat = torch.empty(sum(sizes), dtype=self.dtype, device=self.device)
+                views = [(name, part.view(tensor.shape)) for (name, tensor), part in zip(batch, flat.split(sizes))]
+                if dist.get_rank() == source:
+                    for (_, view), (_, tensor) in zip(views, batch):
+                        view.copy_(tensor)
+                with self._naming_the_loss():
+                    dist.broadcast(flat, source, self.for_weights)
+                yield from views
+
+
+class _Lost(UserError):
+    pass
+
+
+def _batches(named: weights.Weights) -> Iterator[list[tuple[str, Tensor]]]:
+    batch: list[tuple[str, Tensor]] = []
+    size = 0
+    for name, tensor in named:
+        if batch and size + tensor.numel() > _MESSAGE_SIZE:
+            yield batch
+            batch, size = [], 0
+        batch.append((name, tensor))
+        size += tensor.numel()
+    if batch:
+        yield batch
+
+
+def _reason(stop: BaseException | None) -> tuple[int, str] | None:
+    if isinstance(stop, interrupt.Interrupted):
+        return stop.exit_code - 128, ""
+    return (0, str(stop)) if stop else None
+
+
+def _stop_for(reason: tuple[int, str]) -> BaseException:
+    number, message = reason
+    return interrupt.Interrupted(number) if number else interrupt.Failed(message)
+
+
+def fit(cfg: Config, env: Environment, device: torch.device, backend: str, loop: Callable[[Run, Report], None]) -> Run:
+    """train.fit on two sides. A sampling rank's Run has no learner."""
+    ranks = list(range(parallel.world()))
+    trainers, samplers = ranks[: -cfg.sampler_ranks], ranks[-cfg.sampler_ranks :]
+
+    def group(members: list[int], backend: str | None = None) -> Any:
+        return dist.new_group(members, parallel.TIMEOUT, backend)
+
+    training, sampling, for_weights = group(trainers), group(samplers), group([0, *samplers])
+    orders, replies = group([0, *samplers], "gloo"), group([*trainers, samplers[0]], "gloo")
+    samples = parallel.rank() in samplers
+    out, back = (replies, orders) if samples else (orders, replies)
+    link = _Link(samplers[0], out, back, for_weights, device, getattr(torch, cfg.dtype))
+    interrupt.take_key()
+    threading.Thread(target=link.listen, daemon=True).start()
+    with parallel.within(sampling if samples else training):
+        return _serve(link, cfg, env, backend) if samples else _lead(link, cfg, env, backend, loop)
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# The training side.
+
+
+def _lead(link: _Link, cfg: Config, env: Environment, backend: str, loop: Callable[[Run, Report], None]) -> Run:
+    def make(cfg: Config, env: Environment, device: torch.device, backend: str, samples: bool) -> Run:
+        run = make_run(cfg, env, device, backend, samples=False)
+        run.sampler.lag = _Remote(run, link=link)
+        run.cfg = replace(run.cfg, slots=link.receive(may_stop=False)[1])  # the sampling ranks chose them
+        return run
+
+    def end(stop: BaseException | None) -> None:
+        if reason := _reason(stop):
+            interrupt.announce(*reason)
+        link.send("end", reason)
+        while link.receive(may_stop=False)[0] != "end":
+            pass
+
+    try:
+        with open_run(cfg, env, link.device, backend, True, make) as (run, report):
+            loop(run, report)
+    except (interrupt.Interrupted, UserError) as stop:
+        if not isinstance(stop, _Lost) and (isinstance(stop, _STOPS) or parallel.world() == 1):
+            end(stop)  # otherwise this rank may be alone with its fault, and the others learn of it by its exit
+        raise
+    end(None)
+    return run
+
+
+@dataclass
+class _Remote(Lag):
+    link: _Link = field(kw_only=True)
+    _drawing: int | None = None  # the step whose rollout is on order
+    _ordered_at: float = 0.0
+    _seconds: dict[str, float] = field(default_factory=dict)
+    _peak: float = 0.0  # of the sampling ranks' memory
+
+    def _start(self, step: int, cursor: int, env: Environment) -> None:
+        if self._drawing is None:
+            self.link.send("draw", step, cursor, env.notes, self.run.sampler.version)
+            self._drawing, self._ordered_at = step, parallel.now()
+
+    def _finish(self, may_stop: bool = True) -> None:
+        if self._drawing is None:
+            return
+        ready_at = parallel.now()
+        kind, *content = self.link.receive(may_stop)
+        step, self._drawing = self._drawing, None
+        if kind == "stopped" and may_stop:
+            raise _stop_for(*content)
+        if kind != "stopped":
+            self.ahead[step], self._peak = content
+            sampling, training = self.ahead[step].seconds["sample"], ready_at - self._ordered_at
+            self._seconds = dict(sample=sampling, trainers_waited=parallel.now() - ready_at)
+            self._seconds["samplers_waited"] = max(training - sampling, 0.0)
+
+    def _trained(self) -> list[tuple[str, Tensor]]:
+        return [(name, p) for name, p in self.run.learner.policy.named_parameters() if p.requires_grad]
+
+    def _load(self, new: weights.Weights) -> None:
+        clock = parallel.now()
+        self._send(new, [name for name, _ in self._trained()])
+        self._seconds["hand_over"] = parallel.now() - clock
+
+    def _send(self, new: weights.Weights, names: list[str]) -> None:
+        self.link.send("load", names)
+        for _ in self.link.pass_weights(new, source=0):
+            pass
+
+    def restore(self, saved: weights.Weights) -> None:
+        trained = dict(self._trained())
+        for batch in _batches((name, tensor) for name, tensor in saved if name in trained):  # in the file's order
+            self._send(batch, [name for name, _ in batch])
+
+    def stale_weights(self) -> weights.Weights | None:
+        if not (self.run.rollout and self.run.rollout.updates):
+            return None
+        self._finish(may_stop=False)  # the sampling ranks have heard of the stop, and do not finish their rollout
+        if self.run.step + 2 in self.ahead:
+            return None
+        self.link.send("return", [name for name, _ in self._trained()])
+        returned = self.link.pass_weights(self._trained(), self.link.first_sampler)
+        return [(name, tensor.to("cpu", copy=True)) for name, tensor in returned]
+
+    def sample_test(self, here: Callable[[], list[Group]]) -> list[Group]:
+        self.link.send("evaluate", self.run.step)
+        kind, content = self.link.receive()
+        if kind == "stopped":
+            raise _stop_for(content)
+        return content
+
+    def measured(self, row: dict[str, Any]) -> dict[str, Any]:
+        """The wait and the hand-over fall inside the step's update."""
+        seconds = {f"time/{name}": value for name, value in self._seconds.items()}
+        update = row["time/update"] - seconds.get("time/trainers_waited", 0) - seconds["time/hand_over"]
+        return seconds | {"time/update": update, "peak_memory_gb": max(row["peak_memory_gb"], self._peak / memory.GB)}
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# The sampling side.
+
+
+def _serve(link: _Link, cfg: Config, env: Environment, backend: str) -> Run:
+    with parallel.speaking():
+        cfg, model = load_model(cfg, env, link.device, backend, "sampler", ("sample",))
+    sampler = make_sampler(model, cfg, env.longest_prompt)
+    sampler.keeps_routes = cfg.routing_replay != "old"
+    link.send("ready", cfg.slots)
+    parameters = dict(model.named_parameters())
+
+    stop: BaseException | None = None  # after one, no more is drawn, but the other side may still need the weights
+    with interrupt.deferred():
+        while True:
+            kind = None
+            try:
+                kind, *content = link.receive(may_stop=not stop)
+                if kind == "end":
+                    break
+                if kind == "load":
+                    weights.load(model, link.pass_weights(((name, parameters[name]) for name in content[0]), 0))
+                elif kind == "return":
+                    for _ in link.pass_weights(((name, parameters[name]) for name in content[0]), link.first_sampler):
+                        pass
+                elif stop:
+                    link.send("stopped", _reason(stop))
+                elif kind == "draw":
+                    link.send("rollout", *_draw(sampler, env, cfg, *content))
+                else:
+                    link.send("groups", _evaluate(sampler, env, cfg, *content))
+            except _STOPS as error:
+                stop = error
+                if kind:
+                    link.send("stopped", _reason(stop))
+    link.send("end")
+    if content[0]:
+        raise stop or _stop_for(content[0])
+    return Run(cfg, env, None, None, sampler, step=cfg.max_steps)  # type: ignore[arg-type]
+
+
+def _draw(sampler: Sampler, env: Environment, cfg: Config, step: int, cursor: int, notes: dict, version: int) -> tuple:
+    env.notes, sampler.version = notes, version
+    rollout = roll_out(sampler, env, cfg, step, cursor)
+    return rollout, max(parallel.gather(memory.measured_peak(sampler.model.device)))
+
+
+def _evaluate(sampler: Sampler, env: Environment, cfg: Config, step: int) -> list[Group]:
+    sampler.version = step
+    with up_to_date(sampler, sampler.model, step):
+        return held_out.sample_test(sampler, env, cfg, cfg.eval_generations, cfg.eval_temperature, step)
