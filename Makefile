@@ -20,11 +20,13 @@ lint: .venv/.tests
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy .
 
-# Once `make test` has filled .venv, this needs no network.
-gpu-check: .venv/.tests
-	@$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('error: torch sees no CUDA GPU')"
-	HF_HUB_OFFLINE=1 $(BIN)/python -m pytest -q -m gpu tests/engine/test_gpu_path.py
-	HF_HUB_OFFLINE=1 $(BIN)/python bench.py --model random --workloads gpu --peers generate
+# It installs nothing. It takes the first Python whose torch sees a GPU or, failing that, the first that has torch.
+gpu-check:
+	@for test in "assert torch.cuda.is_available()" pass; do for python in $(BIN)/python $(PYTHON) python; do \
+	    if $$python -c "import torch; $$test" 2>/dev/null; then \
+	        HF_HUB_OFFLINE=1 exec $$python -m plain_grpo.bench.gpu_check $(FLAGS); \
+	    fi; \
+	done; done; echo "error: found no Python that has torch. Name one: make gpu-check PYTHON=..." >&2; exit 1
 
 # A torch that is already there stays, since flash-attn is built for one version.
 .venv/.runs: requirements.txt pyproject.toml

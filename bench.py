@@ -1,11 +1,13 @@
 """Time this trainer beside TRL: the same model, prompts, precision and threads, each side in a process of its own.
 
 python bench.py                                      # SmolLM2-135M on GSM8K; without TRL installed, our side alone
+python bench.py --compile                            # our side twice, without and with --compile
 python bench.py --workloads long_prompt long_tail base 10x_completions 10x_length
 python bench.py --workloads waiting_reward           # two ranks, with and without --sampler_ranks
 python bench.py --model random --workloads gpu --peers generate    # Qwen2.5-0.5B's shape, with no network
 """
 
+import gc
 import importlib.util
 import multiprocessing
 import os
@@ -25,6 +27,7 @@ from plain_grpo.bench.peers import run_generate, run_trl
 from plain_grpo.bench.workloads import WORKLOADS, Job, make_prompts, save_random_model
 from plain_grpo.checks import check_choice
 from plain_grpo.engine import memory, pretrained
+from plain_grpo.kernels.fusing import Compiler
 from plain_grpo.run.state import make_run, start
 from plain_grpo.tasks.tokenized import load_environment
 
@@ -42,6 +45,7 @@ class Flags:
     peers: list[str] = field(default_factory=lambda: ["trl"])  # trl, generate or none
     device: str = "auto"  # auto is cuda where there is one, else cpu
     dtype: str = "auto"  # auto is bfloat16 on a GPU that has it
+    compile: bool = False  # time our side with --compile too
 
 
 def run_ours(job: Job) -> Steps:
@@ -50,7 +54,7 @@ def run_ours(job: Job) -> Steps:
     cfg, device, backend = start(cli.resolve(dict(
         task="file", model=job.model, reward_funcs=["fixed"], prompts_per_step=w.prompts, num_generations=w.group,
         max_completion_length=w.new_tokens, slots=w.slots, eval_every=0, device=job.device, dtype=job.dtype,
-        lora_rank=w.lora_rank,
+        lora_rank=w.lora_rank, **job.settings,
     )))  # fmt: skip
     env = load_environment(cfg, device, Task(job.rows(), [], {"fixed": job.reward}))
     env.tokenizer.stop_ids = env.tokenizer.stop_ids if w.stop else ()
@@ -74,6 +78,8 @@ def run_ours(job: Job) -> Steps:
         steps.append(dict(tokens=sum(lengths), sample=sampling, update=seconds - sampling, flops=flops))
         steps[-1] |= dict(trained=sum(map(tokens_in, trained)), longest=max(lengths), shortest=min(lengths))
         steps[-1]["read"] = max(lengths) * (stored + c.vocab_size * c.width) * getattr(torch, cfg.dtype).itemsize
+        steps[-1]["graphs"] = bool(state.sampler.graphs or state.sampler.captures_anew)
+        steps[-1]["compiled"] = isinstance(fused := state.learner.policy.fused, Compiler) and not fused.failed
     return steps
 
 
@@ -82,15 +88,24 @@ def tokens_in(group: list) -> int:
 
 
 def run_side(job: Job) -> tuple[Steps, float]:
-    side = {"ours": run_ours, "trl": run_trl, "generate": run_generate}[job.side]
+    """After one small step, which loads the libraries and does any compiling."""
+    side = {"trl": run_trl, "generate": run_generate}.get(job.side, run_ours)
+    small = replace(job.workload, prompts=1, group=2, new_tokens=4, mixed=(1,))
     with open(os.devnull, "w") as nowhere, redirect_stdout(nowhere):
-        return side(job), memory.measured_peak(torch.device(job.device))
+        clock = now()
+        side(replace(job, workload=small, prompts=job.prompts[:1]))
+        warm_up = now() - clock
+        gc.collect()
+        steps = side(job)
+    steps[0]["warm_up"] = warm_up
+    return steps, memory.measured_peak(torch.device(job.device))
 
 
-def machine_rates(device: str, dtype: str) -> tuple[float, float]:
+def machine_rates(device: str, dtype: str, tiny: bool = False) -> tuple[float, float]:
     """The best of several tries: operations a second in a large product, and bytes a second in a long read."""
-    n = 8192 if device == "cuda" else 2048
-    square, long = (torch.randn(size, device=device).to(getattr(torch, dtype)) for size in ((n, n), (2**28,)))
+    n = 128 if tiny else 8192 if device == "cuda" else 2048
+    length = 2**16 if tiny else 2**28
+    square, long = (torch.randn(size, device=device).to(getattr(torch, dtype)) for size in ((n, n), (length,)))
 
     def fastest(work: Any) -> float:
         starts = [(work(), now())[1] for _ in range(12)]
@@ -120,13 +135,17 @@ def show(name: str, results: dict[str, tuple[Steps, float]], rates: tuple[float,
         for side, (steps, _) in results.items():
             seconds, cells = steps[i]["sample"] + steps[i].get("update", 0), speeds(steps[i])
             print(f"{side:16}{steps[i]['tokens']:8}{seconds:9.1f}" + "".join(f"{x:10.1f}" for x in cells))
-            if side != "ours":
-                print(f"{'ours / ' + side:33}" + "".join(f"{a / b:10.2f}" for a, b in zip(speeds(ours), cells)))
+            for first in ("ours", "compiled"):
+                if first in results and side not in (first, "compiled"):
+                    ratios = (a / b for a, b in zip(speeds(results[first][0][i]), cells))
+                    print(f"{first + ' / ' + side:33}" + "".join(f"{ratio:10.2f}" for ratio in ratios))
         print(
             f"ours: lengths {ours['shortest']} to {ours['longest']}, {ours['trained'] / ours['tokens']:.0%} of tokens "
             f"trained on, {ours['flops'] / (ours['sample'] + ours['update']) / rates[0]:.0%} of the product rate; "
             f"reading the weights once a token allows {ours['tokens'] / (ours['read'] / rates[1]):.0f} tokens a second"
         )
+    warm_ups = (f"{side} {steps[0].get('warm_up', 0):.0f} s" for side, (steps, _) in results.items())
+    print("loading, compiling and warming up: " + ", ".join(warm_ups))
     print("peak memory: " + ", ".join(f"{side} {peak / 1e9:.2f} GB" for side, (_, peak) in results.items()), flush=True)
 
 
@@ -140,9 +159,8 @@ def bench(flags: Flags, scratch: Path) -> None:
         print("TRL is not installed (pip install 'trl==1.20.*'), so there is no ratio to it")
         peers.remove("trl")
     cards = os.environ.get("CUDA_VISIBLE_DEVICES")
-    os.environ["CUDA_VISIBLE_DEVICES"] = ("0" if cards is None else cards).split(",")[
-        0
-    ]  # TRL would spread over all that it sees
+    first_card = ("0" if cards is None else cards).split(",")[0]
+    os.environ["CUDA_VISIBLE_DEVICES"] = first_card  # TRL would spread over all that it sees
     cfg, _, _ = start(cli.resolve(dict(task="file", model=flags.model, device=flags.device, dtype=flags.dtype)))
     model = str(
         save_random_model(scratch) if flags.model == "random" else pretrained.open_checkpoint(flags.model).folder
@@ -156,8 +174,9 @@ def bench(flags: Flags, scratch: Path) -> None:
             continue
         w = WORKLOADS[name]
         job = Job("ours", w, model, make_prompts(w, model, flags.data), cfg.device, cfg.dtype)
-        sides = ["ours", *(peers if w.peers else [])]
-        show(name, {side: apart(run_side, replace(job, side=side)) for side in sides}, rates)
+        jobs = [job, *[replace(job, side="compiled", settings={"compile": True})] * flags.compile]
+        jobs += [replace(job, side=peer) for peer in peers if w.peers]
+        show(name, {job.side: apart(run_side, job) for job in jobs}, rates)
 
 
 def main() -> None:

@@ -22,9 +22,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from plain_grpo.kernels.attention import Attend, Layout, cached_attention, packed_attention
+from plain_grpo.kernels.attention import Attend, Layout, allocate_cache, cache_span, cached_attention, packed_attention
 from plain_grpo.kernels.experts import Experts, Mixture, Route, Routes, as_chosen
-from plain_grpo.kernels.logprobs import entropy, log_softmax, pick, product
+from plain_grpo.kernels.fusing import Fused, as_written
+from plain_grpo.kernels.logprobs import entropy, normalised, pick, product, tempered
 
 # The settings of torch's `checkpoint`, which saves memory by computing something again in the backward pass. Nothing in
 # the model is random, so there is no random state to restore.
@@ -76,7 +77,7 @@ class Linear(nn.Linear):
     def __init__(self, in_features: int, out_features: int, bias: bool = True, device: Any = None, dtype: Any = None):
         super().__init__(in_features, out_features, bias, device, dtype)
         self.lora: Any = None  # with --lora_rank, an adapter that computes (alpha / rank) B A x
-        self.prepacked: Callable | None = None  # while sampling on a CPU, the same product in a faster memory layout
+        self.prepacked: Callable | None = None  # while sampling, the same product in a faster form
 
     def forward(self, x: Tensor) -> Tensor:
         if self.prepacked is None:
@@ -162,6 +163,7 @@ class Block(nn.Module):
             self.up = Linear(c.width, c.mlp_width if c.gpt2 else 2 * c.mlp_width, c.mlp_bias)  # SwiGLU's gate and up
             self.down = Linear(c.mlp_width, c.width, c.mlp_bias)
         self.recompute = False  # --gradient_checkpointing: store only the input, and run the block again in backward
+        self.fused: Fused = as_written  # self.fused(f) is f itself or, with --compile, f after torch.compile
 
     def forward(self, x: Tensor, rope: Any, attend: Callable, route: Callable = lambda chosen: chosen) -> Tensor:
         if self.recompute:
@@ -169,9 +171,16 @@ class Block(nn.Module):
         return self._compute(x, rope, attend, route)
 
     def _compute(self, x: Tensor, rope: Any, attend: Callable, route: Callable) -> Tensor:
+        q, k, v = self.fused(self._before_attention)(x, rope)
+        y = attend(q, k, v)  # (T, H, D)
+        if self.experts is not None:  # the sizes of their products depend on the routes, so they cannot be compiled
+            return self._after_attention(x, y, route)
+        return self.fused(self._after_attention)(x, y, route)
+
+    def _before_attention(self, x: Tensor, rope: Any) -> tuple[Tensor, Tensor, Tensor]:
         c = self.config
 
-        # Attention. One matrix makes the queries, the keys and the values. Read a.after(f, x) as a(f(x)).
+        # One matrix makes the queries, the keys and the values. Read a.after(f, x) as a(f(x)).
         qkv = self.qkv.after(self.norm1, x).view(len(x), -1, c.head_dim)  # (T, H + 2 Hk, D)
         qk, v = qkv.split([c.heads + c.kv_heads, c.kv_heads], dim=1)
         if c.qk_norm:
@@ -179,7 +188,11 @@ class Block(nn.Module):
         if rope is not None and self.uses_rope:
             qk = rotate(qk, *rope)
         q, k = qk.split([c.heads, c.kv_heads], dim=1)  # (T, H, D) and (T, Hk, D)
-        y = self.proj(attend(scaled(q, c.query_scale), k, v).flatten(1))  # (T, C)
+        return scaled(q, c.query_scale), k, v
+
+    def _after_attention(self, x: Tensor, y: Tensor, route: Callable) -> Tensor:
+        c = self.config
+        y = self.proj(y.flatten(1))  # (T, C)
         x = x + scaled(self.post_norm1(y), c.residual_scale)
 
         # The MLP.
@@ -203,6 +216,7 @@ class GPT(nn.Module):
         self.norm = Norm(config.width, config)
         self.head = None if config.tied else Linear(config.width, config.vocab_size, bias=False)
         self.prepacked_head: Callable | None = None  # as Linear.prepacked
+        self.fused: Fused = as_written  # as Block.fused
         self.route: Route = as_chosen  # only in a mixture: --routing_replay puts a recorder or a player here
 
     @property
@@ -309,8 +323,9 @@ class Slots:
 
 def allocate_slots(model: GPT, S: int, max_prompt: int, N: int, top_k: int = 0) -> Slots:
     c, zeros = model.config, partial(torch.zeros, device=model.device)
+    cache_shape = S, c.layers, 2, c.kv_heads, max_prompt + N, c.head_dim
     return Slots(
-        cache=zeros(S, c.layers, 2, c.kv_heads, max_prompt + N, c.head_dim, dtype=model.dtype),
+        cache=allocate_cache(cache_shape, model.dtype, model.device, model.backend),
         length=zeros(S).long(), token=zeros(S).long(), count=zeros(S).long(), done=zeros(S).bool(),
         noise=zeros(S, N + 1, 2), ids=zeros(S, N + 1).long(), logp=zeros(S, N + 1), entropy=zeros(S, N + 1),
         kept=zeros(S, N + 1, min(top_k, c.n_ids), dtype=torch.int32),
@@ -350,6 +365,21 @@ def truncate(probs: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor]:
     return torch.zeros_like(probs).scatter(1, ids, top), ids
 
 
+def choose_tokens(logits: Tensor, noise: Tensor, sampling: Sampling, n_ids: int) -> tuple[Tensor, ...]:
+    """For each row: a token, its log-prob, the entropy, and the ids that top-k and top-p kept."""
+    logp = normalised(logits)  # log_softmax, (S, V)
+    probs = logp.exp()
+    whole_entropy = entropy(logp, probs)
+    kept = logp.new_empty(len(logp), 0)  # no ids at all stand for "nothing was cut"
+    if sampling.temperature == 0:
+        token = logp.argmax(-1)
+    else:
+        if sampling.top_k or sampling.top_p < 1:
+            probs, kept = truncate(probs[:, :n_ids], sampling)
+        token = draw(probs, noise)
+    return token, pick(logp, token, kept), whole_entropy, kept  # pick is logp[token], renormalised over the kept ids
+
+
 def decode_step(model: GPT, s: Slots, sampling: Sampling) -> None:
     """Draw one token for every row.
 
@@ -358,24 +388,19 @@ def decode_step(model: GPT, s: Slots, sampling: Sampling) -> None:
     """
     # Run the model on each row's last token. The attention adds that token's key and value to the cache.
     logits = model(s.token, s.length, cached_attention(s.cache, s.length, model.backend))  # (S, V)
-    greedy = sampling.temperature == 0
-    logp = log_softmax(logits, 1.0 if greedy else sampling.temperature, model.config.n_ids)
-    probs = logp.exp()
+    logits = tempered(logits, sampling.temperature or 1.0, model.config.n_ids)
 
     # Draw the next token, and record it. `here` is each row's next free column.
-    here = torch.arange(len(logp), device=logp.device), s.count
-    s.entropy[here] = entropy(logp, probs)
-    kept = s.kept.new_empty(len(logp), 0)  # no ids at all stand for "nothing was cut"
-    if not greedy and (sampling.top_k or sampling.top_p < 1):
-        probs, kept = truncate(probs, sampling)
-        s.kept[here] = kept[:, : s.kept.shape[2]].int()
-    drawn = logp.argmax(-1) if greedy else draw(probs, s.noise[here])
+    here = torch.arange(len(logits), device=logits.device), s.count
+    noise = s.noise[here]  # (S, 2)
+    drawn, logp, whole_entropy, kept = model.fused(choose_tokens)(logits, noise, sampling, model.config.n_ids)
     token = drawn
     if sampling.splices:  # in an episode, a token from outside takes the drawn one's place, and never stops the row
-        spliced = s.noise[here][:, 0] == SPLICED
+        spliced = noise[:, 0] == SPLICED
         token, drawn = torch.where(spliced, s.ids[here], drawn), drawn.masked_fill(spliced, -1)
-    s.ids[here] = token
-    s.logp[here] = pick(logp, token, kept)  # logp[token], renormalised over the kept ids
+    s.ids[here], s.logp[here], s.entropy[here] = token, logp, whole_entropy
+    if kept.shape[1]:
+        s.kept[here] = kept[:, : s.kept.shape[2]].int()
 
     # Move on by one token. A row that was done before this step stays where it is.
     s.token.copy_(token)
@@ -388,8 +413,8 @@ def decode_step(model: GPT, s: Slots, sampling: Sampling) -> None:
 
 def decode_eagerly(model: GPT, slots: Slots, live: int, sampling: Sampling) -> None:
     """One step of the first `live` rows, on only as much of the cache as the longest of them needs."""
-    longest = int(slots.length[:live].max())
-    decode_step(model, slots.first(live, span=longest + 1), sampling)
+    span = cache_span(slots.length[:live], model.backend)
+    decode_step(model, slots.first(live, span), sampling)
 
 
 def prefill(model: GPT, prompts: list[list[int]]) -> Iterator[Tensor]:

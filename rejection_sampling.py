@@ -38,7 +38,7 @@ class RejectionConfig(Config):
 
 FLAGS = (
     *TASK_SETTINGS, "model", "max_prompts", "keep", "num_generations", "prompts_per_step", "temperature", "top_k",
-    "top_p", "eval_every", "dtype", "slots", "cuda_graphs", "device", "output_dir", "seed", "config",
+    "top_p", "eval_every", "dtype", "slots", "cuda_graphs", "compile", "device", "output_dir", "seed", "config",
 )  # fmt: skip
 
 

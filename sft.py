@@ -46,6 +46,7 @@ class SFTConfig(Config):
 FLAGS = """task model data eval_data answer_column completion_column prompt_template system_prompt reward_funcs
     num_train_epochs max_steps prompts_per_step max_completion_length learning_rate warmup_steps weight_decay
     max_grad_norm lora_rank lora_alpha dtype slots microbatch_tokens fsdp gradient_checkpointing cuda_graphs device
+    compile merge_lora
     output_dir seed eval_every eval_size save_every save_total_limit resume report_to config prompt_column
     max_prompt_length chat_template chat_template_kwargs chat_template_date stop accuracy_reward reward_inputs hold_out
     lr_scheduler_type warmup_ratio adam_beta1 adam_beta2 adam_epsilon keep_best export_dtype""".split()  # noqa: SIM905
@@ -87,7 +88,7 @@ def step(run: Run, batch: list[Completion]) -> dict[str, Any]:
     """One optimizer step on the mean of -log p over the batch's completion tokens."""
     clock, policy = parallel.now(), run.learner.policy
     batch = [replace(c, logp=np.zeros(c.length), advantage=np.ones(c.length)) for c in batch]
-    stats = train.backward(policy, batch, run.cfg) | train.optimizer_step(run.learner, run.cfg)
+    stats = train.backward(policy, batch, run.cfg, run.learner.early_sum) | train.optimizer_step(run.learner, run.cfg)
     run.step, run.cursor, run.tokens = run.step + 1, run.cursor + len(batch), run.tokens + int(stats["tokens"])
     refresh(run.sampler, policy, run.step)
     run.seconds += (seconds := parallel.now() - clock)

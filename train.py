@@ -22,6 +22,7 @@ from plain_grpo.base.errors import out_of_memory
 from plain_grpo.completion import Completion
 from plain_grpo.config import Config
 from plain_grpo.engine import lora, routing
+from plain_grpo.engine.early_sum import EarlySum
 from plain_grpo.engine.generation import refresh
 from plain_grpo.engine.learner import REMEDY, Learner, clip_gradient, count_update, learning_rate, sum_gradients
 from plain_grpo.engine.microbatches import add_up, all_logprobs, batch_logprobs, microbatches, my_turns
@@ -78,7 +79,7 @@ def step(run: Run) -> Rollout:
         # 3. For each minibatch: the loss, its gradient, and one step of AdamW.
         already_done = len(rollout.updates)  # 0, unless the run has been resumed
         for minibatch in minibatches(rollout, cfg)[already_done:]:
-            loss_stats = backward(policy, minibatch, cfg)  # calls grpo.loss and loss.backward()
+            loss_stats = backward(policy, minibatch, cfg, run.learner.early_sum)  # calls grpo.loss and loss.backward()
             optimizer_stats = optimizer_step(run.learner, cfg)
             rollout.updates.append(loss_stats | optimizer_stats)
 
@@ -122,8 +123,13 @@ def needs_gradient(c: Completion, cfg: Config) -> bool:
 
 
 @out_of_memory("computing the gradient", REMEDY)
-def backward(policy: GPT, completions: list[Completion], cfg: Config) -> dict[str, float]:
-    """Add the gradient of one minibatch's loss to the policy's .grad. Returns sums for the log."""
+def backward(
+    policy: GPT, completions: list[Completion], cfg: Config, early_sum: EarlySum | None = None
+) -> dict[str, float]:
+    """Add the gradient of one minibatch's loss to the policy's .grad. Returns sums for the log.
+
+    `early_sum` is only for speed under torchrun: it lets the processes start to add up their gradients meanwhile.
+    """
     batches = microbatches([c for c in completions if needs_gradient(c, cfg)], cfg)
     skipped = [c for c in completions if not needs_gradient(c, cfg)]
 
@@ -134,7 +140,7 @@ def backward(policy: GPT, completions: list[Completion], cfg: Config) -> dict[st
     weights = grpo.token_weights(lengths, cfg.max_completion_length, cfg, groups)  # a (B,) tensor for each batch
 
     all_stats = []
-    for i in my_turns(batches, cfg):  # every micro-batch or, under torchrun, this process's share of them
+    for i in my_turns(batches, cfg, early_sum):  # every micro-batch or, under torchrun, this process's share of them
         tokens = forward(policy, batches[i], cfg)
         loss, stats = grpo.loss(tokens, weights[i].to(policy.device), cfg)
         loss.backward()
@@ -170,7 +176,7 @@ def forward(policy: GPT, batch: list[Completion], cfg: Config) -> grpo.Tokens:
 @out_of_memory("updating the weights", "Add --fsdp or --lora_rank.")
 def optimizer_step(learner: Learner, cfg: Config) -> dict[str, float]:
     """Clip the gradient, take one step of AdamW, and clear the gradient. Returns numbers for the log."""
-    sum_gradients(learner.policy, cfg)  # over the processes of a torchrun job
+    sum_gradients(learner.policy, cfg, learner.early_sum)  # over the processes of a torchrun job
     norm = clip_gradient(learner.policy, cfg.max_grad_norm)  # returns the norm before clipping
     rate = learning_rate(learner.updates, cfg)
     finite = math.isfinite(norm)
@@ -215,7 +221,7 @@ def loop(run: Run, report: Report, advance: Advance) -> None:
 
         # Saving comes first. A run that is extended later then goes on as if its last evaluation had never been made.
         if last or (run.step > 0 and every(cfg.save_every, run.step)):
-            checkpoint.save(run, report.folder)
+            checkpoint.save(run, report.folder, wait=last)  # any other is written while the next steps run
 
         evaluation_due = len(run.env.test) > 0 and (last or every(cfg.eval_every, run.step))
         if evaluation_due and report.evaluated < run.step:  # a resumed run may have this one in its log already

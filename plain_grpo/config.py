@@ -107,6 +107,8 @@ class Config(grpo.Objective):
     fsdp: bool = False  # shard weights, gradients, Adam and the reference over the ranks
     gradient_checkpointing: bool = False  # compute each block again in backward, in place of keeping its activations
     cuda_graphs: bool = True  # on a GPU, replay the decode step as a CUDA graph
+    compile: bool = False  # fuse the blocks and the work over the vocabulary with torch.compile
+    merge_lora: bool | None = None  # sample from a copy with the adapters merged in; unset, if there is room
     device: str = "auto"  # auto is cuda where there is one, else cpu
     # --- run
     output_dir: str | None = None  # unset, a fresh folder under runs/

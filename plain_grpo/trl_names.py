@@ -25,6 +25,7 @@ _ADVICE = {  # names, where a * stands for any ending: the advice
     "run_name": "the run is named by --output_dir",
     "data_seed": "--seed sets the data order too",
     "bf16 bf16_full_eval torch_dtype model_init_kwargs": "use --dtype and --export_dtype",
+    "torch_compile*": "use --compile",
     "use_cpu": "use --device cpu",
     "use_peft peft_config lora_r": "use --lora_rank, which adapts every matrix of the blocks",
     "deepspeed fsdp_config": "--fsdp shards the weights, the gradients and the optimizer",
@@ -42,7 +43,7 @@ _ADVICE = {  # names, where a * stands for any ending: the advice
     "gradient_checkpointing_kwargs overwrite_output_dir full_determinism auto_find_batch_size": _NOT_NEEDED,
     "min_p repetition_penalty shuffle_dataset trust_remote_code router_aux_loss_coef cast_lm_head_to_fp32 fp16 "
     "use_adaptive_entropy entropy_coef_* entropy_target "
-    "log_completions_hub_repo push_to_hub hub_* model_revision lr_scheduler_kwargs save_only_model torch_compile* "
+    "log_completions_hub_repo push_to_hub hub_* model_revision lr_scheduler_kwargs save_only_model "
     "lora_dropout lora_target_modules": _MISSING,
 }
 

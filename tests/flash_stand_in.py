@@ -49,3 +49,14 @@ def flash_attn_with_kvcache(q, k_cache, v_cache, k, v, *, cache_seqlens, causal=
         k_cache[b, start:end], v_cache[b, start:end] = k[b], v[b]
         out.append(attend(q[b], k_cache[b, :end], v_cache[b, :end], causal))
     return torch.stack(out)
+
+
+def torch_varlen(q, k, v, cu_q, cu_k, max_q, max_k, used=None):
+    """aten._flash_attention_forward as we call it. With `used`, it must never look at a sequence's other keys."""
+    if used is None:
+        return flash_attn_varlen_func(q, k, v, cu_q, cu_k, max_q, max_k, causal=True)
+    check(q, k, v, cu_q, cu_k, used)
+    assert cu_q.tolist() == list(range(len(q) + 1)) and max_q == 1 and cu_k[-1] == len(k)
+    assert used.shape == (len(q),) and used.min() > 0 and (used <= cu_k.diff()).all() and used.max() <= max_k
+    spans = enumerate(zip(cu_k.tolist(), used.tolist()))
+    return torch.cat([attend(q[i : i + 1], k[a : a + n], v[a : a + n], False) for i, (a, n) in spans])

@@ -30,6 +30,7 @@ _signal = 0
 _previous: dict[int, Any] = {}  # the handlers that ours have replaced
 _waiting_for = ""  # the user's code that the main thread is in
 _abandoned = False
+_failure: UserError | None = None  # from another thread
 _next_look = 0.0
 _key = "interrupted"  # under which a rank tells the others, in torchrun's store
 _fork = threading.local()
@@ -71,7 +72,7 @@ def take_key() -> None:
 @contextmanager
 def deferred() -> Iterator[None]:
     """Inside, a signal takes effect at the next `poll` or `agree`. A second Ctrl-C ends a lone process at once."""
-    global _signal, _abandoned
+    global _signal, _abandoned, _failure
     if not parallel.side():  # two sides share the key that they took before they parted
         take_key()
     if threading.current_thread() is threading.main_thread():
@@ -82,7 +83,7 @@ def deferred() -> Iterator[None]:
     try:
         yield
     finally:
-        _signal, _abandoned, parallel.reader_left = 0, False, False
+        _signal, _abandoned, _failure, parallel.reader_left = 0, False, None, False
         _restore_handlers()
 
 
@@ -116,7 +117,7 @@ def poll() -> None:
         _next_look = time.monotonic() + 0.5
         if dist.distributed_c10d._get_default_store().check([_key]):
             agree()
-    if _signal or parallel.reader_left:
+    if _signal or _failure or parallel.reader_left:
         agree()
 
 
@@ -125,7 +126,17 @@ def pending() -> bool:
 
 
 def agree() -> None:
-    _meet(None)
+    global _failure
+    if not _failure:
+        return _meet(None)
+    error, _failure = _failure, None
+    _meet(error)
+
+
+def fail_soon(error: UserError) -> None:
+    """From any thread: `error` is raised on every rank at the next `poll` or `agree`."""
+    global _failure
+    _failure = error
 
 
 def fail(error: UserError) -> NoReturn:

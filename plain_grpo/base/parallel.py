@@ -7,6 +7,7 @@ function here the rank's own side is the whole job.
 
 import os
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -22,6 +23,8 @@ T = TypeVar("T")
 TIMEOUT = timedelta(hours=1)  # a rank that dies is noticed at once; this is for one that freezes
 reader_left = False  # as after `| head`. interrupt.py takes that as a signal to stop
 _side: Any = None  # the process group of this rank's side; None is all ranks
+_for_gradients: Any = None  # the same ranks, in a group whose calls need keep no order with the other's
+_FIRST_CONTACT = 120.0  # seconds
 _speaker = 0  # the rank that prints
 
 
@@ -38,13 +41,14 @@ def side() -> Any:
 
 
 @contextmanager
-def within(group: Any) -> Iterator[None]:
-    global _side
+def within(group: Any, for_gradients: Any) -> Iterator[None]:
+    global _side, _for_gradients
+    before = _side, _for_gradients
     try:
-        _side = group
+        _side, _for_gradients = group, for_gradients
         yield
     finally:
-        _side = None
+        _side, _for_gradients = before
 
 
 @contextmanager
@@ -94,10 +98,11 @@ def _print(text: str, stream: Any) -> None:
 
 def start(device_name: str) -> torch.device:
     """Choose this process's device, and join the other ranks if there are any."""
+    global _for_gradients
     if device_name == "auto" and torch.version.cuda and "LOCAL_RANK" in os.environ and not torch.cuda.is_available():
         raise UserError(
             f"this torch is built for CUDA {torch.version.cuda}, and cannot use a GPU. Check that nvidia-smi shows "
-            "one, with a driver that is new enough. To run the ranks on the CPU, pass --device cpu."
+            "one, with a driver that is new enough (580 for CUDA 13). To run the ranks on the CPU, pass --device cpu."
         )
     if device_name == "auto":
         device_name = "cuda" if torch.cuda.is_available() else "cpu"
@@ -116,10 +121,36 @@ def start(device_name: str) -> torch.device:
     if ranks > 1 and not dist.is_initialized():
         # Objects travel by gloo on a GPU too, so that waiting for a slow rank never blocks the device.
         dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo", timeout=TIMEOUT)
+    if world() > 1 and _for_gradients is None:
+        _for_gradients = dist.new_group(timeout=TIMEOUT)
+        _first_contact(device)
     return device
 
 
+def _first_contact(device: torch.device) -> None:
+    """Cards that cannot reach each other hang. That should show now, and not an hour after the first step."""
+
+    def give_up() -> None:
+        message = (
+            f"error: the ranks' devices have not managed a first sum in {_FIRST_CONTACT:.0f} s. NCCL_DEBUG=INFO shows "
+            "where it hangs. On one node, try NCCL_P2P_DISABLE=1, and on several, NCCL_SOCKET_IFNAME.\n"
+        )
+        os.write(2, message.encode())
+        os._exit(1)
+
+    gather(None)  # a rank that was slow to start is no hang
+    timer = threading.Timer(_FIRST_CONTACT, give_up)
+    timer.start()
+    try:
+        start_sum(one := torch.ones(1, device=device)).wait()
+        one.item()
+    finally:
+        timer.cancel()
+
+
 def finish() -> None:
+    global _for_gradients
+    _for_gradients = None
     if dist.is_initialized():
         dist.barrier()  # or a rank can close its sockets while another still reads from them
         dist.destroy_process_group()
@@ -153,7 +184,12 @@ def on_main(function: Callable[[], T]) -> T:
     return result
 
 
+def start_sum(tensor: Any) -> Any:
+    """In place, over the ranks. Call `wait` on the result."""
+    return dist.all_reduce(tensor, group=_side if _for_gradients is None else _for_gradients, async_op=True)
+
+
 def sum_gradients(parameters: Iterable[torch.nn.Parameter]) -> None:
     if world() > 1:
-        for work in [dist.all_reduce(p.grad, group=_side, async_op=True) for p in parameters]:
+        for work in [start_sum(p.grad) for p in parameters]:
             work.wait()

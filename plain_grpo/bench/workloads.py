@@ -48,6 +48,7 @@ class Job:
     prompts: list[str]
     device: str
     dtype: str
+    settings: dict[str, Any] = field(default_factory=dict, kw_only=True)  # of our side, beside the defaults
 
     def rows(self) -> list[dict[str, Any]]:
         return [{"prompt": [{"role": "user", "content": text}], "place": i} for i, text in enumerate(self.prompts)]
@@ -70,12 +71,13 @@ def make_prompts(w: Workload, model: str, data: str | None) -> list[str]:
     return [tokenizer.decode(ids[: 1024 - len(frame)])] * w.prompts
 
 
-def save_random_model(folder: Path) -> Path:
-    """Random weights in Qwen2.5-0.5B's shape, with a tokenizer of as many ids."""
+def save_random_model(folder: Path, tiny: bool = False) -> Path:
+    """Random weights in Qwen2.5-0.5B's shape, or a `tiny` one, with a tokenizer of as many ids."""
     from tokenizers import Tokenizer, models, pre_tokenizers
     from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-    vocab = {word: i for i, word in enumerate([*string.printable, *(f"<{i}>" for i in range(100, 151_665))])}
+    ids, rows, heads, mlp, layers = (250, 256, 2, 128, 2) if tiny else (151_665, 151_936, 14, 4864, 24)
+    vocab = {word: i for i, word in enumerate([*string.printable, *(f"<{i}>" for i in range(100, ids))])}
     backend = Tokenizer(models.WordLevel(vocab, unk_token="?"))
     backend.pre_tokenizer = pre_tokenizers.Split("", "isolated")
     chat = "You are a helpful assistant. Reason step by step. User: {{ messages[0].content }} Assistant:"
@@ -84,8 +86,8 @@ def save_random_model(folder: Path) -> Path:
     )
     tokenizer.save_pretrained(folder)
     config = AutoConfig.for_model(
-        "qwen2", vocab_size=151_936, hidden_size=896, intermediate_size=4864, num_hidden_layers=24,
-        num_attention_heads=14, num_key_value_heads=2, tie_word_embeddings=True, eos_token_id=100,
+        "qwen2", vocab_size=rows, hidden_size=64 * heads, intermediate_size=mlp, num_hidden_layers=layers,
+        num_attention_heads=heads, num_key_value_heads=2, tie_word_embeddings=True, eos_token_id=100,
     )  # fmt: skip
     AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
     return folder

@@ -6,6 +6,7 @@ from functools import cache, cached_property
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from model import GPT, Sampling, Slots, decode_step
 
@@ -19,13 +20,15 @@ def bucket(needed: int, most: int) -> int:
 
 
 @cache
-def side_stream() -> Any:
-    return torch.cuda.Stream()  # one for all graphs, or they could not share their pool of memory
+def side_stream(pool: Any = None) -> Any:
+    """One for each set of graphs. On two, they could not share their memory. And a graph that is destroyed frees its
+    stream's cuBLAS workspace, which another set on that stream would still use."""
+    return torch.cuda.Stream()
 
 
 def capture(step: Callable[[], None], pool: Any) -> Callable[[], None]:
     """Run `step` once, as CUDA wants before a capture, and return a function that replays it."""
-    stream = side_stream()
+    stream = side_stream(pool)
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):  # around the capture too, which leaves its stream current if it fails
         step()
@@ -42,6 +45,7 @@ class Graphs:
 
     slots: Slots
     replays: dict[tuple[int, int, Sampling], Callable[[], None]] = field(default_factory=dict)
+    merged: dict[Any, Tensor] = field(default_factory=dict, kw_only=True)  # LoRA's merged weights, which they read too
 
     @cached_property
     def pool(self) -> Any:
@@ -50,7 +54,7 @@ class Graphs:
 
     def decode(self, model: GPT, slots: Slots, live: int, sampling: Sampling) -> None:
         rows, span = bucket(live, len(slots.done)), slots.cache.shape[4]
-        if model.backend != "flash":  # SDPA reads all of the cache that it is given, so the length has buckets too
+        if model.backend == "plain":  # SDPA reads all of the cache that it is given, so the length has buckets too
             span = bucket(max(int(slots.length[:rows].max()) + STEPS_PER_CHECK + 2, SHORTEST_SPAN), span)
         key = rows, span, sampling
         if key not in self.replays:

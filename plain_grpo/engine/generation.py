@@ -1,10 +1,13 @@
 """model.generate on this device: with the right weights, in the fastest way there is, and ready to be stopped."""
 
 import hashlib
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
+
+import torch
 
 from plain_grpo.base import interrupt
 from plain_grpo.base.errors import out_of_memory
@@ -18,6 +21,7 @@ from plain_grpo.engine.turns import EndTurn, Turns
 from model import GPT, Sample, Sampling, Slots, allocate_slots, decode_eagerly, done_rows, generate
 
 REMEDY = "Lower --slots or --max_completion_length."
+_LONG_BUDGET = 2048  # tokens. Decoding that many takes far longer than capturing the graphs
 
 
 @dataclass
@@ -28,6 +32,8 @@ class Sampler:
     version: int = 0  # the step that its weights are from
     keeps_routes: bool = field(default=False, kw_only=True)  # whether a mixture's samples come with their routes
     lag: Any = field(default=None, kw_only=True, repr=False)  # with --sampler_lag, what run/lag.py defines
+    captures_anew: bool = field(default=False, kw_only=True)  # whether each call has a cache and graphs of its own
+    merges_lora: bool = field(default=False, kw_only=True)
 
 
 def stream_seed(*key: object) -> int:
@@ -40,13 +46,21 @@ def needs_copy(cfg: Config, ranks: int) -> bool:
     return lower_precision or weights.is_sharded(cfg, ranks) or cfg.sampler_refresh_every > 1 or cfg.sampler_lag > 0
 
 
+def keeps_cache(cfg: Config) -> bool:
+    """Graphs hold the cache's address, so it stays through the update. A long one goes, and its graphs with it."""
+    return cfg.cuda_graphs and cfg.max_completion_length < _LONG_BUDGET
+
+
 def make_sampler(model: GPT, cfg: Config, longest_prompt: int) -> Sampler:
     assert cfg.slots, "memory.fit chooses it"
+    sampler = Sampler(model, cfg.slots, merges_lora=bool(cfg.lora_rank and cfg.merge_lora))
     if model.device.type != "cuda" or not cfg.cuda_graphs:
-        return Sampler(model, cfg.slots)
+        return sampler
+    if not keeps_cache(cfg):
+        return replace(sampler, captures_anew=True)
     with out_of_memory("allocating the KV cache", REMEDY):
         slots = allocate_slots(model, cfg.slots, longest_prompt, cfg.max_completion_length, cfg.top_k)
-    return Sampler(model, cfg.slots, Graphs(slots))
+    return replace(sampler, graphs=Graphs(slots))
 
 
 def refresh(sampler: Sampler, policy: GPT, step: int) -> None:
@@ -82,6 +96,24 @@ def sample(
     """With `end_turn`, a stop token or a stop text ends only a turn, and that function says what follows it."""
     if not prompts:
         return []
+    try:
+        with out_of_memory("sampling", REMEDY):
+            return _sample(sampler, prompts, seeds, sampling, stop, end_turn)
+    finally:
+        if sampler.captures_anew:
+            sampler.graphs = None
+        if sampler.model.device.type == "cuda" and not sampler.graphs and sampling.max_new_tokens >= _LONG_BUDGET:
+            torch.cuda.empty_cache()  # or the update would split the cache's one large block, and pin it
+
+
+def _sample(
+    sampler: Sampler,
+    prompts: list[list[int]],
+    seeds: list[list[int]],
+    sampling: Sampling,
+    stop: StopTexts | None,
+    end_turn: EndTurn | None,
+) -> list[list[Sample]]:
     model, rows = sampler.model, min(sampler.slots, sum(map(len, seeds)))
     longest = max(map(len, prompts))
     sampling = replace(sampling, splices=True) if end_turn else sampling
@@ -90,19 +122,23 @@ def sample(
 
     def decode(model: GPT, slots: Slots, live: int, sampling: Sampling) -> None:
         interrupt.poll()
-        (sampler.graphs.decode if sampler.graphs else decode_eagerly)(model, slots, live, sampling)
+        _decode(sampler, slots, live, sampling)
         if stop and not turns:
             stop.end_rows(slots, live)
 
+    if sampler.graphs:
+        slots = _graph_slots(sampler, longest, sampling)
+    else:  # the cache lives only this long, and the update gets its memory
+        slots = routing.with_routes(
+            allocate_slots(model, rows, longest, sampling.max_new_tokens, sampling.top_k), model
+        )
+        sampler.graphs = Graphs(slots) if sampler.captures_anew else None
+
+    merged = sampler.graphs.merged if sampler.graphs else {}
     recorder = routing.Recorder(model, decode, ended_rows) if model.config.mixture else None
-    with out_of_memory("sampling", REMEDY), prepacked(model, rows):
-        if sampler.graphs:
-            slots = _graph_slots(sampler, longest, sampling)
-        else:  # nothing holds an address, so the cache lives only this long, and the update gets its memory
-            slots = allocate_slots(model, rows, longest, sampling.max_new_tokens, sampling.top_k)
+    with prepacked(model, rows, merged if sampler.merges_lora else None):
         if recorder:
             with recorder.listening():
-                slots = routing.with_routes(slots, model)
                 groups = generate(model, prompts, seeds, sampling, slots, recorder.decode, recorder.ended_rows)
         else:
             groups = generate(model, prompts, seeds, sampling, slots, decode, ended_rows)
@@ -111,6 +147,18 @@ def sample(
     elif stop:
         groups = [[stop.cut(s) for s in group] for group in groups]
     return recorder.attach(groups) if recorder and sampler.keeps_routes else groups
+
+
+def _decode(sampler: Sampler, slots: Slots, live: int, sampling: Sampling) -> None:
+    if not sampler.graphs:
+        return decode_eagerly(sampler.model, slots, live, sampling)
+    try:
+        sampler.graphs.decode(sampler.model, slots, live, sampling)
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError as error:  # a capture only records, so the rows are as the last whole step left them
+        print(f"\nWARNING: A CUDA GRAPH FAILED: {error!r}\nWARNING: falling back to eager decoding\n", file=sys.stderr)
+        sampler.graphs, sampler.captures_anew = None, False
 
 
 def _graph_slots(sampler: Sampler, longest_prompt: int, sampling: Sampling) -> Slots:

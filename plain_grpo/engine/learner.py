@@ -1,7 +1,7 @@
 """The policy with its optimizer, and the parts of train.optimizer_step."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch.nn.utils import clip_grad_norm_
@@ -10,6 +10,7 @@ from plain_grpo.base import parallel
 from plain_grpo.base.errors import UserError
 from plain_grpo.config import Config
 from plain_grpo.engine import sharding
+from plain_grpo.engine.early_sum import EarlySum
 from plain_grpo.engine.weights import is_sharded
 
 from model import GPT
@@ -25,6 +26,7 @@ class Learner:
     updates: int = 0  # optimizer steps taken
     skipped: int = 0  # and not taken, because the gradient was not finite
     skipped_in_a_row: int = 0
+    early_sum: EarlySum | None = field(default=None, kw_only=True)  # with several ranks, unless FSDP does the summing
 
 
 def make_learner(policy: GPT, cfg: Config) -> Learner:
@@ -34,15 +36,19 @@ def make_learner(policy: GPT, cfg: Config) -> Learner:
         {"params": [p for p in trained if p.ndim == 1], "weight_decay": 0.0},
     ]
     betas = (cfg.adam_beta1, cfg.adam_beta2)
-    return Learner(policy, torch.optim.AdamW(groups, cfg.learning_rate, betas, cfg.adam_epsilon, fused=True))
+    optimizer = torch.optim.AdamW(groups, cfg.learning_rate, betas, cfg.adam_epsilon, fused=True)
+    sums = parallel.world() > 1 and not is_sharded(cfg)
+    return Learner(policy, optimizer, early_sum=EarlySum(trained[::-1]) if sums else None)
 
 
-def sum_gradients(policy: GPT, cfg: Config) -> None:
+def sum_gradients(policy: GPT, cfg: Config, early_sum: EarlySum | None = None) -> None:
     trained = [p for p in policy.parameters() if p.requires_grad]
     for p in trained:
         if p.grad is None:  # skipped work is a gradient of 0, and Adam must step on it as if the work had been done
             p.grad = torch.zeros_like(p)
-    if not is_sharded(cfg):  # FSDP has summed during backward
+    if early_sum:
+        early_sum.finish()
+    elif not is_sharded(cfg):  # FSDP has summed during backward
         parallel.sum_gradients(trained)
 
 

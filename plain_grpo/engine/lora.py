@@ -67,6 +67,13 @@ def disabled(model: GPT) -> Iterator[GPT]:
             adapter.on = True
 
 
+@torch.no_grad()
+def merged_weight(linear: Linear, dtype: torch.dtype) -> Tensor:
+    """The adapter is rounded to `dtype` first, as it is in a forward pass and on its way to a sampling rank."""
+    a, b = (p.to(dtype).float() for p in (linear.lora.a, linear.lora.b))
+    return linear.lora.matrix(a, b).add_(linear.weight).to(dtype)
+
+
 def merge(model: GPT, weights: dict[str, Tensor]) -> None:
     """Fold the adapters into the matrices of `weights`, which are the model's, whole."""
     for name, adapter in adapters(model).items():

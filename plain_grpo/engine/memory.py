@@ -12,11 +12,11 @@ import torch
 from plain_grpo.base import parallel
 from plain_grpo.config import Config
 from plain_grpo.engine import lora
-from plain_grpo.engine.generation import needs_copy
+from plain_grpo.engine.generation import keeps_cache, needs_copy
 from plain_grpo.engine.prepack import EXPERT_BYTES
 from plain_grpo.engine.pretrained import skeleton
 from plain_grpo.kernels.attention import QUERY_BLOCK
-from plain_grpo.kernels.logprobs import CHUNK
+from plain_grpo.kernels.logprobs import chunk_size
 
 from model import PREFILL_TOKENS, GPTConfig
 
@@ -63,12 +63,15 @@ def plan(
 
     tokens = max(cfg.microbatch_tokens, length)
     activations = tokens * (low * c.width * c.layers + 2 * layer if cfg.gradient_checkpointing else layer * c.layers)
-    activations += (4 if cfg.device == "cpu" else 12) * min(tokens * c.vocab_size, CHUNK)  # logits
+    logits = tokens * c.vocab_size
+    activations += (4 if cfg.device == "cpu" else 10) * min(logits, chunk_size(cfg.device, logits))
     if not cfg.lora_rank:  # the head's gradient and the embedding's before they are added, and the head in bf16
         activations += (8 + 2 * (low == 2)) * head
     if shards > 1:  # the root and two blocks, gathered, and their gradients on the way out
         activations += (low + 4 * (not cfg.lora_rank)) * (base - sum(blocks) + 2 * max(blocks))
     packed = low * (base - experts - head) + 4 * head + min(low * experts, EXPERT_BYTES)
+    if cfg.device != "cpu":  # there, the only such copy is the one with the adapters merged in
+        packed = low * (sum(blocks) - experts) * bool(cfg.lora_rank and cfg.merge_lora)
     if c.mixture:  # one byte for each of a token's experts, beside its keys and values
         cache += c.layers * c.mixture.active
     parts = {
@@ -78,7 +81,7 @@ def plan(
         "reference": low * base / shards if cfg.beta and not (cfg.lora_rank or cfg.reference_model) else 0,
         "sampler copy": low * base if needs_copy(cfg, ranks) else 0,
         "KV cache": cfg.slots * length * cache,
-        "packed weights": packed if cfg.device == "cpu" else 0,
+        "packed weights": packed,
         "sampling": cfg.slots * 16 * c.vocab_size + (PREFILL_TOKENS + prompt) * (2 * layer + cache),
         "activations": activations,
         "runtime": RUNTIME[cfg.device],
@@ -92,13 +95,24 @@ def plan(
 
 
 def peak(parts: dict[str, float], cfg: Config) -> float:
-    """Sampling and the update take turns, except that CUDA graphs keep what they use."""
-    if cfg.device == "cuda" and cfg.cuda_graphs:
+    """Sampling and the update take turns, except that the graphs of short completions keep what they use."""
+    if cfg.device == "cuda" and keeps_cache(cfg):
         return sum(parts.values())
     return sum(parts.values()) - min(sum(parts[name] for name in names) for names in PHASES.values())
 
 
 def choose(
+    cfg: Config, c: GPTConfig, prompt: int, wanted: int, ranks: int, size: float, phases: tuple[str, ...]
+) -> Config:
+    """The settings with slots, microbatch_tokens and merge_lora filled in, so that the plan fits in `size` bytes."""
+    if cfg.merge_lora is not None or not cfg.lora_rank:
+        return _sizes(cfg, c, prompt, wanted, ranks, size, phases)
+    apart, merged = (_sizes(replace(cfg, merge_lora=m), c, prompt, wanted, ranks, size, phases) for m in (False, True))
+    fits = peak(plan(merged, c, prompt, ranks, phases), merged) <= USABLE * size
+    return merged if fits and merged.slots == apart.slots else apart
+
+
+def _sizes(
     cfg: Config, c: GPTConfig, prompt: int, wanted: int, ranks: int, size: float, phases: tuple[str, ...]
 ) -> Config:
     """Start from the most that is of use, and halve whichever frees more, until the plan fits in `size` bytes."""
@@ -149,6 +163,8 @@ def fit(
     parts["reference"] += other
     shown = ", ".join(f"{name} {n / GB:.2f}" for name, n in parts.items())
     role, chosen = "", [f"--slots {cfg.slots}", f"--microbatch_tokens {cfg.microbatch_tokens}"]
+    if cfg.lora_rank and "sample" in phases:
+        chosen[0] += " --merge_lora" if cfg.merge_lora else " --no-merge_lora"
     if cfg.sampler_ranks:
         role, chosen = ("training ", chosen[1:]) if "update" in phases else ("sampling ", chosen[:1])
     parallel.say(

@@ -15,6 +15,7 @@ from plain_grpo.base import interrupt, parallel
 from plain_grpo.base.errors import out_of_memory
 from plain_grpo.config import Config
 from plain_grpo.engine import routing
+from plain_grpo.engine.early_sum import EarlySum
 from plain_grpo.engine.learner import REMEDY
 from plain_grpo.engine.packing import AnySample, deal, token_logprobs
 from plain_grpo.engine.weights import is_sharded
@@ -27,11 +28,13 @@ def microbatches(samples: Sequence[AnySample], cfg: Config) -> list[list[AnySamp
     return deal(samples, parallel.world(), cfg.microbatch_tokens)
 
 
-def my_turns(batches: Sequence[Sequence], cfg: Config) -> Iterator[int]:
+def my_turns(batches: Sequence[Sequence], cfg: Config, early_sum: EarlySum | None = None) -> Iterator[int]:
     """Which of the micro-batches this rank runs. Sharded ranks run in step, so the empty ones too."""
-    for i in range(parallel.rank(), len(batches), parallel.world()):
-        if batches[i] or is_sharded(cfg):
-            yield i
+    mine = [i for i in range(parallel.rank(), len(batches), parallel.world()) if batches[i] or is_sharded(cfg)]
+    for i in mine:
+        if early_sum and i == mine[-1]:
+            early_sum.begin()
+        yield i
 
 
 def batch_logprobs(

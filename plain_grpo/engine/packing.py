@@ -122,7 +122,7 @@ def token_logprobs(
     targets = torch.tensor([i for s in samples for i in _own(s, s.ids)]).to(device)  # (N,)
     sets = [np.zeros((s.length, 0), np.int32) if s.kept is None else s.kept for s in samples]
     kept = torch.from_numpy(np.concatenate(sets)).to(device)  # (N, top_k)
-    wanted = Targets(targets, kept, temperature, model.config.n_ids, with_entropy)
+    wanted = Targets(targets, kept, temperature, model.config.n_ids, with_entropy, fused=model.fused)
 
     def readout(hidden: Tensor) -> Tensor:
         return ChunkedHead.apply(hidden.index_select(0, scored), model.head_weight.to(hidden.dtype), wanted)

@@ -1,11 +1,19 @@
-"""Faster decoding on a CPU. A product with few rows spends most of its time rearranging the weight; do that once."""
+"""Faster decoding, by doing once what each product would do again.
+
+On a CPU, a product with few rows spends most of its time rearranging the weight. On any device, LoRA's adapters more
+than double the number of operations, unless they are added into the weights.
+"""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from plain_grpo.engine import lora
 from plain_grpo.kernels.experts import Experts
 
 from model import GPT, Linear
@@ -14,9 +22,25 @@ MIN_WEIGHTS = 2**17  # below this, oneDNN's cost for each call outweighs the gai
 EXPERT_BYTES = 3e9  # experts are nearly all of their model, so only this much of them gets a packed copy
 
 
+def _by_onednn(packed: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise.default(x, packed, bias, "none", [], "")
+
+
+# torch.compile takes oneDNN's operator only with a constant weight. It leaves one of our own alone.
+_OPERATOR = "plain_grpo::packed_linear"
+torch.library.define(_OPERATOR, "(Tensor packed, Tensor? bias, Tensor x) -> Tensor")
+torch.library.impl(_OPERATOR, "CompositeExplicitAutograd", _by_onednn)
+torch.library.impl(_OPERATOR, "Meta", lambda packed, bias, x: x.new_empty(x.shape[0], packed.shape[0]))
+
+
+def _packed_linear(packed: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
+    if torch.compiler.is_compiling():
+        return torch.ops.plain_grpo.packed_linear(packed, bias, x)
+    return _by_onednn(packed, bias, x)
+
+
 def product(weight: Tensor, bias: Tensor | None, rows: int) -> Callable[[Tensor], Tensor]:
-    packed = torch.ops.mkldnn._reorder_linear_weight(weight.detach(), rows)
-    return lambda x: torch.ops.mkldnn._linear_pointwise.default(x, packed, bias, "none", [], "")
+    return partial(_packed_linear, torch.ops.mkldnn._reorder_linear_weight(weight.detach(), rows), bias)
 
 
 def _usable(model: GPT) -> bool:
@@ -27,20 +51,30 @@ def _usable(model: GPT) -> bool:
 
 
 @contextmanager
-def prepacked(model: GPT, rows: int) -> Iterator[None]:
-    """Inside, the model's products use packed copies of the weights. Does nothing where oneDNN cannot be used."""
+def prepacked(model: GPT, rows: int, merged: dict[Any, Tensor] | None = None) -> Iterator[None]:
+    """Inside, the model's products use packed copies of the weights, wherever oneDNN can be used.
+
+    With `merged`, they have the adapters added in. That dict keeps such copies at one address from call to call.
+    """
     linears = [m for m in model.blocks.modules() if isinstance(m, Linear)]
     mixtures = [m for m in model.blocks.modules() if isinstance(m, Experts)]
+    packs = _usable(model)
     try:
-        if _usable(model):
+        for linear in linears:
+            weight = linear.weight if merged is None else lora.merged_weight(linear, model.dtype)
+            if packs and weight.numel() >= MIN_WEIGHTS:
+                linear.prepacked = product(weight, linear.bias, rows)
+            elif merged is not None:
+                linear.prepacked = partial(
+                    F.linear, weight=merged.setdefault(linear, weight).copy_(weight), bias=linear.bias
+                )
+        if packs:
             if model.head_weight.numel() >= MIN_WEIGHTS:
                 head = product(model.head_weight.float(), None, rows)
                 model.prepacked_head = lambda hidden: head(hidden.float())
-            for linear in linears:
-                if linear.weight.numel() >= MIN_WEIGHTS:
-                    linear.prepacked = product(linear.weight, linear.bias, rows)
             _pack_experts(mixtures, rows)
-        yield
+        with nullcontext() if merged is None else lora.disabled(model):
+            yield
     finally:
         model.prepacked_head = None
         for linear in linears:

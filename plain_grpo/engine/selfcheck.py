@@ -1,18 +1,23 @@
-"""On a GPU, hold each fast path against the plain one before trusting it: kernels vary by card, driver and version."""
+"""Hold each fast path against the plain one before trusting it: kernels vary by card, driver and version."""
 
 import sys
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from itertools import count
 from typing import Any
 
 import torch
 
 from plain_grpo.base import parallel
-from plain_grpo.engine import weights
+from plain_grpo.config import Config
+from plain_grpo.engine import lora, weights
 from plain_grpo.engine.cuda_graphs import SHORTEST_SPAN, Graphs
+from plain_grpo.engine.generation import needs_copy
 from plain_grpo.engine.packing import pad, token_logprobs
+from plain_grpo.engine.prepack import prepacked
 from plain_grpo.kernels.experts import Mixture, can_fuse
+from plain_grpo.kernels.fusing import Compiler, as_written
 
 from model import GPT, GPTConfig, Sample, Sampling, Slots, allocate_slots, decode_eagerly, generate
 
@@ -30,7 +35,7 @@ def probe_model(config: GPTConfig, dtype: torch.dtype, device: torch.device) -> 
 
 
 def compare(what: str, fast: torch.Tensor, plain: torch.Tensor, scale: torch.Tensor) -> None:
-    error = float((fast - plain).norm() / scale.norm())
+    error = float((fast - plain).norm() / scale.norm().clamp(min=1e-30))  # under --top_k 1, both gradients are 0
     if not error < TOLERANCE:
         raise ArithmeticError(f"{what} differ from the plain path's by {error:.0%}")
 
@@ -67,6 +72,72 @@ def check(model: GPT, backend: str, graphs: bool) -> None:
     compare("log-probs", fast, plain, plain - plain.mean())
     compare("gradients", fast_gradient, plain_gradient, plain_gradient)
     compare("the sampler's log-probs", pad([s.logp for s in samples], model.device)[mask], plain, plain - plain.mean())
+
+
+def _two_layers(config: GPTConfig) -> GPTConfig:
+    """With one of each kind of block that the model has."""
+    small = replace(config, layers=2, context=256, tied=True, no_rope_layers=(1,) * bool(config.no_rope_layers))
+    if config.mixture:
+        return replace(small, mixture=Mixture(4, 4, 128, dense_layers=(1,) * bool(config.mixture.dense_layers)))
+    return small
+
+
+def check_compiled(config: GPTConfig, cfg: Config, device: torch.device, backend: str, trains: bool = True) -> None:
+    """As `check`, on two layers of the real model's sizes and in each role of the run, which then uses these kernels.
+
+    They are thus always tuned for this probe, and not for whichever batch a fresh or a resumed run meets first.
+    """
+    small, has_copy = _two_layers(config), needs_copy(cfg, parallel.world()) or not trains
+    cfg = replace(cfg, fsdp=False, compile=True)
+    policy, copy = (weights.empty_model(small, cfg, device, backend, role) for role in ("policy", "sampler"))
+    weights.load(policy, weights.random_weights(small, seed=0))
+    weights.load(policy, lora.initial_weights(policy, seed=0))
+    weights.copy_weights(policy, copy)
+    compiler = Compiler()
+    weights.use_fused(copy, compiler)
+    weights.use_fused(policy, compiler)
+
+    sampler = copy if has_copy else policy
+    sampling = Sampling(8, (), cfg.temperature, cfg.top_k, cfg.top_p if cfg.top_k else 1.0)
+    slots = allocate_slots(sampler, 10, max(map(len, PROMPTS)), 8, cfg.top_k)
+    prompts = [[i % config.n_ids for i in prompt] for prompt in PROMPTS]
+    seeds = [list(range(4 * p, 4 * p + 4)) for p in range(len(prompts))]
+    with prepacked(sampler, 10, {} if cfg.lora_rank and cfg.merge_lora is not False else None):
+        samples = [s for group in generate(sampler, prompts, seeds, sampling, slots) for s in group]
+
+    def scores(model: GPT, with_entropy: bool = False) -> torch.Tensor:
+        logp, entropy, mask = token_logprobs(model, samples, cfg.temperature or 1.0, with_entropy)
+        return (logp + entropy)[mask]
+
+    def gradient() -> torch.Tensor:
+        trained = [p for p in policy.parameters() if p.requires_grad]
+        return torch.cat(
+            [g.flatten() for g in torch.autograd.grad(scores(policy, cfg.entropy_coef != 0).sum(), trained)]
+        )
+
+    fast = {"the sampler's log-probs": torch.cat([torch.from_numpy(s.logp) for s in samples]).to(device)}
+    fast_gradient = gradient() if trains else None
+    with torch.no_grad():
+        if trains and (cfg.minibatches * cfg.num_iterations > 1 or cfg.kl_in_reward):
+            fast["the old log-probs"] = scores(policy)
+        if trains and cfg.beta:
+            with lora.disabled(policy):
+                fast["the reference's log-probs"] = scores(policy if cfg.lora_rank else copy)
+        weights.use_fused(policy, as_written)
+        plain = scores(policy)
+    if compiler.failed:
+        raise RuntimeError("torch.compile does not work here")
+    for what, logp in fast.items():  # under a small top-k the log-probs hardly differ, hence the least scale
+        compare(what, logp, plain, (plain - plain.mean()).abs().clamp(min=0.5))
+    if fast_gradient is not None:
+        compare("gradients", fast_gradient, plain_gradient := gradient(), plain_gradient)
+
+
+def compiles(config: GPTConfig, cfg: Config, device: torch.device, backend: str, trains: bool) -> bool:
+    """Whether to use --compile, on all ranks."""
+    parallel.say("compiling, which takes a minute or so unless torch has the kernels in its cache")
+    attempt = partial(check_compiled, config, cfg, device, backend, trains)
+    return all(parallel.gather(passes(attempt, "--compile", "eager code")))
 
 
 def passes(attempt: Callable[[], None], name: str, instead: str) -> bool:

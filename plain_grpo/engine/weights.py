@@ -13,6 +13,7 @@ from plain_grpo.config import Config
 from plain_grpo.engine import lora, sharding
 from plain_grpo.engine.pretrained import skeleton
 from plain_grpo.kernels.experts import Experts, can_fuse
+from plain_grpo.kernels.fusing import Compiler, Fused
 
 from model import GPT, GPTConfig
 
@@ -48,11 +49,18 @@ def use_backend(model: GPT, backend: str, device: torch.device) -> None:
             module.fused = backend != "plain" and can_fuse(module.mixture, model.config.width, device, model.dtype)
 
 
+def use_fused(model: GPT, fused: Fused) -> None:
+    for module in (model, *model.blocks):
+        module.fused = fused  # type: ignore[assignment]
+
+
 def empty_model(config: GPTConfig, cfg: Config, device: torch.device, backend: str, role: str) -> GPT:
     """The "policy", its "reference" or the "sampler". Only what is trained, or sharded with it, is kept in fp32."""
     model = skeleton(config)
     model.dtype = getattr(torch, cfg.dtype)
     use_backend(model, backend, device)
+    if cfg.compile:
+        use_fused(model, Compiler())
     sharded = is_sharded(cfg) and role != "sampler"
     if role != "policy" or (cfg.lora_rank and not sharded):
         model.to(model.dtype)
@@ -88,6 +96,6 @@ def copy_weights(source: GPT, target: GPT) -> None:
     load(target, read(source))
 
 
-def on_host(weights: Weights) -> dict[str, Tensor]:
+def on_host(weights: Weights, copy: bool = False) -> dict[str, Tensor]:
     """All of them in rank 0's host memory. The other ranks take part in gathering, and keep nothing."""
-    return {name: tensor.cpu() for name, tensor in weights if parallel.rank() == 0}
+    return {name: tensor.to("cpu", copy=copy) for name, tensor in weights if parallel.rank() == 0}

@@ -2,7 +2,7 @@
 
     backend   packed row                               KV cache
     flash     flash_attn_varlen_func                   flash_attn_with_kvcache
-    torch     torch's own variable-length CUDA kernel  one masked SDPA call
+    torch     torch's own variable-length CUDA kernel  the same kernel
     plain     masked SDPA, a block of queries a call   one masked SDPA call
 
 Shapes: T packed tokens, S cache slots, L cache length, H query heads, Hk key/value heads, D head size.
@@ -18,9 +18,12 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]  # layer, q (T, H, D), k and v (T, Hk, D) -> (T, H, D)
 QUERY_BLOCK = 128  # smaller blocks skip more of the masked keys, and cost more calls
+_ALIGNMENT = 64  # at other lengths, SDPA's CUDA kernel pads the mask in every layer
+_NOT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 def choose_backend(device: torch.device, dtype: torch.dtype) -> tuple[str, str]:
@@ -91,6 +94,14 @@ class Layout:
         return torch.from_numpy(np.concatenate(index)).to(self.device), masks
 
 
+def _sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, enable_gqa: bool = False) -> Tensor:
+    """Never by cuDNN, which plans anew for every shape, and whose masked backward pass has given NaN."""
+    if q.is_cpu:
+        return F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=enable_gqa)
+    with sdpa_kernel(_NOT_CUDNN):
+        return F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=enable_gqa)
+
+
 def packed_attention(layout: Layout, backend: str) -> Attend:
     """Attention over a packed row. The flash kernels align `causal` bottom-right, which is what a branch needs."""
 
@@ -110,16 +121,39 @@ def packed_attention(layout: Layout, backend: str) -> Attend:
         out = []
         for *qkv, mask in zip(q.split(queries), k.split(keys), v.split(keys), masks):
             q, k, v = (x.transpose(0, 1)[None] for x in qkv)  # (1, heads, tokens, D)
-            out.append(F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=q.is_cpu)[0].transpose(0, 1))
+            out.append(_sdpa(q, k, v, mask, enable_gqa=q.is_cpu)[0].transpose(0, 1))
         return torch.cat(out)
 
     return attend
 
 
-def torch_varlen(q: Tensor, k: Tensor, v: Tensor, cu_q: Tensor, cu_k: Tensor, max_q: int, max_k: int) -> Tensor:
-    """The operator under torch.nn.attention.varlen, which older releases lack and whose arguments keep changing."""
-    dropout, causal, debug_mask = 0.0, True, False
-    return torch.ops.aten._flash_attention_forward(q, k, v, cu_q, cu_k, max_q, max_k, dropout, causal, debug_mask)[0]
+def torch_varlen(
+    q: Tensor, k: Tensor, v: Tensor, cu_q: Tensor, cu_k: Tensor, max_q: int, max_k: int, used: Tensor | None = None
+) -> Tensor:
+    """The operator under torch.nn.attention.varlen, which older releases lack and whose arguments keep changing.
+
+    It is causal, unless `used` says how many of each sequence's keys there are to see.
+    """
+    dropout, causal, debug_mask = 0.0, used is None, False
+    flash = torch.ops.aten._flash_attention_forward
+    return flash(q, k, v, cu_q, cu_k, max_q, max_k, dropout, causal, debug_mask, seqused_k=used)[0]
+
+
+def allocate_cache(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device, backend: str) -> Tensor:
+    """Zeros of the shape (S, layers, 2, Hk, L, D), which lie in memory as the backend reads them."""
+    S, layers, _, Hk, L, D = shape
+    if backend == "plain":
+        return torch.zeros(S, layers, 2, Hk, _aligned(L, device), D, dtype=dtype, device=device)
+    return torch.zeros(layers, 2, S, L, Hk, D, dtype=dtype, device=device).permute(2, 0, 1, 4, 3, 5)
+
+
+def _aligned(length: int, device: torch.device) -> int:
+    return length + -length % _ALIGNMENT if device.type == "cuda" else length
+
+
+def cache_span(lengths: Tensor, backend: str) -> int | None:
+    """How much of the cache a step needs to be given. None is all of it: a flash kernel reads only what is used."""
+    return _aligned(int(lengths.max()) + 1, lengths.device) if backend == "plain" else None
 
 
 def cached_attention(cache: Tensor, lengths: Tensor, backend: str) -> Attend:
@@ -127,21 +161,47 @@ def cached_attention(cache: Tensor, lengths: Tensor, backend: str) -> Attend:
 
     `cache` is (S, layers, 2, Hk, L, D). Nothing here reads a value back to the host, so a CUDA graph can replay it.
     """
+    return {"flash": _cached_by_flash_attn, "torch": _cached_by_torch, "plain": _cached_by_sdpa}[backend](
+        cache, lengths
+    )
+
+
+def _cached_by_flash_attn(cache: Tensor, lengths: Tensor) -> Attend:
+    from flash_attn import flash_attn_with_kvcache
+
+    lengths = lengths.int()
+
+    def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        keys, values = cache[:, layer].transpose(2, 3).unbind(1)  # (S, L, Hk, D)
+        return flash_attn_with_kvcache(q[:, None], keys, values, k[:, None], v[:, None], cache_seqlens=lengths)[:, 0]
+
+    return attend
+
+
+def _cached_by_torch(cache: Tensor, lengths: Tensor) -> Attend:
+    """The slots pose as a packed row of S sequences, each with one query and L keys."""
+    S, L = cache.shape[0], cache.shape[4]
+    rows, cu_q = torch.arange(S, device=cache.device), torch.arange(S + 1, device=cache.device, dtype=torch.int32)
+    cu_k, used = L * cu_q, (lengths + 1).int()
+
+    def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        keys, values = cache[:, layer].transpose(2, 3).unbind(1)  # (S, L, Hk, D), and contiguous
+        keys[rows, lengths], values[rows, lengths] = k, v
+        return torch_varlen(q, keys.flatten(0, 1), values.flatten(0, 1), cu_q, cu_k, 1, L, used)
+
+    return attend
+
+
+def _cached_by_sdpa(cache: Tensor, lengths: Tensor) -> Attend:
     S, _, _, Hk, L, D = cache.shape
-    rows, lengths32 = torch.arange(S, device=cache.device), lengths.int()
+    rows = torch.arange(S, device=cache.device)
     future = torch.arange(L, device=cache.device) > lengths[:, None]
     mask = cache.new_zeros(S, 1, 1, L).masked_fill(future[:, None, None], -math.inf)
 
     def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         keys, values = cache[:, layer].unbind(1)  # (S, Hk, L, D)
-        if backend == "flash":
-            from flash_attn import flash_attn_with_kvcache
-
-            keys, values = keys.transpose(1, 2), values.transpose(1, 2)  # (S, L, Hk, D)
-            out = flash_attn_with_kvcache(q[:, None], keys, values, k[:, None], v[:, None], cache_seqlens=lengths32)
-            return out[:, 0]
         keys[rows, :, lengths], values[rows, :, lengths] = k, v
         # The query heads of one KV head pose as a query length, so that keys are read once and never repeated.
-        return F.scaled_dot_product_attention(q.reshape(S, Hk, -1, D), keys, values, mask).reshape(q.shape)
+        return _sdpa(q.reshape(S, Hk, -1, D), keys, values, mask).reshape(q.shape)
 
     return attend

@@ -12,10 +12,11 @@ checkpoint/step-00000012/
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
+from threading import Thread
 from typing import Any
 
 import numpy as np
@@ -23,12 +24,12 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
-from plain_grpo.base import parallel
+from plain_grpo.base import interrupt, parallel
 from plain_grpo.base.errors import UserError
 from plain_grpo.base.files import read_json
 from plain_grpo.completion import Completion
 from plain_grpo.config import Config
-from plain_grpo.engine import routing, run_models, sharding, weights
+from plain_grpo.engine import memory, routing, run_models, sharding, weights
 from plain_grpo.run.folder import LOGS, atomic_folder, cut_log, flush, holds_a_run, log_sizes, set_logs_aside
 from plain_grpo.run.resumption import MAY_CHANGE as MAY_CHANGE
 from plain_grpo.run.resumption import check_same_run
@@ -38,6 +39,7 @@ from rollout import Rollout
 
 FORMAT = 1
 ADAM = ("step", "exp_avg", "exp_avg_sq")
+_SNAPSHOT_SHARE = {"cpu": 1 / 32, "mps": 1 / 32, "cuda": 1 / 4}  # of the host's memory, which only a GPU leaves idle
 ARRAYS = dict.fromkeys(("logp", "entropy", "advantage", "old", "ref"), np.float32) | {"kept": np.int32, "mask": bool}
 
 
@@ -68,47 +70,87 @@ def saved(folder: Path) -> list[Path]:
     return run_models.checkpoints(folder)
 
 
-def save(run: Run, folder: Path) -> None:
+def save(run: Run, folder: Path, wait: bool = True) -> None:
+    """Without `wait`, it only copies the state to host memory, if that has room. A thread writes it from there."""
+    wait_for_the_last(run)
     updates_done = f"+{len(run.rollout.updates):04d}" if run.rollout else ""
     path = folder / "checkpoint" / f"step-{run.step:08d}{updates_done}"
     if parallel.on_main(lambda: path in saved(folder)):
         return
 
-    def write(files: Iterator[tuple[str, dict]]) -> None:
-        if path.exists():
-            raise UserError(f"{path} is in the way of a checkpoint, and is not that checkpoint. Rename it.")
-        with atomic_folder(path) as target:
-            for name, tensors in files:
-                save_file(tensors, target / f"{name}.safetensors")
-            if run.rollout:
-                (target / "rollout.json").write_text(json.dumps(asdict(run.rollout), default=_for_json))
-            if run.sampler.lag:
-                ahead = {step: asdict(rollout) for step, rollout in run.sampler.lag.to_save().items()}
-                (target / "ahead.json").write_text(json.dumps(ahead, default=_for_json))
-            for name in LOGS:
-                flush(folder / name)
-            state = dict(format=FORMAT, settings=asdict(run.cfg), fingerprint=run.env.fingerprint)
-            state["working_dir"] = os.getcwd()
-            state["files"] = {file.name: run_models.file_hash(file) for file in sorted(target.iterdir())}
-            state["notes"] = run.env.notes
-            state["logs"] = log_sizes(folder)
-            state["counters"] = {name: getattr(holder, name) for name, holder in counters(run).items()}
-            (target / "state.json").write_text(json.dumps(state, indent=2))
-        for old in saved(folder)[: -run.cfg.save_total_limit]:
-            _prune(old)
-
-    # One file's tensors are in host memory at a time. Gathering is a collective, so it goes on even if writing fails.
-    files = ((name, weights.on_host(tensors)) for name, tensors in tensor_files(run))
+    # Gathering is a collective, so it goes on even if writing fails.
+    later = not wait and _snapshot_fits(run)
+    files = ((name, weights.on_host(tensors, copy=later)) for name, tensors in tensor_files(run))
     failure = None
     try:
-        if parallel.rank() == 0:
-            write(files)
+        if parallel.rank() == 0 and later:
+            snapshot = list(files)
+            run.saving = Thread(target=_write_or_stop, args=(path, snapshot, _texts(run, folder), run.cfg))
+            run.saving.start()
+        elif parallel.rank() == 0:
+            _write(path, files, lambda: _texts(run, folder), run.cfg)  # one file's tensors are in memory at a time
     except UserError as error:
         failure = error
     for _ in files:
         pass
     if failure := parallel.gather(failure)[0]:
         raise failure
+
+
+def wait_for_the_last(run: Run) -> None:
+    if run.saving:
+        run.saving.join()
+        run.saving = None
+
+
+def _snapshot_fits(run: Run) -> bool:
+    policy = run.learner.policy
+    size = sum(12 * p.numel() for p in policy.parameters() if p.requires_grad)
+    copies = bool(run.reference) + (run.cfg.sampler_refresh_every > 1)
+    size += copies * policy.dtype.itemsize * sum(p.numel() for p in policy.parameters())
+    return size < _SNAPSHOT_SHARE[policy.device.type] * memory.capacity(torch.device("cpu")) * parallel.local_world()
+
+
+def _texts(run: Run, folder: Path) -> dict[str, str]:
+    """The JSON files, as the run stands now. state.json has yet to get the hashes."""
+    texts = {}
+    if run.rollout:
+        texts["rollout.json"] = json.dumps(asdict(run.rollout), default=_for_json)
+    if run.sampler.lag:
+        ahead = {step: asdict(rollout) for step, rollout in run.sampler.lag.to_save().items()}
+        texts["ahead.json"] = json.dumps(ahead, default=_for_json)
+    state = dict(format=FORMAT, settings=asdict(run.cfg), fingerprint=run.env.fingerprint, working_dir=os.getcwd())
+    state["notes"] = run.env.notes
+    state["logs"] = log_sizes(folder)
+    state["counters"] = {name: getattr(holder, name) for name, holder in counters(run).items()}
+    return texts | {"state.json": json.dumps(state)}
+
+
+def _write(path: Path, files: Iterable[tuple[str, dict]], get_texts: Callable[[], dict[str, str]], cfg: Config) -> None:
+    """The texts come second, since gathering a lagging sampler's weights may bring in its rollout."""
+    folder = path.parent.parent
+    if path.exists():
+        raise UserError(f"{path} is in the way of a checkpoint, and is not that checkpoint. Rename it.")
+    with atomic_folder(path) as target:
+        for name, tensors in files:
+            save_file(tensors, target / f"{name}.safetensors")
+        texts = get_texts()
+        state = json.loads(texts.pop("state.json"))
+        for name, text in texts.items():
+            (target / name).write_text(text)
+        for name in LOGS:
+            flush(folder / name)
+        state["files"] = {file.name: run_models.file_hash(file) for file in sorted(target.iterdir())}
+        (target / "state.json").write_text(json.dumps(state, indent=2))
+    for old in saved(folder)[: -cfg.save_total_limit]:
+        _prune(old)
+
+
+def _write_or_stop(path: Path, files: list[tuple[str, dict]], texts: dict[str, str], cfg: Config) -> None:
+    try:
+        _write(path, files, lambda: texts, cfg)
+    except Exception as error:
+        interrupt.fail_soon(error if isinstance(error, UserError) else UserError(f"could not write {path}: {error!r}"))
 
 
 def _for_json(x: object) -> list | str:

@@ -79,6 +79,8 @@ def _saving_on_a_stop(run: Run, report: Report) -> Iterator[None]:
         moved_in = run.step + 1
 
     def save() -> None:
+        if run.learner.early_sum:
+            run.learner.early_sum.abandon()
         checkpoint.save(run, report.folder)
         parallel.say(f"saved at step {run.step}. To go on, add: --resume --output_dir {report.folder}")
 
@@ -102,3 +104,4 @@ def _saving_on_a_stop(run: Run, report: Report) -> Iterator[None]:
         raise
     finally:
         hook.remove()
+        checkpoint.wait_for_the_last(run)

@@ -149,13 +149,14 @@ def fit(cfg: Config, env: Environment, device: torch.device, backend: str, loop:
         return dist.new_group(members, parallel.TIMEOUT, backend)
 
     training, sampling, for_weights = group(trainers), group(samplers), group([0, *samplers])
+    for_gradients = group(trainers)
     orders, replies = group([0, *samplers], "gloo"), group([*trainers, samplers[0]], "gloo")
     samples = parallel.rank() in samplers
     out, back = (replies, orders) if samples else (orders, replies)
     link = _Link(samplers[0], out, back, for_weights, device, getattr(torch, cfg.dtype))
     interrupt.take_key()
     threading.Thread(target=link.listen, daemon=True).start()
-    with parallel.within(sampling if samples else training):
+    with parallel.within(sampling if samples else training, None if samples else for_gradients):
         return _serve(link, cfg, env, backend) if samples else _lead(link, cfg, env, backend, loop)
 
 

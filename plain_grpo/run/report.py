@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from datetime import timedelta
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from plain_grpo.checks import notices
 from plain_grpo.completion import Group
 from plain_grpo.config import Config
 from plain_grpo.run import curves, verdict
+from plain_grpo.run.drawing import Drawing
 from plain_grpo.run.folder import append, read_log, write_config
 from plain_grpo.run.metrics import mean, sample_row
 from plain_grpo.run.state import Run
@@ -38,6 +40,10 @@ class Report:
     shown: dict[str, float] = field(default_factory=dict)
     logged: int = field(default=0, kw_only=True)  # the last step whose lines are all in the logs
 
+    @cached_property
+    def _drawing(self) -> Drawing:
+        return Drawing(self.folder)
+
 
 @contextmanager
 def open_report(run: Run, folder: Path) -> Iterator[Report]:
@@ -61,6 +67,7 @@ def open_report(run: Run, folder: Path) -> Iterator[Report]:
     try:
         yield report
     finally:
+        report._drawing.close()
         for tracker in report.trackers:
             tracker.close()
     if parallel.rank() == 0:
@@ -126,7 +133,7 @@ def log_step(report: Report, row: dict[str, Any], rollout: Rollout) -> None:
                 report.warned.add(name)
                 parallel.warn(f"step {step}: {message}")
         if due(report, "curves"):
-            curves.draw_runs([report.folder], report.folder / "curves.png")
+            report._drawing.redraw()
 
     log(report, row, show)
 

@@ -3,6 +3,7 @@
 import os
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from threading import Thread
 
 import torch
 
@@ -35,6 +36,7 @@ class Run:
     tokens: int = 0  # tokens generated
     seconds: float = 0.0  # spent in steps
     rollout: Rollout | None = None  # one that is sampled, but not yet done with
+    saving: Thread | None = field(default=None, kw_only=True, repr=False)  # on rank 0, it writes the last checkpoint
     verdict_doubted: bool = field(default=False, kw_only=True)  # that warning comes once
 
     def count(self, done: Rollout) -> Rollout:
@@ -69,6 +71,8 @@ def load_model(
     if device.type == "cuda":
         backend, graphs = selfcheck.trusted(architecture, getattr(torch, cfg.dtype), device, backend, cfg.cuda_graphs)
         cfg = replace(cfg, cuda_graphs=all(parallel.gather(graphs)))  # it shapes the batches, which ranks must agree on
+    if cfg.compile:
+        cfg = replace(cfg, compile=selfcheck.compiles(architecture, cfg, device, backend, "update" in phases))
     reference = env.reference if "update" in phases else None
     cfg = memory.fit(cfg, architecture, env.longest_prompt, len(env.test), device, phases, reference)
     with out_of_memory("loading the model", REMEDY):

@@ -17,8 +17,6 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
-import charset_normalizer
-
 from plain_grpo.base.errors import UserError
 from plain_grpo.base.parallel import warn
 from plain_grpo.text.columns import PROMPT_COLUMNS, cell_at, name_columns
@@ -144,6 +142,8 @@ def read_text(path: Path) -> str:
     raw = gzip.decompress(path.read_bytes()) if path.suffix.lower() == ".gz" else path.read_bytes()
     if raw.startswith((b"PK\3\4", b"\x1f\x8b", b"PAR1", b"\xd0\xcf\x11\xe0")):
         raise UserError(f"{path} is a workbook, an archive or Parquet, not text. Export, unpack or rename it.")
+    import charset_normalizer  # here, so that what reads no file runs without it
+
     matches = charset_normalizer.from_bytes(raw, threshold=math.inf, cp_isolation=ENCODINGS, preemptive_behaviour=False)
     # Its ranking is for prose, and can put UTF-8 with a "€5" second. Our files have a column's name, and no NUL.
     match = min(matches, key=lambda m: (not WORD.search(str(m)), "\0" in str(m), m.encoding != "utf_8"), default=None)

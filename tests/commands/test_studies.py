@@ -55,3 +55,17 @@ def test_a_study_reports_every_variant_and_draws_it(name, tmp_path):
     assert [v for v in variants if not re.search(rf"^{re.escape(v)}\W.*\d\]", out, re.MULTILINE)] == []
     pixels = matplotlib.image.imread(tmp_path / "out" / f"{name}.png")
     assert (pixels[..., 2] - pixels[..., 0] > 0.3).sum() > 100, "the first variant's blue is in the picture"
+
+
+@pytest.mark.slow
+def test_the_calculator_example_reports_both_arms_before_and_after(checkpoints, tmp_path):
+    tiny.command("examples.calculator", model=checkpoints["llama"], quick=True, seeds=[3], output_dir="out")
+    rows = tiny.read_lines(tmp_path / "out" / "results.jsonl")
+    assert [(r["arm"], r["step"]) for r in rows] == [
+        ("calculator", 0),
+        ("calculator", 1),
+        ("no tool", 0),
+        ("no tool", 1),
+    ]
+    cold = tiny.read_lines(tmp_path / "out" / "cold.jsonl")
+    assert sum("<<" in row["completion"] for row in cold) == len(cold) / 5

@@ -1,18 +1,23 @@
 """The GPU path as far as a CPU can test it, and then, marked `gpu`, on a real card."""
 
+import re
+import subprocess
 import sys
+import weakref
 from dataclasses import replace
 
 import pytest
 import torch
 
-from plain_grpo.engine import cuda_graphs, pretrained, selfcheck
+from plain_grpo.bench import gpu_check
+from plain_grpo.engine import cuda_graphs, generation, pretrained, selfcheck
 from plain_grpo.engine.packing import pad, token_logprobs
 from plain_grpo.kernels import attention
 
 import flash_stand_in
 import model as gpt
 import tiny
+import train
 from model import Sampling
 
 CPU = torch.device("cpu")
@@ -27,7 +32,7 @@ def stand_ins(monkeypatch):
         return step
 
     monkeypatch.setitem(sys.modules, "flash_attn", flash_stand_in)
-    monkeypatch.setattr(attention, "torch_varlen", lambda *a: flash_stand_in.flash_attn_varlen_func(*a, causal=True))
+    monkeypatch.setattr(attention, "torch_varlen", flash_stand_in.torch_varlen)
     monkeypatch.setattr(cuda_graphs, "capture", capture)
 
 
@@ -57,6 +62,7 @@ def test_torchs_own_kernel_takes_our_arguments():
     cu = torch.empty(3, device="meta", dtype=torch.int32)
     assert attention.torch_varlen(q, k, k, cu, cu, 5, 7).shape == q.shape
     names = [a.name for a in torch.ops.aten._flash_attention_forward.default._schema.arguments]
+    assert attention.torch_varlen(q[:2], k, k, cu, cu, 1, 7, cu[:2]).shape == q[:2].shape
     assert names[3:10] == ["cum_seq_q", "cum_seq_k", "max_q", "max_k", "dropout_p", "is_causal", "return_debug_mask"]
 
 
@@ -121,6 +127,87 @@ def test_a_capture_that_fails_in_a_run_names_the_way_out(checkpoints, monkeypatc
     graphs = cuda_graphs.Graphs(gpt.allocate_slots(model, 2, 40, 4))
     with pytest.raises(RuntimeError, match="--no-cuda_graphs"):
         gpt.generate(model, [[5]], [[0]], Sampling(4, STOPS), graphs.slots, graphs.decode)
+
+
+def test_torchs_kernel_needs_no_graph_for_each_length(checkpoints, stand_ins, monkeypatch):
+    monkeypatch.setattr(cuda_graphs, "SHORTEST_SPAN", 8)
+    model, sampling = tiny.ours(checkpoints["qwen2"], torch.bfloat16, "torch"), Sampling(40, ())
+    graphs = cuda_graphs.Graphs(gpt.allocate_slots(model, 8, 40, 40))
+    gpt.generate(model, [[5]], [[0, 1]], sampling, graphs.slots, graphs.decode)
+    assert list(graphs.replays) == [(8, 80, sampling)]
+
+
+def test_a_capture_that_fails_later_falls_back_to_the_same_samples(checkpoints, monkeypatch, capsys):
+    def capture(step, pool):
+        step()
+        if len(graphs.replays) == 1:
+            raise RuntimeError("operation not permitted when stream is capturing")
+        return step
+
+    monkeypatch.setattr(cuda_graphs, "capture", capture)
+    model, seeds = tiny.ours(checkpoints["llama"]), [list(range(7 * p, 7 * p + 7)) for p in range(3)]
+    graphs = cuda_graphs.Graphs(gpt.allocate_slots(model, 21, 40, 60))
+    got, expected = (
+        [s.ids for group in generation.sample(sampler, PROMPTS, seeds, Sampling(60, STOPS)) for s in group]
+        for sampler in (generation.Sampler(model, 21, graphs), generation.Sampler(model, 21))
+    )
+    assert got == expected and capsys.readouterr().err.count("falling back to eager decoding") == 1
+
+
+@pytest.mark.parametrize("anew", [False, True])
+def test_graphs_follow_merged_adapters_and_a_long_cache_is_let_go(anew, text_flags, stand_ins, monkeypatch):
+    flags, caches, addresses = text_flags | dict(lora_rank=2, learning_rate=0.02), [], set()
+    eager, run = tiny.make_run(**flags, merge_lora=False), tiny.make_run(**flags)
+    if anew:
+        run.sampler.captures_anew = True
+    else:
+        run.sampler.graphs = cuda_graphs.Graphs(gpt.allocate_slots(run.sampler.model, run.sampler.slots, 60, 8))
+
+    def watched(model, slots, sampling):
+        caches.append(weakref.ref(slots.cache._base))
+        addresses.add(model.blocks[0].qkv.prepacked.keywords["weight"].data_ptr())
+        gpt.decode_step(model, slots, sampling)
+
+    monkeypatch.setattr(cuda_graphs, "decode_step", watched)
+    for _ in range(3):
+        got, expected = train.step(run).completions, train.step(eager).completions
+        assert [c.ids for c in got] == [c.ids for c in expected]
+        tiny.assert_near(pad([c.logp for c in got]), pad([c.logp for c in expected]))
+        assert (caches[-1]() is None) == anew
+    assert anew or len(addresses) == 1
+
+
+def test_each_set_of_graphs_has_its_own_stream(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "Stream", object)
+    stream = cuda_graphs.side_stream
+    assert stream((0, 1)) is stream((0, 1)) and stream((0, 1)) is not stream((0, 2))
+    stream.cache_clear()
+
+
+@pytest.mark.slow
+def test_gpu_check_rehearses_with_no_more_than_torch_and_transformers(tmp_path, monkeypatch):
+    absent = ["tiktoken", "matplotlib", "charset_normalizer", "trl", "datasets", "peft", "flash_attn"]
+    tiny.user_file("site/sitecustomize.py", f"import sys; sys.modules.update(dict.fromkeys({absent}))")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site"))
+    flags = f"FLAGS=--rehearse --output {tmp_path}/report.txt"
+    subprocess.run(["make", "-C", tiny.ROOT, "gpu-check", "BIN=nowhere", f"PYTHON={sys.executable}", flags], check=True)
+    report = (tmp_path / "report.txt").read_text()
+    assert re.findall(r"(?m)^ok +([^:(]*[^:( ])", report) == [
+        "plain attention, eager", "experts, eager", "fp32 logits from bf16", "a small GPT learns the copy task in bf16",
+        "--compile", "8 rows, generate", "8 rows, eager", "8 rows, compiled",
+    ]  # fmt: skip
+    assert report.count("times as fast as generate") == 2 and "\n0 failed" in report
+
+
+def test_gpu_check_tries_every_kernel_and_reports_a_wrong_one(checkpoints, stand_ins, monkeypatch, tmp_path):
+    monkeypatch.setattr(gpu_check, "_has_graphs", lambda device: True)
+    monkeypatch.setattr(attention, "torch_varlen", lambda q, *args: 2 * flash_stand_in.torch_varlen(q, *args))
+    report = gpu_check._Report(tmp_path / "report.txt")
+    gpu_check._kernels(report, pretrained.read_config(checkpoints["qwen2"]), CPU, "flash")
+    verdicts = re.findall(r"(?m)^(ok|FAILED) +(\w+) attention", report.path.read_text())
+    assert (
+        verdicts == [("ok", "flash")] * 2 + [("FAILED", "torch")] * 2 + [("ok", "plain")] * 2 and report.failures == 2
+    )
 
 
 def trusted(checkpoint):

@@ -26,6 +26,17 @@ def apply(recipe, fork):
     return re.search(r"```sh\npython (.*)\n", recipe)[1].split()
 
 
+def check_family(script, folder):
+    from transformers import AutoTokenizer
+
+    tokenizer, chat = AutoTokenizer.from_pretrained(folder), [{"role": "user", "content": "9 + 9?"}]
+    ids = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")["input_ids"]
+    expected = tiny.theirs(folder).generate(ids, max_new_tokens=12, suppress_tokens=range(tiny.N_IDS, tiny.VOCAB))
+    line = [sys.executable, script, "--model", folder, "--prompt", "9 + 9?", "--max_completion_length", "12"]
+    answer = subprocess.run(line, check=True, capture_output=True, timeout=120).stdout.decode()
+    assert answer.strip() and answer == tokenizer.decode(expected[0, ids.shape[1] :]) + "\n"
+
+
 def test_a_loop_of_your_own(capsys):
     exec(re.search(r"```python\n(.*?)```", FROM_A_PROGRAM, re.DOTALL)[1], {})
     assert re.findall(r"^(\d) \d+ right$", capsys.readouterr().out, re.MULTILINE) == ["1", "2", "3"]
@@ -37,6 +48,10 @@ def test_a_recipe(recipe, tmp_path, checkpoints):
     for path in tiny.ROOT.glob("*.py"):
         shutil.copy(path, tmp_path)
     shutil.copytree(tiny.ROOT / "plain_grpo", tmp_path / "plain_grpo")
+    if recipe.startswith("A new family"):
+        return check_family(
+            apply(recipe, tmp_path)[0], tiny.save_checkpoint(tmp_path / "tiny", "seed_oss", head_dim=16)
+        )
     line = [sys.executable, *apply(recipe, tmp_path), "--output_dir", "run", "--device", "cpu"]
     if "--task" in line:
         line += ["--model", checkpoints["llama"], *"--max_steps 1 --max_completion_length 8 --eval_size 4".split()]  # noqa: SIM905

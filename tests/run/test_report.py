@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+import time
 
 import numpy as np
 import pytest
@@ -86,14 +87,21 @@ def test_a_warning_comes_once(text_flags, tmp_path, capsys):
     assert capsys.readouterr().err.count("most completions are truncated") == 1
 
 
-def test_curves_are_redrawn_during_the_run(tmp_path, monkeypatch):
-    drawn = []
+@pytest.mark.slow
+def test_curves_are_redrawn_by_another_process_during_the_run(tmp_path, monkeypatch):
+    """In this process, drawing is switched off."""
+    started, popen = [], subprocess.Popen
+
+    def watch(completions, trainer_state):
+        while trainer_state.global_step and not (tmp_path / "run" / "curves.png").exists():
+            time.sleep(0.1)
+        return [0] * len(completions)
+
     monkeypatch.setitem(report.EVERY, "curves", 0)
-    monkeypatch.setattr(
-        curves, "draw_runs", lambda runs, path: drawn.append(len(plots.read_series(runs[0], "step")["reward"]))
-    )
-    tiny.train(tmp_path)
-    assert drawn == [1, 2, 3, 3]
+    monkeypatch.setattr(subprocess, "Popen", lambda *a, **k: started.append(popen(*a, **k)) or started[-1])
+    tiny.train(tmp_path / "run", reward_funcs=[watch], eval_every=0)
+    assert (tmp_path / "run" / "curves.png").read_bytes().endswith(b"IEND\xaeB`\x82")
+    assert [p.returncode is not None for p in started if "plain_grpo.run.drawing" in p.args] == [True]
 
 
 def test_overlaying_runs(tmp_path, monkeypatch, with_curves):
