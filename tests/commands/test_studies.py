@@ -58,8 +58,9 @@ def test_a_study_reports_every_variant_and_draws_it(name, tmp_path):
 
 
 @pytest.mark.slow
-def test_the_calculator_example_reports_both_arms_before_and_after(checkpoints, tmp_path):
-    tiny.command("examples.calculator", model=checkpoints["llama"], quick=True, seeds=[3], output_dir="out")
+def test_the_calculator_example_reports_both_arms_before_and_after(tmp_path):
+    model = tiny.save_checkpoint(tmp_path / "model", max_position_embeddings=1024)
+    tiny.command("examples.calculator", model=model, quick=True, seeds=[3], output_dir="out")
     rows = tiny.read_lines(tmp_path / "out" / "results.jsonl")
     assert [(r["arm"], r["step"]) for r in rows] == [
         ("calculator", 0),

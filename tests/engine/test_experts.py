@@ -223,5 +223,7 @@ def test_the_real_granite():
     hf = tiny.theirs(name)
     expected = hf(torch.tensor([ids])).logits[0]
     print(f"largest difference {(logits - expected).abs().max():.2g}: {tokenizer.decode(got.ids)!r}")
-    torch.testing.assert_close(logits, expected, atol=1e-4, rtol=1e-4)
+    tiny.assert_near(logits, expected)
     assert got.ids == hf.generate(torch.tensor([ids]), do_sample=False, max_new_tokens=24)[0, len(ids) :].tolist()
+    exact = hf.double()(torch.tensor([ids])).logits[0]  # what is left is rounding, of which transformers has as much
+    assert (logits - exact).abs().max() < 2 * (expected - exact).abs().max()
