@@ -4,6 +4,8 @@ On a CPU, a product with few rows spends most of its time rearranging the weight
 than double the number of operations, unless they are added into the weights.
 """
 
+import ctypes
+import platform
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
@@ -19,7 +21,7 @@ from plain_grpo.kernels.experts import Experts
 from model import GPT, Linear
 
 MIN_WEIGHTS = 2**17  # below this, oneDNN's cost for each call outweighs the gain
-EXPERT_BYTES = 3e9  # experts are nearly all of their model, so only this much of them gets a packed copy
+EXPERT_BYTES = 2e9  # experts are nearly all of their model, so only this much of them gets a packed copy
 
 
 def _by_onednn(packed: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
@@ -81,6 +83,8 @@ def prepacked(model: GPT, rows: int, merged: dict[Any, Tensor] | None = None) ->
             linear.prepacked = None
         for experts in mixtures:
             experts.prepacked = {}
+        if packs and mixtures and platform.libc_ver()[0] == "glibc":
+            ctypes.CDLL(None).malloc_trim(0)  # or it keeps the gigabytes that those many small copies took
 
 
 def _pack_experts(mixtures: list[Experts], rows: int) -> None:

@@ -27,7 +27,7 @@ def flags(checkpoints, tmp_path):
 def test_the_sft_gradient_is_transformers_with_the_prompt_masked(flags, monkeypatch):
     hf, got = tiny.theirs(flags["model"]), {}
 
-    def record(policy, cfg):
+    def record(policy, cfg, early_sum):
         for name, p in policy.named_parameters():
             got.update(pretrained.to_hf(name, p.grad.clone(), policy.config))
 
