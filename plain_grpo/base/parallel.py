@@ -121,6 +121,7 @@ def start(device_name: str) -> torch.device:
     if ranks > 1 and not dist.is_initialized():
         # Objects travel by gloo on a GPU too, so that waiting for a slow rank never blocks the device.
         dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo", timeout=TIMEOUT)
+        _for_gradients = None
     if world() > 1 and _for_gradients is None:
         _for_gradients = dist.new_group(timeout=TIMEOUT)
         _first_contact(device)

@@ -21,7 +21,7 @@ from plain_grpo.run.folder import read_log
 import train
 from task import Task
 
-_STEPS = 5
+_STEPS = 3
 _PROMPTS = [{"prompt": f"Write a long story about the number {n}."} for n in range(100, 120)]
 
 
@@ -49,9 +49,9 @@ class _Bench:
 def compare(model: str, device: str, dtype: str, cards: str | None) -> None:
     bench = _Bench(model, device, dtype, cards)
     wait = bench.medians(1, 0, steps=2)["update"]
-    alone = bench.medians(1, wait, steps=3)
+    alone = bench.medians(1, wait)
     slower = max(alone["sample"], alone["prepare"] + alone["update"])
-    print(f"\nwaiting_reward: 2 x 8 x at most 24, and a reward that waits {wait:.1f} s; median seconds")
+    print(f"\nwaiting_reward: 4 x 8 x at most 48, and a reward that waits {wait:.1f} s; median seconds")
     print(f"{'':24}{'sampling':>10}{'update':>10}{'step':>10}{'step / the slower side alone':>32}")
     in_turns, overlapped = bench.medians(2, wait), bench.medians(2, wait, sampler_ranks=1)
     for name, times in {
@@ -61,6 +61,7 @@ def compare(model: str, device: str, dtype: str, cards: str | None) -> None:
     }.items():
         cells = "".join(f"{times[phase]:10.2f}" for phase in ("sample", "update", "step"))
         print(f"{name:24}{cells}{times['step'] / slower:32.2f}")
+    print(f"handing the weights over took {overlapped['hand_over']:.2f} s of the overlapped step")
 
 
 def _one_rank(settings: dict, wait: float) -> None:
@@ -68,7 +69,7 @@ def _one_rank(settings: dict, wait: float) -> None:
         time.sleep(wait)
         return [i % 2 for i in range(len(completions))]
 
-    shape = dict(prompts_per_step=2, num_generations=8, max_completion_length=24, eval_every=0, save_every=0)
+    shape = dict(prompts_per_step=4, num_generations=8, max_completion_length=48, eval_every=0, save_every=0)
     cfg = cli.resolve(settings | shape | dict(task="file", reward_funcs=["judge"]))
     train.train(cfg, Task(_PROMPTS, [], {"judge": judge}))
 

@@ -102,8 +102,9 @@ def check_compiled(config: GPTConfig, cfg: Config, device: torch.device, backend
     slots = allocate_slots(sampler, 10, max(map(len, PROMPTS)), 8, cfg.top_k)
     prompts = [[i % config.n_ids for i in prompt] for prompt in PROMPTS]
     seeds = [list(range(4 * p, 4 * p + 4)) for p in range(len(prompts))]
+    decode = Graphs(slots).decode if device.type == "cuda" and cfg.cuda_graphs else decode_eagerly
     with prepacked(sampler, 10, {} if cfg.lora_rank and cfg.merge_lora is not False else None):
-        samples = [s for group in generate(sampler, prompts, seeds, sampling, slots) for s in group]
+        samples = [s for group in generate(sampler, prompts, seeds, sampling, slots, decode) for s in group]
 
     def scores(model: GPT, with_entropy: bool = False) -> torch.Tensor:
         logp, entropy, mask = token_logprobs(model, samples, cfg.temperature or 1.0, with_entropy)

@@ -33,8 +33,6 @@ class Compiler:
         self.failed = False
 
     def __call__(self, function: Any) -> Callable:
-        if self.failed:
-            return function
         if hasattr(function, "__self__"):  # a method: all blocks share its compiled form
             return partial(self._run, function.__func__, function.__self__)
         return partial(self._run, function)
@@ -43,6 +41,8 @@ class Compiler:
         flat = [x for arg in args for x in (arg if isinstance(arg, tuple) else [arg]) if isinstance(x, Tensor)]
         if flat[0].shape[0] < 2:  # torch would compile again for a size of 1
             return function(*args)
+        if self.failed:  # what is compiled stays in use: a block that is computed again must take the same path
+            return torch._dynamo.run(function)(*args)
         compiled = _compiled(function)
         for tensor in flat:
             torch._dynamo.maybe_mark_dynamic(tensor, 0)
@@ -50,5 +50,5 @@ class Compiler:
             return compiled(*args)
         except (torch._dynamo.exc.TorchDynamoException, torch._dynamo.exc.FailOnRecompileLimitHit) as error:
             self.failed = True
-            print(f"\nWARNING: --compile FAILED: {error!s:.2000}\nWARNING: going on without it\n", file=sys.stderr)
+            print(f"\nWARNING: --compile FAILED: {error!s:.2000}\nWARNING: nothing more is compiled\n", file=sys.stderr)
             return function(*args)

@@ -100,12 +100,19 @@ def test_a_wrong_kernel_fails_the_self_check(text_flags, monkeypatch, capsys):
     assert "--compile FAILED ITS SELF-CHECK: ArithmeticError" in capsys.readouterr().err
 
 
-def test_a_failure_after_the_self_check_falls_back_loudly(text_flags, graphs, monkeypatch, capsys):
-    def no_compiler(graph, inputs):
-        raise RuntimeError("no C++ compiler")
+@pytest.mark.parametrize("working", [0, 4])
+def test_a_failure_after_the_self_check_falls_back_loudly(working, text_flags, graphs, monkeypatch, capsys):
+    """After four, it comes in the middle of a block that the backward pass computes again."""
+
+    def breaks(graph, inputs):
+        if len(graphs) == working:
+            raise RuntimeError("no C++ compiler")
+        graphs.append(graph)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
 
     monkeypatch.setattr(selfcheck, "compiles", lambda *args: True)
-    monkeypatch.setattr(fusing, "_compiled", lambda f: torch._dynamo.optimize(no_compiler, nopython=True)(f))
-    failed, eager = on_ranks.two_steps(text_flags | dict(compile=True)), on_ranks.two_steps(text_flags)
-    assert torch.equal(failed["weights"], eager["weights"])
-    assert capsys.readouterr().err.count("--compile FAILED") == 1
+    monkeypatch.setattr(fusing, "_compiled", torch._dynamo.optimize(breaks, nopython=True, dynamic=False))
+    flags = text_flags | dict(gradient_checkpointing=True, dtype="float32", sampler_refresh_every=2)
+    failed, eager = on_ranks.two_steps(flags | dict(compile=True)), on_ranks.two_steps(flags)
+    assert failed["samples"] == eager["samples"] and capsys.readouterr().err.count("--compile FAILED") == 1
+    tiny.assert_near(failed["gradients"][0], eager["gradients"][0])
