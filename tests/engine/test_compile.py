@@ -114,5 +114,6 @@ def test_a_failure_after_the_self_check_falls_back_loudly(working, text_flags, g
     monkeypatch.setattr(fusing, "_compiled", torch._dynamo.optimize(breaks, nopython=True, dynamic=False))
     flags = text_flags | dict(gradient_checkpointing=True, dtype="float32", sampler_refresh_every=2)
     failed, eager = on_ranks.two_steps(flags | dict(compile=True)), on_ranks.two_steps(flags)
-    assert failed["samples"] == eager["samples"] and capsys.readouterr().err.count("--compile FAILED") == 1
+    assert failed["samples"] == eager["samples"]
+    assert capsys.readouterr().err.count("--compile FAILED") == 2, "once for the sampler's copy, once for the policy"
     tiny.assert_near(failed["gradients"][0], eager["gradients"][0])
