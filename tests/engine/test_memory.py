@@ -55,8 +55,11 @@ def test_a_long_prompt_is_computed_once_where_memory_allows():
 def test_the_benchmark_runs_on_every_side(tmp_path):
     pytest.importorskip("trl")
     model = tiny.save_checkpoint(tmp_path / "model")
-    out = tiny.command(
-        "bench.py", model=model, workloads=["long_tail", "waiting_reward"], peers=["trl", "generate"]
-    ).stdout
-    assert "two ranks, in turns" in out and "two ranks, overlapped" in out
+    out = tiny.command("bench.py", model=model, workloads=["long_tail"], peers=["trl", "generate"]).stdout
     assert "ours / trl" in out and "ours / generate" in out and "peak memory" in out
+
+
+@pytest.mark.slow
+def test_the_benchmark_times_a_waiting_reward_with_and_without_overlap(checkpoints):
+    out = tiny.command("bench.py", model=checkpoints["llama"], workloads=["waiting_reward"]).stdout
+    assert "two ranks, in turns" in out and "two ranks, overlapped" in out
