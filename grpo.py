@@ -350,9 +350,8 @@ CORRECTIONS = ("token_truncate", "token_mask", "sequence_truncate", "sequence_ma
 def entropy_floor(entropy: Tensor, share: float) -> float:
     """The (1 - share) quantile of a rollout's entropies. Wang et al. (2025): the few forking tokens carry the gain."""
     below = math.ceil(round((1 - share) * (len(entropy) - 1), 9))
-    return (
-        float(entropy.kthvalue(below + 1).values) - 1e-5
-    )  # a group's first tokens tie, and rounding must not part them
+    quantile = float(entropy.kthvalue(below + 1).values)  # the entropy that has `below` others under it
+    return quantile - 1e-5  # a group's first tokens tie, and rounding must not part them
 
 
 def off_policy_mask(t: Tokens, threshold: float) -> Tensor:

@@ -120,6 +120,20 @@ def train(folder, task=None, /, **flags):
     return train.train(cli.resolve(small | {"output_dir": str(folder)} | flags), task)
 
 
+def signal_at_update(monkeypatch, updates, number):
+    """This process gets the signal just before the optimizer step that follows so many."""
+    import train
+
+    step = train.optimizer_step
+
+    def sabotaged(learner, cfg):
+        if learner.updates == updates:
+            os.kill(os.getpid(), number)
+        return step(learner, cfg)
+
+    monkeypatch.setattr(train, "optimizer_step", sabotaged)
+
+
 def gradient(model):
     return torch.cat([p.new_zeros(p.numel()) if p.grad is None else p.grad.flatten() for p in model.parameters()])
 

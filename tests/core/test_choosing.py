@@ -1,7 +1,6 @@
 """Choosing what to train on, and against what: tokens by entropy, weights by group, --selection, another reference."""
 
 import math
-import os
 import signal
 
 import numpy as np
@@ -16,7 +15,6 @@ from plain_grpo.selection import SELECTIONS
 
 import grpo
 import tiny
-import train
 from rollout import Rollout, minibatches
 
 
@@ -91,14 +89,7 @@ def test_a_selection_leaves_out_and_retires_across_a_stop(text_flags, tmp_path, 
     late = {len(row["prompt"]) % 3 for row in rows if row["step"] > 6}
     assert late == {0} and {len(row["prompt"]) % 3 for row in rows} != {0}
 
-    step = train.optimizer_step
-
-    def sabotaged(learner, cfg):
-        if learner.updates == 8:
-            os.kill(os.getpid(), signal.SIGTERM)
-        return step(learner, cfg)
-
-    monkeypatch.setattr(train, "optimizer_step", sabotaged)
+    tiny.signal_at_update(monkeypatch, 8, signal.SIGTERM)
     with pytest.raises(interrupt.Interrupted):
         tiny.train(tmp_path / "split", **flags)
     assert tiny.train(tmp_path / "split", **flags, resume=True).env.notes == whole.env.notes

@@ -166,14 +166,7 @@ def test_a_stop_in_the_middle_of_an_update_resumes_bit_for_bit(flags, mode, tmp_
     flags |= dict(routing_replay=mode, minibatches=2, num_iterations=2, learning_rate=0.02, beta=0.1, max_steps=2)
     tiny.train(tmp_path / "whole", **flags)
     assert tiny.read_lines(tmp_path / "whole" / "metrics.jsonl")[1]["routes_changed"] > 0.05
-    step = train.optimizer_step
-
-    def sabotaged(learner, cfg):
-        if learner.updates == 5:
-            os.kill(os.getpid(), signal.SIGTERM)
-        return step(learner, cfg)
-
-    monkeypatch.setattr(train, "optimizer_step", sabotaged)
+    tiny.signal_at_update(monkeypatch, 5, signal.SIGTERM)
     with pytest.raises(interrupt.Interrupted):
         tiny.train(tmp_path / "split", **flags)
     assert tiny.saved_steps(tmp_path / "split") == ["step-00000001+0002"]

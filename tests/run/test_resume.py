@@ -16,7 +16,6 @@ from plain_grpo.run import checkpoint
 from plain_grpo.run.folder import claim
 
 import tiny
-import train
 
 HARD = dict(beta=0.05, warmup_steps=6, dynamic_sampling=True, minibatches=2, learning_rate=0.003, eval_every=3)
 STALE = dict(sampler_refresh_every=3, reference_reset_every=3, top_k=2)
@@ -57,14 +56,7 @@ def test_a_signal_at_any_point_saves_and_resumes(flags, tmp_path, monkeypatch):
 
 def test_a_signal_between_two_updates_of_one_rollout(tmp_path, monkeypatch):
     tiny.train(tmp_path / "whole", **HARD | STALE)
-    step = train.optimizer_step
-
-    def sabotaged(learner, cfg):
-        if learner.updates == 5:
-            os.kill(os.getpid(), signal.SIGINT)
-        return step(learner, cfg)
-
-    monkeypatch.setattr(train, "optimizer_step", sabotaged)
+    tiny.signal_at_update(monkeypatch, 5, signal.SIGINT)
     with pytest.raises(interrupt.Interrupted):
         tiny.train(tmp_path / "split", **HARD | STALE)
     assert [path.name for path in checkpoint.saved(tmp_path / "split")] == ["step-00000001+0002"]
