@@ -218,5 +218,6 @@ def test_the_real_granite():
     print(f"largest difference {(logits - expected).abs().max():.2g}: {tokenizer.decode(got.ids)!r}")
     tiny.assert_near(logits, expected)
     assert got.ids == hf.generate(torch.tensor([ids]), do_sample=False, max_new_tokens=24)[0, len(ids) :].tolist()
+    hf.set_experts_implementation("eager")  # its grouped product has no fp64
     exact = hf.double()(torch.tensor([ids])).logits[0]  # what is left is rounding, of which transformers has as much
     assert (logits - exact).abs().max() < 2 * (expected - exact).abs().max()
