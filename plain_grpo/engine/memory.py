@@ -13,7 +13,6 @@ from plain_grpo.base import parallel
 from plain_grpo.config import Config
 from plain_grpo.engine import lora
 from plain_grpo.engine.generation import keeps_cache, needs_copy
-from plain_grpo.engine.prepack import EXPERT_BYTES
 from plain_grpo.engine.pretrained import skeleton
 from plain_grpo.kernels.attention import QUERY_BLOCK
 from plain_grpo.kernels.logprobs import chunk_size
@@ -69,7 +68,7 @@ def plan(
         activations += (8 + 2 * (low == 2)) * head
     if shards > 1:  # the root and two blocks, gathered, and their gradients on the way out
         activations += (low + 4 * (not cfg.lora_rank)) * (base - sum(blocks) + 2 * max(blocks))
-    packed = low * (base - experts - head) + 4 * head + min(low * experts, EXPERT_BYTES)
+    packed = low * (base - experts - head) + 4 * head
     if cfg.device != "cpu":  # there, the only such copy is the one with the adapters merged in
         packed = low * (sum(blocks) - experts) * bool(cfg.lora_rank and cfg.merge_lora)
     if c.mixture:  # one byte for each of a token's experts, beside its keys and values

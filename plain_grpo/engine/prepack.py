@@ -4,8 +4,6 @@ On a CPU, a product with few rows spends most of its time rearranging the weight
 than double the number of operations, unless they are added into the weights.
 """
 
-import ctypes
-import platform
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
@@ -21,7 +19,7 @@ from plain_grpo.kernels.experts import Experts
 from model import GPT, Linear
 
 MIN_WEIGHTS = 2**17  # below this, oneDNN's cost for each call outweighs the gain
-EXPERT_BYTES = 2e9  # experts are nearly all of their model, so only this much of them gets a packed copy
+_MIN_EXPERT_ROWS = 8  # with fewer, reading the weight is all of the cost
 
 
 def _by_onednn(packed: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
@@ -43,6 +41,13 @@ def _packed_linear(packed: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
 
 def product(weight: Tensor, bias: Tensor | None, rows: int) -> Callable[[Tensor], Tensor]:
     return partial(_packed_linear, torch.ops.mkldnn._reorder_linear_weight(weight.detach(), rows), bias)
+
+
+def _expert_product(x: Tensor, weight: Tensor) -> Tensor:
+    """Experts are nearly all of their model, so they get no packed copy. oneDNN is the faster even without one."""
+    if len(x) < _MIN_EXPERT_ROWS or weight.numel() < MIN_WEIGHTS:
+        return F.linear(x, weight)
+    return _by_onednn(weight, None, x)
 
 
 def _usable(model: GPT) -> bool:
@@ -74,7 +79,8 @@ def prepacked(model: GPT, rows: int, merged: dict[Any, Tensor] | None = None) ->
             if model.head_weight.numel() >= MIN_WEIGHTS:
                 head = product(model.head_weight.float(), None, rows)
                 model.prepacked_head = lambda hidden: head(hidden.float())
-            _pack_experts(mixtures, rows)
+            for experts in mixtures:
+                experts.linear = _expert_product
         with nullcontext() if merged is None else lora.disabled(model):
             yield
     finally:
@@ -82,16 +88,4 @@ def prepacked(model: GPT, rows: int, merged: dict[Any, Tensor] | None = None) ->
         for linear in linears:
             linear.prepacked = None
         for experts in mixtures:
-            experts.prepacked = {}
-        if packs and mixtures and platform.libc_ver()[0] == "glibc":
-            ctypes.CDLL(None).malloc_trim(0)  # or it keeps the gigabytes that those many small copies took
-
-
-def _pack_experts(mixtures: list[Experts], rows: int) -> None:
-    room = EXPERT_BYTES
-    for experts in mixtures:
-        each = max(rows * experts.mixture.active // experts.mixture.experts, 2)
-        for name, weights in (("up", experts.up), ("down", experts.down)):
-            room -= weights.nbytes
-            if room >= 0 and weights[0].numel() >= MIN_WEIGHTS:
-                experts.prepacked[name] = [product(weight, None, each) for weight in weights]
+            experts.linear = F.linear

@@ -48,7 +48,7 @@ class Experts(nn.Module):
         self.up = nn.Parameter(torch.empty(mixture.experts, 2 * mixture.width, width))  # SwiGLU's gate and up
         self.down = nn.Parameter(torch.empty(mixture.experts, width, mixture.width))
         self.fused = False  # one kernel for all experts, in place of a loop
-        self.prepacked: dict[str, list[Callable]] = {}  # as Linear.prepacked, for each expert's up and down
+        self.linear: Callable = F.linear  # while sampling on a CPU, a product that is faster with few rows
 
     def forward(self, x: Tensor, route: Callable[[Tensor], Tensor]) -> Tensor:
         E, k = self.mixture.experts, self.mixture.active
@@ -71,9 +71,7 @@ class Experts(nn.Module):
         if self.fused:
             return F.grouped_mm(x, weights.transpose(1, 2), offs=ends)
         rows = x.split(np.diff(ends.tolist(), prepend=0).tolist())  # no CUDA graph can hold this read from the device
-        if name in self.prepacked:
-            return torch.cat([product(part) for product, part in zip(self.prepacked[name], rows) if part.shape[0]])
-        return torch.cat([F.linear(part, weight) for weight, part in zip(weights.unbind(), rows) if part.shape[0]])
+        return torch.cat([self.linear(part, weight) for weight, part in zip(weights.unbind(), rows) if part.shape[0]])
 
 
 def can_fuse(mixture: Mixture, width: int, device: torch.device, dtype: torch.dtype) -> bool:

@@ -1,0 +1,17 @@
+# GSM8K on 2 CPU cores, in about three hours:
+#   python train.py --config recipes/gsm8k_granite_cpu.yaml --output_dir runs/granite --resume
+# Source: this project. Stop it whenever you like: the same command goes on from there.
+task: gsm8k
+model: ibm-granite/granite-3.1-1b-a400m-instruct
+chat_template_date: "2026-12-26"  # Granite's system prompt has the date in it
+lora_rank: 32
+prompts_per_step: 16
+num_generations: 4
+max_completion_length: 288
+temperature: 0.7
+learning_rate: 1e-4
+lr_scheduler_type: linear
+max_steps: 20
+save_every: 1
+log_samples: -1
+eval_every: 0  # on a CPU, evaluation.py afterwards is a job of its own
