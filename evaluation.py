@@ -28,13 +28,13 @@ from plain_grpo.run import curves, eval_statistics, verdict
 from plain_grpo.run.folder import TASK_SETTINGS, append, claim, inherit, settings_of
 from plain_grpo.run.held_out import Scores, by_problem, interval, is_count, measure, sample_test
 from plain_grpo.run.metrics import completion_row
-from plain_grpo.run.provenance import check_runs_data
+from plain_grpo.run.provenance import check_runs_data, same_split
 from plain_grpo.run.state import load_model, start
 from plain_grpo.tasks.tokenized import Environment, load_environment
 from plain_grpo.text.answers import vote_key
 
 from rewards import extract_answer
-from task import task_module
+from task import Task, task_module
 
 
 @dataclass
@@ -66,13 +66,13 @@ def settings(flags: dict[str, Any], models: list[str]) -> EvalConfig:
     return replace(cfg, eval_every=1, eval_generations=cfg.num_generations, prompts_per_step=1)
 
 
-def check_held_out(model: str, cfg: Config, env: Environment) -> None:
+def check_held_out(model: str, cfg: Config, env: Environment, task: Task | None = None) -> None:
     """A slice is drawn anew from the file. If the file or the slice's size changed, it holds rows that a run saw."""
     if cfg.task != "file" or cfg.eval_data or not (found := settings_of([model])):
         return
     _, run = found
     same_file = run["data"] and Path(run["data"]).resolve() == Path(cfg.data or "").resolve()
-    if same_file and run["fingerprint"]["split"] != env.fingerprint["split"]:
+    if same_file and not same_split(task or task_module(cfg.task).load(cfg), run):
         raise UserError(f"{model} did not hold out these problems: {cfg.data} or --eval_size differ. Pass --eval_data.")
 
 
@@ -165,7 +165,7 @@ def evaluate(flags: dict[str, Any]) -> dict[str, dict[str, eval_statistics.Inter
     if not envs[0].test:
         raise UserError("the run held no problems out. Pass --eval_data.")
     for model, env in zip(models, envs):
-        check_held_out(model, cfg, env)
+        check_held_out(model, cfg, env, task)
         if [problem.row for problem in env.test] != [problem.row for problem in envs[0].test]:
             raise UserError("the models' contexts leave them different problems. Lower --max_completion_length.")
     check_runs_data(flags, models, cfg, envs[0], task)

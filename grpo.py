@@ -333,18 +333,23 @@ def truncated_importance_weight(t: Tokens, cap: float) -> Tensor:
     return (t.old - t.sampled).exp().clamp(max=cap)
 
 
-def importance_weight(t: Tokens, cap: float, correction: str) -> Tensor:
-    """That weight for each token, or one for a completion (the product of its tokens'), cut to `cap` or 0 above it."""
-    if correction == "token_truncate":
-        return truncated_importance_weight(t, cap)
-    log_weight = t.old - t.sampled
-    if correction.startswith("sequence"):
-        log_weight = log_weight.sum(-1, keepdim=True)  # (B, 1)
-    weight = log_weight.exp()
-    return weight.clamp(max=cap) if correction.endswith("truncate") else weight.where(weight <= cap, 0.0)
+def masked_importance_weight(t: Tokens, cap: float) -> Tensor:
+    """pi_old / pi_sampler, or 0 above the cap: a token that is so far off is left out."""
+    weight = (t.old - t.sampled).exp()
+    return weight.where(weight <= cap, 0.0)
 
 
-CORRECTIONS = ("token_truncate", "token_mask", "sequence_truncate", "sequence_mask")
+def sequence_weight(t: Tokens) -> Tensor:
+    """pi_old(y) / pi_sampler(y), (B, 1): a token's own weight leaves the bias of the tokens before it."""
+    return (t.old - t.sampled).sum(-1, keepdim=True).exp()
+
+
+CORRECTIONS: dict[str, Callable[[Tokens, float], Tensor]] = {
+    "token_truncate": truncated_importance_weight,
+    "token_mask": masked_importance_weight,
+    "sequence_truncate": lambda t, cap: sequence_weight(t).clamp(max=cap),
+    "sequence_mask": lambda t, cap: sequence_weight(t).where(sequence_weight(t) <= cap, 0.0),
+}
 
 
 def entropy_floor(entropy: Tensor, share: float) -> float:
@@ -400,7 +405,7 @@ def loss(t: Tokens, weights: Tensor, cfg: Objective) -> tuple[Tensor, dict[str, 
     r = RATIOS[cfg.importance_sampling_level](t)
     per_token = SURROGATES[cfg.surrogate](r, t, cfg)
     if cfg.tis_cap is not None:
-        per_token = per_token * importance_weight(t, cfg.tis_cap, cfg.importance_correction)
+        per_token = per_token * CORRECTIONS[cfg.importance_correction](t, cfg.tis_cap)
     if cfg.off_policy_mask_threshold is not None:
         per_token = per_token * off_policy_mask(t, cfg.off_policy_mask_threshold)
     if cfg.kl_in_loss:

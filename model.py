@@ -22,10 +22,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from plain_grpo.kernels.attention import Attend, Layout, allocate_cache, cache_span, cached_attention, packed_attention
+from plain_grpo.kernels import attention
+from plain_grpo.kernels.attention import Attend, Layout, cached_attention, packed_attention, recording
 from plain_grpo.kernels.experts import Experts, Mixture, Route, Routes, as_chosen
 from plain_grpo.kernels.fusing import Fused, as_written
 from plain_grpo.kernels.logprobs import entropy, normalised, pick, product, tempered
+from plain_grpo.kernels.multinomial import DRAW_BLOCK, draw, inverse_cdf  # noqa: F401
 
 # The settings of torch's `checkpoint`, which saves memory by computing something again in the backward pass. Nothing in
 # the model is random, so there is no random state to restore.
@@ -173,8 +175,6 @@ class Block(nn.Module):
     def _compute(self, x: Tensor, rope: Any, attend: Callable, route: Callable) -> Tensor:
         q, k, v = self.fused(self._before_attention)(x, rope)
         y = attend(q, k, v)  # (T, H, D)
-        if self.experts is not None:  # the sizes of their products depend on the routes, so they cannot be compiled
-            return self._after_attention(x, y, route)
         return self.fused(self._after_attention)(x, y, route)
 
     def _before_attention(self, x: Tensor, rope: Any) -> tuple[Tensor, Tensor, Tensor]:
@@ -259,8 +259,7 @@ class GPT(nn.Module):
 # tokens do not depend on its slot, on its neighbours or on the number of GPUs.
 
 PREFILL_TOKENS = 1024  # prompts go through the model together, about this many tokens at a time
-DRAW_BLOCK = 256  # see `draw`
-SPLICED = -1.0  # in place of a token's random numbers: it is not drawn, but already stands in `ids`
+SPLICED = -1.0  # as a token's random numbers, this says that the token is given, as a tool's result is, and not drawn
 
 
 @dataclass(frozen=True)
@@ -272,7 +271,6 @@ class Sampling:
     temperature: float = 1.0  # 0 is greedy
     top_k: int = 0  # 0 keeps all
     top_p: float = 1.0
-    splices: bool = field(default=False, kw_only=True)  # whether a row may be given tokens from outside
 
 
 @dataclass
@@ -325,33 +323,11 @@ def allocate_slots(model: GPT, S: int, max_prompt: int, N: int, top_k: int = 0) 
     c, zeros = model.config, partial(torch.zeros, device=model.device)
     cache_shape = S, c.layers, 2, c.kv_heads, max_prompt + N, c.head_dim
     return Slots(
-        cache=allocate_cache(cache_shape, model.dtype, model.device, model.backend),
+        cache=attention.allocate_cache(cache_shape, model.dtype, model.device, model.backend),
         length=zeros(S).long(), token=zeros(S).long(), count=zeros(S).long(), done=zeros(S).bool(),
         noise=zeros(S, N + 1, 2), ids=zeros(S, N + 1).long(), logp=zeros(S, N + 1), entropy=zeros(S, N + 1),
         kept=zeros(S, N + 1, min(top_k, c.n_ids), dtype=torch.int32),
     )  # fmt: skip
-
-
-def inverse_cdf(weights: Tensor, u: Tensor) -> Tensor:
-    """Draw a column in each row, in proportion to `weights`: the first whose running sum passes u times the total."""
-    cdf = weights.cumsum(-1).masked_fill(weights == 0, 0)  # whatever the rounding, a weight of 0 is never drawn
-    passed = cdf > u[:, None] * cdf.amax(-1, keepdim=True)
-    return passed.byte().argmax(-1)  # the first True
-
-
-def draw(probs: Tensor, noise: Tensor) -> Tensor:
-    """torch.multinomial with given random numbers: (S, V) and (S, 2) -> (S,).
-
-    It draws a block of ids, and then an id inside that block. One running sum over the whole vocabulary would collect
-    so much rounding that the batch size would often change a token.
-    """
-    spare = -probs.shape[1] % DRAW_BLOCK  # the zeros that fill the last block
-    if spare:
-        probs = F.pad(probs, (0, spare))
-    blocks = probs.view(len(probs), -1, DRAW_BLOCK)  # (S, blocks, DRAW_BLOCK)
-    block = inverse_cdf(blocks.sum(-1), noise[:, 0])
-    rows = torch.arange(len(probs), device=probs.device)
-    return block * DRAW_BLOCK + inverse_cdf(blocks[rows, block], noise[:, 1])
 
 
 def truncate(probs: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor]:
@@ -376,7 +352,7 @@ def choose_tokens(logits: Tensor, noise: Tensor, sampling: Sampling, n_ids: int)
     else:
         if sampling.top_k or sampling.top_p < 1:
             probs, kept = truncate(probs[:, :n_ids], sampling)
-        token = draw(probs, noise)
+        token = draw(probs, noise)  # torch.multinomial, with given random numbers
     return token, pick(logp, token, kept), whole_entropy, kept  # pick is logp[token], renormalised over the kept ids
 
 
@@ -393,11 +369,9 @@ def decode_step(model: GPT, s: Slots, sampling: Sampling) -> None:
     # Draw the next token, and record it. `here` is each row's next free column.
     here = torch.arange(len(logits), device=logits.device), s.count
     noise = s.noise[here]  # (S, 2)
-    drawn, logp, whole_entropy, kept = model.fused(choose_tokens)(logits, noise, sampling, model.config.n_ids)
-    token = drawn
-    if sampling.splices:  # in an episode, a token from outside takes the drawn one's place, and never stops the row
-        spliced = noise[:, 0] == SPLICED
-        token, drawn = torch.where(spliced, s.ids[here], drawn), drawn.masked_fill(spliced, -1)
+    token, logp, whole_entropy, kept = model.fused(choose_tokens)(logits, noise, sampling, model.config.n_ids)
+    own = noise[:, 0] != SPLICED  # False only in an episode, where a token from outside stands in s.ids already
+    token = torch.where(own, token, s.ids[here])
     s.ids[here], s.logp[here], s.entropy[here] = token, logp, whole_entropy
     if kept.shape[1]:
         s.kept[here] = kept[:, : s.kept.shape[2]].int()
@@ -408,12 +382,12 @@ def decode_step(model: GPT, s: Slots, sampling: Sampling) -> None:
     s.count += ~s.done
     s.done |= s.count >= sampling.max_new_tokens
     for stop in sampling.stop_ids:
-        s.done |= drawn == stop
+        s.done |= own & (token == stop)
 
 
 def decode_eagerly(model: GPT, slots: Slots, live: int, sampling: Sampling) -> None:
     """One step of the first `live` rows, on only as much of the cache as the longest of them needs."""
-    span = cache_span(slots.length[:live], model.backend)
+    span = attention.cache_span(slots.length[:live], model.backend)
     decode_step(model, slots.first(live, span), sampling)
 
 
@@ -441,16 +415,6 @@ def prefill(model: GPT, prompts: list[list[int]]) -> Iterator[Tensor]:
             model(ids, layout.positions(), attend, readout=lambda hidden: hidden)
         yield from cache.split(lengths, dim=3)
         batch = []
-
-
-def recording(attend: Attend, cache: Tensor) -> Attend:
-    """The same attention, which also copies each layer's keys and values into `cache`."""
-
-    def attend_and_record(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        cache[layer, 0], cache[layer, 1] = k.transpose(0, 1), v.transpose(0, 1)
-        return attend(layer, q, k, v)
-
-    return attend_and_record
 
 
 def admit(s: Slots, rows: list[int], prompts: list[list[int]], seeds: list[int], sampling: Sampling) -> None:

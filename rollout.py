@@ -9,17 +9,14 @@ Shapes: P prompts, G completions of each, N = P * G completions, K reward functi
 """
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from plain_grpo.base.parallel import now
 from plain_grpo.base.shares import join_shares, my_share
-from plain_grpo.completion import Completion, Group
+from plain_grpo.completion import Completion, Group, Rollout
 from plain_grpo.config import Config
 from plain_grpo.engine.generation import Sampler, sample, stream_seed
 from plain_grpo.engine.packing import pad
@@ -33,47 +30,18 @@ from plain_grpo.tasks.tokenized import Environment, token_at
 import grpo
 from model import Sampling
 
-# A Group is a list of the G Completions of one prompt. A Completion `c` gathers its fields as the step goes on:
+# A Rollout is all that one step samples. Under torchrun, every process holds the whole of it.
+#   rollout.groups     what will be trained on: for each of P prompts, a Group, which is a list of G Completions
+#   rollout.dropped    the groups that dynamic sampling threw away
+#   rollout.greedy     for ReMax's baseline only, one greedy completion for each group
+# rollout.completions lists those of the groups, one group after another, and rollout.generated those of all three.
+#
+# A Completion `c` gathers its fields as the step goes on:
 #   from the sampler   c.prompt_ids, c.ids, c.text, c.logp, and c.finished, which is False if it was cut off
 #   from the rewards   c.rewards (by the function's name), c.score (their weighted sum), c.penalty (for its length),
 #                      and only under process supervision c.steps, the rewards of its reasoning steps
 #   for the loss       c.advantage, c.old and c.ref, each with one number for each token that the model wrote
 # Those are c.length tokens: all of c.ids, unless an episode has had a tool's results or a user's replies spliced in.
-
-
-@dataclass
-class Rollout:
-    """All that one step samples. Under torchrun, every process holds the same whole rollout."""
-
-    groups: list[Group]  # the groups to train on
-    dropped: list[Group]  # the groups that dynamic sampling threw away
-    greedy: list[Completion]  # for ReMax's baseline only: the greedy completion of each group's prompt
-    policy_version: int  # the step that the sampler's weights were from
-    updates: list[dict[str, float]] = field(default_factory=list)  # the statistics of each optimizer step so far
-    seconds: dict[str, float] = field(default_factory=dict)  # how long each phase took
-    retired: int = field(default=0, kw_only=True)  # for --selection only: the prompts that were passed over,
-    notes: dict[str, dict] = field(default_factory=dict, kw_only=True)  # and what it has noted of the others
-
-    @property
-    def completions(self) -> list[Completion]:
-        """The completions to train on, group after group."""
-        return [c for group in self.groups for c in group]
-
-    @property
-    def generated(self) -> list[Completion]:
-        """Every completion that was sampled, trained on or not."""
-        return [c for group in self.groups + self.dropped for c in group] + self.greedy
-
-    @property
-    def prompts_used(self) -> int:
-        return len(self.groups) + len(self.dropped) + self.retired
-
-    @contextmanager
-    def timing(self, phase: str) -> Iterator[None]:
-        start = now()
-        yield
-        self.seconds[phase] = now() - start
-
 
 # ---------------------------------------------------------------------------------------------------------------------
 # Sampling and scoring.
@@ -94,12 +62,10 @@ def roll_out(sampler: Sampler, env: Environment, cfg: Config, step: int, cursor:
         # sampling drops it, and takes more rounds until it has P groups.
         rounds = cfg.max_sampling_rounds if cfg.dynamic_sampling else 1
         for round_number in range(rounds):
-            first = round_number * P  # the prompts that this step has used so far
-            problems, retired = next_problems(env, cfg, cursor + first + rollout.retired)  # from the shuffled data
-            rollout.retired += retired
-            groups = sample_groups(sampler, env, problems, G, sampling, (cfg.seed, step), state, first)
+            problems = next_problems(env, cfg, cursor, rollout)  # the next P of the shuffled data
+            groups = sample_groups(sampler, env, problems, G, sampling, (cfg.seed, step), state, first=round_number * P)
             if cfg.selection:  # a fork's own rule for what to train on
-                select(problems, groups, env, cfg, rollout.notes)
+                select(problems, groups, env, cfg, rollout)
             for problem, group in zip(problems, groups):
                 if len(kept) == P or (cfg.dynamic_sampling and is_tied(group)):
                     rollout.dropped.append(group)
@@ -142,7 +108,6 @@ def sample_groups(
     problem's number and its place in the group. So it comes out the same wherever and whenever it is sampled.
     """
     numbered = my_share(list(enumerate(problems, first)))  # all of them or, under torchrun, this process's share
-
     seeds = [[stream_seed(key, number, g) for g in range(n)] for number, _ in numbered]
 
     groups: list[Group] = []

@@ -17,7 +17,7 @@ from plain_grpo import cli
 from plain_grpo.base import parallel
 from plain_grpo.base.errors import UserError
 from plain_grpo.config import Config
-from plain_grpo.config_files import with_config
+from plain_grpo.config_files import overridden, with_config
 from plain_grpo.engine import generation
 from plain_grpo.engine.weights import empty_model, load
 from plain_grpo.run.folder import EPISODE_SETTINGS, settings_of
@@ -54,9 +54,7 @@ def load_answerer(flags: dict[str, Any]) -> Callable[[str], list[str]]:
         raise UserError("sample.py needs --model: a hub id, a model folder, a run folder or a checkpoint.")
     _, run = settings_of([flags["model"]]) or ("", {})
     inherited = {name: run[name] for name in _FROM_THE_RUN if name in run}
-    if "chat_template" in flags:
-        inherited.pop("chat_template_kwargs", None)
-    cfg, device, backend = start(cli.resolve_as(SampleConfig, DEFAULTS | inherited | flags))
+    cfg, device, backend = start(cli.resolve_as(SampleConfig, DEFAULTS | overridden(inherited, flags)))
 
     # A run's data is not needed, and may be gone. Only a task of another kind can bring a tokenizer of its own.
     task = Task([], []) if cfg.task in ("file", "gsm8k") else task_module(cfg.task).load(cfg)

@@ -57,6 +57,7 @@ OBJECTIVE = dict(surrogate="reinforce", aggregation="token_mean", beta=0.0, num_
 
 
 def completion_text(problem: Problem, cfg: SFTConfig) -> str:
+    """Only for programs that import it."""
     return sft_targets.reply_of(problem, cfg.completion_column, str(cfg.data))["content"]
 
 
@@ -115,7 +116,7 @@ def fine_tune(flags: dict[str, Any], task: Task | None = None) -> Run:
     flags = with_config(flags, SFTConfig, FLAGS)
     if not task and not flags.get("data") and flags.get("task") != "gsm8k":
         raise UserError("sft.py needs --data: a file whose rows have a prompt and a completion.")
-    evaluates = flags.get("eval_every", bool({"eval_data", "eval_size", "keep_best"} & flags.keys()))
+    evaluates = flags.get("eval_every", any(flags.get(name) for name in ("eval_data", "eval_size", "keep_best")))
     quiet = {} if evaluates else dict(eval_every=0, reward_funcs=[])
     cfg = cli.resolve_as(SFTConfig, DEFAULTS | flags | quiet | OBJECTIVE)
     check_run(cfg)
@@ -126,7 +127,7 @@ def fine_tune(flags: dict[str, Any], task: Task | None = None) -> Run:
     env = load_environment(cfg, device, task)
     examples = make_examples(env, cfg)
     if "max_steps" not in flags:
-        cfg = replace(cfg, max_steps=math.ceil(cfg.num_train_epochs * len(examples) / cfg.prompts_per_step))
+        cfg = replace(cfg, max_steps=math.ceil(round(cfg.num_train_epochs * len(examples) / cfg.prompts_per_step, 9)))
     return train.fit(cfg, env, device, backend, partial(advance, examples), samples=bool(cfg.eval_every))
 
 

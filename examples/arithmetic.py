@@ -1,9 +1,7 @@
 """Your own data and reward, in a run that a CPU finishes in minutes: one-step sums from GSM8K's calculator notes.
 
 python -m examples.arithmetic                  # writes runs/arithmetic/train.jsonl and test.jsonl
-python train.py --model HuggingFaceTB/SmolLM2-135M-Instruct --data runs/arithmetic/train.jsonl \\
-    --eval_data runs/arithmetic/test.jsonl --reward_funcs examples/arithmetic.py:ends_with_answer \\
-    --prompts_per_step 4 --max_completion_length 32 --learning_rate 1e-5 --max_steps 24 --eval_every 8
+python train.py --config recipes/sums_cpu.yaml
 """
 
 import json

@@ -1,11 +1,14 @@
-"""One completion, as it gathers what a step learns about it: its text, then its rewards, then its advantages."""
+"""The records of a step: a completion, which gathers its text, its rewards and its advantages, and a whole rollout."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from plain_grpo.base.own_modules import refuse_hidden
+from plain_grpo.base.parallel import now
 
 refuse_hidden("model")
 
@@ -56,3 +59,37 @@ class Completion(Sample):
 
 
 Group = list[Completion]
+
+
+@dataclass
+class Rollout:
+    """All that one step samples. Under torchrun, every process holds the same whole rollout."""
+
+    groups: list[Group]  # the groups to train on
+    dropped: list[Group]  # the groups that dynamic sampling threw away
+    greedy: list[Completion]  # for ReMax's baseline only: the greedy completion of each group's prompt
+    policy_version: int  # the step that the sampler's weights were from
+    updates: list[dict[str, float]] = field(default_factory=list)  # the statistics of each optimizer step so far
+    seconds: dict[str, float] = field(default_factory=dict)  # how long each phase took
+    retired: int = field(default=0, kw_only=True)  # with --selection, the prompts that were passed over
+    notes: dict[str, dict] = field(default_factory=dict, kw_only=True)  # and its notes on the others
+
+    @property
+    def completions(self) -> list[Completion]:
+        """The completions to train on, group after group."""
+        return [c for group in self.groups for c in group]
+
+    @property
+    def generated(self) -> list[Completion]:
+        """Every completion that was sampled, trained on or not."""
+        return [c for group in self.groups + self.dropped for c in group] + self.greedy
+
+    @property
+    def prompts_used(self) -> int:
+        return len(self.groups) + len(self.dropped) + self.retired
+
+    @contextmanager
+    def timing(self, phase: str) -> Iterator[None]:
+        start = now()
+        yield
+        self.seconds[phase] = now() - start

@@ -129,7 +129,7 @@ class Config(grpo.Objective):
         self.reward_funcs = [_named(function) for function in as_list(self.reward_funcs)]
         self.tools = [_named(function) for function in as_list(self.tools)]
         self.interaction, self.environment_factory = _named(self.interaction), _named(self.environment_factory)
-        self.stop = as_list(self.stop)
+        self.stop, self.report_to = as_list(self.stop), as_list(self.report_to)
         self.sampler_lag = self.sampler_lag or int(self.sampler_ranks > 0)
         if isinstance(self.eval_data, list) and len(self.eval_data) < 2:
             self.eval_data = self.eval_data[0] if self.eval_data else None

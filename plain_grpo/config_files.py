@@ -13,7 +13,7 @@ import yaml
 
 from plain_grpo import trl_names
 from plain_grpo.base.errors import UserError
-from plain_grpo.base.files import read_json
+from plain_grpo.base.files import RUN_MARK, read_json
 from plain_grpo.base.own_modules import refuse_hidden
 from plain_grpo.checks import suggest
 
@@ -32,8 +32,9 @@ _NO_PATHS: dict[str, Collection[str]] = {  # whatever files of these names there
     "reward_funcs": BUILT_IN,
     "interaction": ("calculator",),
 }
-_REPLACES = {  # a flag, and the file's settings that make no sense beside it
+_REPLACES = {  # a flag, and the settings of a file or of an earlier run that make no sense beside it
     "reward_funcs": ("reward_weights", "accuracy_reward"),
+    "chat_template": ("chat_template_kwargs",),
     "num_train_epochs": ("max_steps",),
     "warmup_steps": ("warmup_ratio",),
     "warmup_ratio": ("warmup_steps",),
@@ -49,17 +50,24 @@ def with_config(flags: dict[str, Any], cls: type, only: Collection[str] = ()) ->
     path = Path(name) / "config.json" if os.path.isdir(name) else Path(name)
     types = typing.get_type_hints(cls)
     types = {f.name: types[f.name] for f in fields(cls) if f.name != "config" and (not only or f.name in only)}
-    if b'"plain_grpo_format"' in _read(path):
+    if RUN_MARK in _read(path):
         run = run_settings(path)
         settings = {key: run[key] for key in types if key in run and key not in ("output_dir", "resume")}
         if "data" in flags:
             settings.pop("task", None)
+        if flags.get("algo"):  # the file holds every setting, and would leave the preset nothing to set
+            objective = {f.name for f in fields(grpo.Objective)} | {"loss_type"}
+            settings = {key: value for key, value in settings.items() if key not in objective}
         if settings.get("warmup_ratio"):
             settings.pop("warmup_steps", None)
     else:
         settings = _read_yaml(path, types)
     if {"surrogate", "aggregation"} & flags.keys() and settings.get("loss_type") in grpo.LOSS_TYPES:
         settings["surrogate"], settings["aggregation"] = grpo.LOSS_TYPES[settings.pop("loss_type")]
+    return overridden(settings, flags)
+
+
+def overridden(settings: dict[str, Any], flags: dict[str, Any]) -> dict[str, Any]:
     replaced = {key for flag in flags for key in _REPLACES.get(flag, ())}
     return {key: value for key, value in settings.items() if key not in replaced} | flags
 

@@ -1,6 +1,6 @@
 # GSM8K on 2 CPU cores, in about three hours:
 #   python train.py --config recipes/gsm8k_granite_cpu.yaml --output_dir runs/granite --resume
-# Source: this project. Stop it whenever you like: the same command goes on from there.
+# Source: this project. It has been run as it stands. Stop it whenever you like: the same command goes on from there.
 task: gsm8k
 model: ibm-granite/granite-3.1-1b-a400m-instruct
 chat_template_date: "2026-12-26"  # Granite's system prompt has the date in it

@@ -23,7 +23,7 @@ import plots
 import sft
 import train
 from rejection_sampling import accepted
-from rollout import Rollout, assign_advantages, minibatches, roll_out
+from rollout import Rollout, minibatches, roll_out
 from studies.harness import Study, launch, new_run, summary
 from studies.scalar_head import ScalarHead
 from toy_copy_task import END
@@ -105,8 +105,6 @@ def ppo(run: Run, budget: int) -> int:
     while run.tokens < budget:
         rollout = draw(run)
         batch = rollout.completions
-        assign_advantages(rollout, run.env.rewards, run.cfg)
-        train.record_old_and_ref(rollout, run.learner.policy, None, run.cfg)
         rewards = pad([np.eye(len(c.ids))[-1] * c.reward for c in batch])  # (B, T), paid at the last token
         values, mask = critic(batch)
         advantages = gae(rewards, values.detach(), mask)

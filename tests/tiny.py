@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 import textwrap
@@ -11,6 +12,7 @@ import pytest
 import torch
 
 from plain_grpo import cli
+from plain_grpo.base import interrupt
 from plain_grpo.engine import pretrained, weights
 from plain_grpo.run import state
 from plain_grpo.tasks.tokenized import load_environment
@@ -132,6 +134,26 @@ def signal_at_update(monkeypatch, updates, number):
         return step(learner, cfg)
 
     monkeypatch.setattr(train, "optimizer_step", sabotaged)
+
+
+def stopped_at_polls(monkeypatch, folder, stops, **flags):
+    """Train into folder/whole. Then yield the folders of about `stops` runs, each stopped by a signal at another point."""
+    poll, calls, when = interrupt.poll, [], 0
+
+    def sabotaged():
+        calls.append(1)
+        if len(calls) == when:
+            os.kill(os.getpid(), signal.SIGTERM)
+        poll()
+
+    monkeypatch.setattr(interrupt, "poll", sabotaged)
+    train(folder / "whole", **flags)
+    for when in range(1, len(calls), len(calls) // stops):
+        calls.clear()
+        with pytest.raises(interrupt.Interrupted):
+            train(folder / str(when), **flags)
+        assert len(calls) == when, "no more work after the signal"
+        yield folder / str(when)
 
 
 def gradient(model):

@@ -1,5 +1,6 @@
 """The failures that a command reports as one message, without a traceback."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -18,3 +19,8 @@ def out_of_memory(doing: str, remedy: str) -> Iterator[None]:
         if isinstance(error, MemoryError) or any(w in str(error) for w in words):
             raise UserError(f"out of memory while {doing}. {remedy}\n({str(error)[:300]})") from error
         raise
+
+
+def warn_of_fallback(failure: str, instead: str) -> None:
+    """On every rank, and hard to miss: the run goes on, but more slowly."""
+    print(f"\nWARNING: {failure}\nWARNING: falling back to {instead}\n", file=sys.stderr)

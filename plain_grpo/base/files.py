@@ -10,6 +10,8 @@ from typing import Any
 
 from plain_grpo.base.errors import UserError
 
+RUN_MARK = b'"plain_grpo_format"'  # a run's config.json has this key, and a model's does not
+
 
 def read_json(path: Path) -> Any:
     try:

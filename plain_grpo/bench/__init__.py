@@ -1,1 +1,1 @@
-"""The workloads and the peers of bench.py."""
+"""The workloads and peers of bench.py, the GPU check, and the estimate for --sampler_ranks."""

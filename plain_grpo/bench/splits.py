@@ -21,7 +21,8 @@ _MODEL = GPTConfig(152064, 151665, 32768, 28, 3584, 28, 4, 128, 18944, tied=Fals
 _CARD, _BYTES_A_SECOND, _FLOPS = 80e9, 2.6e12, 600e12  # an H100, as far as it can be had
 _PROMPT, _BUDGET, _MEDIAN, _SIGMA = 256, 8192, 1000, 0.8
 _RUN = Config(device="cuda", dtype="bfloat16", fsdp=True, gradient_checkpointing=True, max_completion_length=_BUDGET)
-_WEIGHTS = sum(p.numel() for p in skeleton(_MODEL).parameters()) - _MODEL.vocab_size * _MODEL.width  # less a look-up
+# Without the embedding, which is only indexed.
+_WEIGHTS = sum(p.numel() for p in skeleton(_MODEL).parameters()) - _MODEL.vocab_size * _MODEL.width
 
 
 def _decoding(lengths: np.ndarray, slots: int) -> float:

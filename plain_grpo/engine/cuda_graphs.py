@@ -21,8 +21,8 @@ def bucket(needed: int, most: int) -> int:
 
 @cache
 def side_stream(pool: Any = None) -> Any:
-    """One for each set of graphs. On two, they could not share their memory. And a graph that is destroyed frees its
-    stream's cuBLAS workspace, which another set on that stream would still use."""
+    """One stream for each set of graphs. Graphs can share memory only on one stream. Two sets cannot share a stream,
+    because a graph that is destroyed frees that stream's cuBLAS workspace."""
     return torch.cuda.Stream()
 
 

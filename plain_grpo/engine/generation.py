@@ -1,7 +1,6 @@
 """model.generate on this device: with the right weights, in the fastest way there is, and ready to be stopped."""
 
 import hashlib
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -10,7 +9,7 @@ from typing import Any
 import torch
 
 from plain_grpo.base import interrupt
-from plain_grpo.base.errors import out_of_memory
+from plain_grpo.base.errors import out_of_memory, warn_of_fallback
 from plain_grpo.config import Config
 from plain_grpo.engine import routing, weights
 from plain_grpo.engine.cuda_graphs import Graphs
@@ -44,6 +43,11 @@ def stream_seed(*key: object) -> int:
 def needs_copy(cfg: Config, ranks: int) -> bool:
     lower_precision = cfg.dtype != "float32" and not cfg.lora_rank  # a frozen base is already in the low precision
     return lower_precision or weights.is_sharded(cfg, ranks) or cfg.sampler_refresh_every > 1 or cfg.sampler_lag > 0
+
+
+def wants_routes(cfg: Config) -> bool:
+    """Whether training needs the sampler's routes. Under `none` it does too, to log how they change."""
+    return cfg.routing_replay != "old"
 
 
 def keeps_cache(cfg: Config) -> bool:
@@ -116,7 +120,6 @@ def _sample(
 ) -> list[list[Sample]]:
     model, rows = sampler.model, min(sampler.slots, sum(map(len, seeds)))
     longest = max(map(len, prompts))
-    sampling = replace(sampling, splices=True) if end_turn else sampling
     turns = Turns(end_turn, sampling, stop) if end_turn else None
     ended_rows = turns.ended_rows if turns else done_rows
 
@@ -157,7 +160,7 @@ def _decode(sampler: Sampler, slots: Slots, live: int, sampling: Sampling) -> No
     except torch.OutOfMemoryError:
         raise
     except RuntimeError as error:  # a capture only records, so the rows are as the last whole step left them
-        print(f"\nWARNING: A CUDA GRAPH FAILED: {error!r}\nWARNING: falling back to eager decoding\n", file=sys.stderr)
+        warn_of_fallback(f"A CUDA GRAPH FAILED: {error!r}", "eager decoding")
         sampler.graphs, sampler.captures_anew = None, False
 
 

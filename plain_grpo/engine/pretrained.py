@@ -121,6 +121,9 @@ def read_config(folder: Path) -> GPTConfig:
         raise UserError(f"{folder / 'config.json'} has no {error}.") from error
 
 
+# These two are only for programs that import them.
+
+
 def gpt2_config(hf: dict) -> GPTConfig:
     return families.gpt2(hf)
 

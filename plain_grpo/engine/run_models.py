@@ -11,7 +11,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from plain_grpo.base.errors import UserError
-from plain_grpo.base.files import read_json
+from plain_grpo.base.files import RUN_MARK, read_json
 from plain_grpo.config_files import run_settings
 from plain_grpo.engine import lora, pretrained
 from plain_grpo.engine.weights import Weights, random_weights
@@ -45,7 +45,7 @@ def file_hash(path: Path) -> str:
 
 def _is_run(folder: Path) -> bool:
     config = folder / "config.json"
-    return config.is_file() and b'"plain_grpo_format"' in config.read_bytes()
+    return config.is_file() and RUN_MARK in config.read_bytes()
 
 
 def run_of(model: str) -> Path | None:

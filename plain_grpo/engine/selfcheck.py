@@ -1,6 +1,5 @@
 """Hold each fast path against the plain one before trusting it: kernels vary by card, driver and version."""
 
-import sys
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -10,6 +9,7 @@ from typing import Any
 import torch
 
 from plain_grpo.base import parallel
+from plain_grpo.base.errors import warn_of_fallback
 from plain_grpo.config import Config
 from plain_grpo.engine import lora, weights
 from plain_grpo.engine.cuda_graphs import SHORTEST_SPAN, Graphs
@@ -145,9 +145,7 @@ def passes(attempt: Callable[[], None], name: str, instead: str) -> bool:
     try:
         attempt()
     except Exception as error:  # whatever went wrong, a slower path may still be right
-        print(
-            f"\nWARNING: {name} FAILED ITS SELF-CHECK: {error!r}\nWARNING: falling back to {instead}\n", file=sys.stderr
-        )
+        warn_of_fallback(f"{name} FAILED ITS SELF-CHECK: {error!r}", instead)
         return False
     return True
 

@@ -3,7 +3,7 @@
 A model is laid out on the meta device and then filled tensor by tensor, so a sharded one is never whole anywhere.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
 from torch import Tensor
@@ -50,8 +50,14 @@ def use_backend(model: GPT, backend: str, device: torch.device) -> None:
 
 
 def use_fused(model: GPT, fused: Fused) -> None:
-    for module in (model, *model.blocks):
-        module.fused = fused  # type: ignore[assignment]
+    """The sizes of the experts' products depend on the routes, so their half of a block cannot be compiled."""
+
+    def first_half_only(half: Callable) -> Callable:
+        return half if half.__name__ == "_after_attention" else fused(half)
+
+    model.fused = fused
+    for block in model.blocks:
+        block.fused = fused if block.experts is None else first_half_only  # type: ignore[assignment]
 
 
 def empty_model(config: GPTConfig, cfg: Config, device: torch.device, backend: str, role: str) -> GPT:

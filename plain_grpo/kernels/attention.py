@@ -127,6 +127,16 @@ def packed_attention(layout: Layout, backend: str) -> Attend:
     return attend
 
 
+def recording(attend: Attend, cache: Tensor) -> Attend:
+    """The same attention, which also copies each layer's keys and values into `cache`."""
+
+    def attend_and_record(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        cache[layer, 0], cache[layer, 1] = k.transpose(0, 1), v.transpose(0, 1)
+        return attend(layer, q, k, v)
+
+    return attend_and_record
+
+
 def torch_varlen(
     q: Tensor, k: Tensor, v: Tensor, cu_q: Tensor, cu_k: Tensor, max_q: int, max_k: int, used: Tensor | None = None
 ) -> Tensor:

@@ -4,13 +4,14 @@ They are a block's two halves, on either side of the attention, and the work ove
 whose first axis counts tokens, and no other size varies. So it is compiled once, for every layer and any batch.
 """
 
-import sys
 from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from plain_grpo.base.errors import warn_of_fallback
 
 Fused = Callable[[Callable], Callable]  # a function -> the same, compiled or not
 
@@ -50,5 +51,5 @@ class Compiler:
             return compiled(*args)
         except (torch._dynamo.exc.TorchDynamoException, torch._dynamo.exc.FailOnRecompileLimitHit) as error:
             self.failed = True
-            print(f"\nWARNING: --compile FAILED: {error!s:.2000}\nWARNING: nothing more is compiled\n", file=sys.stderr)
+            warn_of_fallback(f"--compile FAILED: {error!s:.2000}", "eager code for all that is not compiled yet")
             return function(*args)

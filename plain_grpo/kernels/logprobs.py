@@ -30,7 +30,7 @@ def product(a: Tensor, b: Tensor) -> Tensor:
 
 
 def log_softmax(logits: Tensor, temperature: float, n_ids: int) -> Tensor:
-    """Over the first `n_ids` alone, since a head may have spare rows that are no token. May overwrite `logits`."""
+    """Over the first `n_ids` alone. It may overwrite `logits`. Only for programs that import it."""
     logits = logits[:, :n_ids].float().contiguous()
     logits = logits if temperature == 1 else logits.div_(temperature)
     return normalised(logits)
@@ -91,7 +91,7 @@ def logits_gradient(logp: Tensor, t: Targets, rows: slice, d_logp: Tensor, d_ent
 
 
 def _scores(logits: Tensor, ids: Tensor, kept: Tensor, with_entropy: bool) -> Tensor:
-    """(N, 2). If it leaves log-probs in `logits`, those are logits of the same distribution."""
+    """(N, 2). It may overwrite `logits` with the log-probs, which backward can use as logits all the same."""
     logp = normalised(logits)
     picked = pick(logp, ids, kept)
     return torch.stack([picked, entropy(logp) if with_entropy else torch.zeros_like(picked)], dim=1)

@@ -177,7 +177,7 @@ def _damage(path: Path) -> str | None:
     except UserError as error:
         return str(error)
     if state.get("format") != FORMAT:
-        return None  # find says so
+        return None  # `find` reports a wrong format
     files = state.get("files")
     if files is None:  # a checkpoint without a list: its state tells which files it must have
         names = ["policy", *(f"adam_{key}" for key in ADAM)]

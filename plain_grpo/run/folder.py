@@ -19,10 +19,10 @@ from safetensors import SafetensorError
 
 from plain_grpo.base import parallel
 from plain_grpo.base.errors import UserError
+from plain_grpo.base.files import RUN_MARK, write_then_rename
 from plain_grpo.base.files import flush as flush
-from plain_grpo.base.files import write_then_rename
 from plain_grpo.base.own_modules import ROOT
-from plain_grpo.config_files import run_settings
+from plain_grpo.config_files import overridden, run_settings
 from plain_grpo.engine import run_models
 
 FORMAT = 1  # of config.json and the logs
@@ -54,7 +54,7 @@ def holds_a_run(folder: Path) -> bool:
     if any((folder / name).exists() for name in RESULTS) or any(log_sizes(folder).values()):
         return True
     config = folder / "config.json"
-    return config.exists() and b'"plain_grpo_format"' not in config.read_bytes()
+    return config.exists() and RUN_MARK not in config.read_bytes()
 
 
 @contextmanager
@@ -133,16 +133,10 @@ def inherit(flags: dict[str, Any], models: list[str]) -> dict[str, Any]:
         return flags
     model, run = found
     inherited = {name: run[name] for name in (*TASK_SETTINGS, "eval_every") if run.get(name, []) != []}
-    goes_with = {
-        "reward_funcs": ("reward_weights", "accuracy_reward"),
-        "eval_data": ("eval_size",),
-        "chat_template": ("chat_template_kwargs",),
-    }
-    for given in flags.keys() & goes_with.keys():
-        for name in goes_with[given]:
-            inherited.pop(name, None)
+    if "eval_data" in flags:
+        inherited.pop("eval_size", None)
     parallel.say(f"the data, the templates, the rewards and the length come from {model}, unless given")
-    return inherited | flags
+    return overridden(inherited, flags)
 
 
 def log_sizes(folder: Path) -> dict[str, int]:

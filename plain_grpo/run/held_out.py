@@ -14,6 +14,7 @@ from plain_grpo.run.metrics import EPISODE_MEASURES, completion_row, finite, mea
 from plain_grpo.run.state import Run
 from plain_grpo.tasks.reward_calls import TrainerState
 from plain_grpo.tasks.tokenized import Environment
+from plain_grpo.text.answers import single
 
 from rewards import is_correct
 from rollout import sample_groups, sampling_at
@@ -33,7 +34,7 @@ def sample_test(
 def measure(groups: list[Group], env: Environment) -> Scores:
     """For each row. `accuracy` is the verdict. `strict` wants a marked answer; `lenient` takes the last number."""
     measures: dict[str, Any] = {"accuracy": lambda c, row: c.right}
-    if env.folder and all(_is_one_value(problem.row.get("answer")) for problem in env.test):
+    if env.folder and all(isinstance(single(problem.row.get("answer")), str | int | float) for problem in env.test):
         measures["strict"] = lambda c, row: is_correct(c.own_text, row["answer"])
         measures["lenient"] = lambda c, row: is_correct(c.own_text, row["answer"], strict=not c.finished)
     measures["truncated"] = lambda c, row: not c.finished
@@ -45,10 +46,6 @@ def measure(groups: list[Group], env: Environment) -> Scores:
         name: [mean(function(c, problem.row) for c in group) or 0.0 for problem, group in zip(env.test, groups)]
         for name, function in measures.items()
     }
-
-
-def _is_one_value(answer: Any) -> bool:
-    return isinstance(answer[0] if isinstance(answer, list) and len(answer) == 1 else answer, str | int | float)
 
 
 def by_problem(scores: Scores, env: Environment, accuracy: str = "accuracy") -> Scores:

@@ -39,7 +39,7 @@ class Lag:
 
     def hand_over(self, step: int) -> None:
         assert self.run.rollout
-        self._start_the_next(step, self.run.rollout)  # only a run that was resumed in this step has yet to
+        self._start_the_next(step, self.run.rollout)  # this does nothing, unless the run was resumed in this step
         self._finish()
         self.ahead.pop(step, None)
         self._load(weights.read(self.run.learner.policy, trained_only=True))

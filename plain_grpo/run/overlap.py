@@ -27,7 +27,7 @@ from plain_grpo.base.errors import UserError
 from plain_grpo.completion import Group
 from plain_grpo.config import Config
 from plain_grpo.engine import memory, weights
-from plain_grpo.engine.generation import Sampler, make_sampler, up_to_date
+from plain_grpo.engine.generation import Sampler, make_sampler, up_to_date, wants_routes
 from plain_grpo.run import held_out
 from plain_grpo.run.lag import Lag
 from plain_grpo.run.lifecycle import open_run
@@ -266,7 +266,7 @@ def _serve(link: _Link, cfg: Config, env: Environment, backend: str) -> Run:
     with parallel.speaking():
         cfg, model = load_model(cfg, env, link.device, backend, "sampler", ("sample",))
     sampler = make_sampler(model, cfg, env.longest_prompt)
-    sampler.keeps_routes = cfg.routing_replay != "old"
+    sampler.keeps_routes = wants_routes(cfg)
     link.send("ready", cfg.slots)
     parameters = dict(model.named_parameters())
 

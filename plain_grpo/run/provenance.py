@@ -8,7 +8,7 @@ from plain_grpo.config import Config
 from plain_grpo.run.folder import TASK_SETTINGS, settings_of
 from plain_grpo.tasks.prompts import make_problems
 from plain_grpo.tasks.sft_targets import with_replies
-from plain_grpo.tasks.tokenized import Environment, digest, model_environment
+from plain_grpo.tasks.tokenized import Environment, digest, model_environment, split_digest
 
 from task import Task, task_module
 
@@ -27,7 +27,7 @@ def check_runs_data(flags: dict[str, Any], models: list[str], cfg: Config, env: 
         task = task_module(own.task).load(own)  # these shape the rows, so they are read again as the run read them
 
     changed = None
-    if run["fingerprint"]["split"] != digest(row["prompt"] for row in _as_trained(task, run)):
+    if not same_split(task, run):
         changed = cfg.data
     elif env.test and run["fingerprint"]["eval_data"] != digest([]):
         rows = task.test if isinstance(own.eval_data, list) else task.test[: own.eval_size]
@@ -42,9 +42,8 @@ def check_runs_data(flags: dict[str, Any], models: list[str], cfg: Config, env: 
         )
 
 
-def _as_trained(task: Task, run: dict[str, Any]) -> list[dict]:
+def same_split(task: Task, run: dict[str, Any]) -> bool:
+    """Whether the task's training prompts are those of the run with these settings."""
     if "completion_column" in run:  # a run of sft.py
-        return with_replies(
-            task, run["completion_column"], run.get("prompt_column"), bool(run.get("interaction"))
-        ).train
-    return task.train
+        task = with_replies(task, run["completion_column"], run.get("prompt_column"), bool(run.get("interaction")))
+    return split_digest(task.train) == run["fingerprint"]["split"]

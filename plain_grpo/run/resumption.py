@@ -17,9 +17,10 @@ MAY_CHANGE = {
     "device", "output_dir", "resume", "save_every", "save_total_limit", "report_to", "log_samples", "eval_every",
     "keep_best", "export_dtype", "config", "tool_threads", "tool_timeout", "sampler_ranks", "compile", "merge_lora",
     "data", "eval_data",  # the files may move: it is their content that is compared
-    "hold_out", "chat_template_date",  # and what these two do to it
+    "hold_out", "chat_template_date",  # these two show in the fingerprints of the data and of the prompts
 }  # fmt: skip
-_MEASURE = ("eval_size", "eval_temperature", "eval_generations", "accuracy_reward")  # may change, but not under best/
+# These may change too, unless best/ holds a model that was measured with them.
+_MEASURE = ("eval_size", "eval_temperature", "eval_generations", "accuracy_reward")
 
 
 def settle(cfg: C) -> C:
@@ -27,7 +28,7 @@ def settle(cfg: C) -> C:
     today, hold_out = date.today(), cfg.eval_every > 0
     path = Path(cfg.output_dir or "") / "config.json"
     if cfg.resume and cfg.output_dir and path.is_file() and "plain_grpo_format" in (run := read_json(path)):
-        started = run.get("chat_template_date")  # a run that has none was last started when it wrote this file
+        started = run.get("chat_template_date")  # without one, take the day on which this file was written
         today = date.fromisoformat(started) if started else date.fromtimestamp(path.stat().st_mtime)
         hold_out = run["eval_every"] > 0 if run.get("hold_out") is None else run["hold_out"]
     return replace(

@@ -11,7 +11,7 @@ from plain_grpo.base import parallel
 from plain_grpo.base.errors import UserError, out_of_memory
 from plain_grpo.config import C, Config
 from plain_grpo.engine import lora, memory, run_models, selfcheck, weights
-from plain_grpo.engine.generation import Sampler, make_sampler, needs_copy
+from plain_grpo.engine.generation import Sampler, make_sampler, needs_copy, wants_routes
 from plain_grpo.engine.learner import Learner, make_learner
 from plain_grpo.kernels.attention import choose_backend
 from plain_grpo.run import exports, resumption
@@ -103,7 +103,7 @@ def make_run(cfg: Config, env: Environment, device: torch.device, backend: str, 
     if samples:
         model = copy("sampler") if needs_copy(cfg, parallel.world()) else policy
         sampler = make_sampler(model, cfg, env.longest_prompt)
-        sampler.keeps_routes = cfg.routing_replay != "old"  # under `none` they are kept too, to log how they change
+        sampler.keeps_routes = wants_routes(cfg)
     run = Run(cfg, env, make_learner(policy, cfg), reference, sampler)
     if cfg.sampler_lag:
         sampler.lag = Lag(run)

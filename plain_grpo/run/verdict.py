@@ -4,6 +4,7 @@ from plain_grpo.completion import Completion
 from plain_grpo.config import Config
 from plain_grpo.tasks.file_task import NEED_AN_ANSWER
 from plain_grpo.tasks.tokenized import Environment
+from plain_grpo.text.answers import single
 
 from rewards import is_correct
 
@@ -16,7 +17,7 @@ def describe(env: Environment) -> str:
 
 def disagreement(completions: list[Completion], cfg: Config) -> str | None:
     """A warning if the verdict's reward and the built-in verifier seldom call the same completions right."""
-    judged = [c for c in completions if isinstance(c.answer, str | int | float) and c.finished]
+    judged = [c for c in completions if isinstance(single(c.answer), str | int | float) and c.finished]
     name = judged[0].verdict if judged else None
     if name is None or name in NEED_AN_ANSWER or cfg.task == "copy":
         return None

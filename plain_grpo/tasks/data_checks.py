@@ -29,7 +29,7 @@ def check_answers(rows: list[Row], cfg: Config) -> None:
     odd, numbers, nulls = [], 0, 0
     for number, row in enumerate(rows, 1):
         answer, place = row.get("answer"), getattr(row, "place", f"row {number}")
-        value = answer[0] if isinstance(answer, list) and len(answer) == 1 else answer
+        value = answers.single(answer)
         if value is None or isinstance(value, list | dict):
             if built_in:
                 raise UserError(

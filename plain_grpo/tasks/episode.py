@@ -8,7 +8,7 @@ from typing import Any
 from plain_grpo.tasks.prompts import Problem
 
 Reply = str | list[dict] | None  # text to splice in, messages to render through the chat template, or the end
-REWARD_ARGUMENTS = {"own_texts", "completion_mask"}  # beside the usual ones; with an environment, also "environments"
+REWARD_ARGUMENTS = {"own_texts", "whole_texts", "completion_mask"}  # with an environment, also "environments"
 
 
 @dataclass

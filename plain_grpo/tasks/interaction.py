@@ -1,6 +1,5 @@
 """--interaction: a user's function, or the built-in calculator, answers the model after each of its turns."""
 
-import inspect
 from collections.abc import Callable
 from functools import partial
 
@@ -8,7 +7,7 @@ from plain_grpo.base.errors import UserError
 from plain_grpo.config import Config
 from plain_grpo.tasks import side_by_side
 from plain_grpo.tasks.episode import Episode, Partner, Reply
-from plain_grpo.tasks.user_code import accepted, find_function, own_copy
+from plain_grpo.tasks.user_code import accepted, find_function, missing_arguments, own_copy
 from plain_grpo.text import calculator
 from plain_grpo.text.messages import checked_message
 
@@ -20,13 +19,11 @@ def load(cfg: Config, columns: set[str] | None) -> Partner:
     if cfg.interaction == "calculator":
         return Partner("the calculator", _calculate, pauses_at=calculator.OPEN_SUM)
     name, function = find_function(cfg.interaction or "", "interaction")
-    for p in inspect.signature(function).parameters.values():
-        required = p.default is p.empty and p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)
-        if required and columns is not None and p.name not in _ARGUMENTS | columns:
-            raise UserError(
-                f"the interaction {name} needs `{p.name}`, which is not a column of the data "
-                f"({', '.join(sorted(columns))}), nor `completion` or `turn`."
-            )
+    if columns is not None and (missing := missing_arguments(function, _ARGUMENTS | columns)):
+        raise UserError(
+            f"the interaction {name} needs `{missing[0]}`, which is not a column of the data "
+            f"({', '.join(sorted(columns))}), nor `completion` or `turn`."
+        )
 
     def respond(episode: Episode) -> Callable[[], Reply] | None:
         if len(episode.turns) >= cfg.max_turns:

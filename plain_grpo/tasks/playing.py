@@ -174,6 +174,7 @@ def _completion(episode: Episode, s: Sample, number: int, env: Environment) -> C
     c.calls, c.failures = episode.calls, episode.failures
     prompt = episode.problem.row["prompt"]
     c.for_rewards = dict(prompts=prompt, own_texts=c.own_text, completion_mask=s.mask.astype(int).tolist())
+    c.for_rewards["whole_texts"] = c.text
     c.for_rewards["completions"] = c.text if isinstance(prompt, str) else episode.messages
     if episode.environment is not None:
         c.for_rewards["environments"] = episode.environment

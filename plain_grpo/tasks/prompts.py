@@ -48,7 +48,7 @@ def read_template(name: str) -> str:
 
 
 def render(prompt: str | list[dict], template: str, system: str | None, tokenizer: Tokenizer) -> tuple[str | list, str]:
-    """The prompt as rewards get it (text stays text, messages stay messages), and as the model does."""
+    """The prompt as rewards get it, and as the model does. Only for programs that import it."""
     return _render(prompt, _conversation(prompt, template, system), tokenizer, {})
 
 

@@ -18,15 +18,20 @@ from plain_grpo.base.errors import UserError
 from plain_grpo.checks import check_choice, suggest
 from plain_grpo.completion import Group, Steps
 from plain_grpo.config import Config
-from plain_grpo.tasks.user_code import accepted, boundary, explain, find_function, names_a_function, own_copy
+from plain_grpo.tasks.user_code import (
+    accepted,
+    boundary,
+    explain,
+    find_function,
+    missing_arguments,
+    names_a_function,
+    own_copy,
+)
 from plain_grpo.tasks.user_code import import_file as import_file
 from plain_grpo.text import algebra
 from plain_grpo.text.data_files import REWARD_ARGUMENTS, Row
 
 from rewards import BUILT_IN
-
-# In an episode, these must not take a tool's output for the model's. A step's offset is in the whole text.
-_JUDGE_THE_MODEL = [function for name, function in BUILT_IN.items() if name != "arithmetic_steps"]
 
 
 @dataclass
@@ -50,14 +55,12 @@ def load_rewards(cfg: Config, own: dict[str, Callable], columns: set[str], devic
     rewards: list[Reward] = []
     for spec, weight in zip(cfg.reward_funcs, weights):
         name, function = find(spec, BUILT_IN | own, device)
-        for p in inspect.signature(function).parameters.values():
-            required = p.default is p.empty and p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)
-            if required and p.name not in REWARD_ARGUMENTS | columns:
-                raise UserError(
-                    f"the reward {spec} needs `{p.name}`, which is not a column of the data "
-                    f"({', '.join(sorted(columns))}) nor one of {', '.join(sorted(REWARD_ARGUMENTS))}. "
-                    "--answer_column names the answer's column."
-                )
+        if missing := missing_arguments(function, REWARD_ARGUMENTS | columns):
+            raise UserError(
+                f"the reward {spec} needs `{missing[0]}`, which is not a column of the data "
+                f"({', '.join(sorted(columns))}) nor one of {', '.join(sorted(REWARD_ARGUMENTS))}. "
+                "--answer_column names the answer's column."
+            )
         taken = any(reward.name == name for reward in rewards)
         rewards.append(Reward(f"{name}_{len(rewards) + 1}" if taken else name, function, weight))
     return rewards
@@ -97,7 +100,7 @@ def event_loop() -> asyncio.AbstractEventLoop:
 
 
 def arguments(completions: Group, rows: list[Row], seeds: list[int], state: TrainerState) -> dict[str, Any]:
-    """All that a function may ask for: the data's columns, and data.REWARD_ARGUMENTS."""
+    """All that a function may ask for: the data's columns, and REWARD_ARGUMENTS."""
 
     def log_metric(name: str, value: float) -> None:
         for c in completions:
@@ -122,7 +125,7 @@ def arguments(completions: Group, rows: list[Row], seeds: list[int], state: Trai
         log_metric=log_metric,
         log_extra=log_extra,
     )
-    # An episode's own are taken off it, since a user's objects can neither go to other ranks nor be saved.
+    # c.for_rewards is emptied, since it may hold a user's objects, which can neither go to other ranks nor be saved.
     names = list(completions[0].for_rewards) if completions else []
     of_episodes = {name: [c.for_rewards[name] for c in completions] for name in names}
     for c in completions:
@@ -132,8 +135,10 @@ def arguments(completions: Group, rows: list[Row], seeds: list[int], state: Trai
 
 def invoke(function: Callable, arguments: dict[str, Any]) -> Any:
     """With only what its signature accepts, and with copies, since a function may change what it is given."""
-    if "own_texts" in arguments and function in _JUDGE_THE_MODEL:
-        arguments = arguments | {"completions": arguments["own_texts"]}
+    if "own_texts" in arguments and function in BUILT_IN.values():
+        # In an episode, a tool's output must not pass for the model's answer. But a step's offset is in the whole text.
+        texts = "whole_texts" if function is BUILT_IN["arithmetic_steps"] else "own_texts"
+        arguments = arguments | {"completions": arguments[texts]}
     given = accepted(function, arguments)
     result = function(**{k: list(v) if k == "environments" else own_copy(v) for k, v in given.items()})
     return event_loop().run_until_complete(result) if inspect.isawaitable(result) else result
@@ -151,7 +156,8 @@ def call(reward: Reward, arguments: dict[str, Any]) -> list[float | Steps | None
 
 
 def _call(reward: Reward, arguments: dict[str, Any]) -> list[float | Steps | None]:
-    texts = [c if isinstance(c, str) else c[0]["content"] for c in arguments["completions"]]
+    completions = arguments.get("whole_texts", arguments["completions"])
+    texts = [c if isinstance(c, str) else c[0]["content"] for c in completions]
 
     def sample(i: int) -> str:
         return f"\n  prompt: {arguments['prompts'][i]!r:.1000}\n  completion: {texts[i]!r:.1000}"

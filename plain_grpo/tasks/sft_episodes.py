@@ -15,8 +15,8 @@ from plain_grpo.text import calculator, splices
 from plain_grpo.text.messages import checked_message
 from plain_grpo.text.tokenizer import Tokenizer
 
-Parts = list[tuple[list[int], bool]]  # runs of ids, each with whether the model writes it
-Turn = Callable[[Problem, dict], tuple[list[int], list[int]]]  # a prompt and one reply -> the context and the target
+_Parts = list[tuple[list[int], bool]]  # runs of ids, each with whether the model writes it
+_Turn = Callable[[Problem, dict], tuple[list[int], list[int]]]  # a prompt and one reply -> the context and the target
 
 
 def columns(c: Completion) -> dict[str, Any]:
@@ -26,7 +26,7 @@ def columns(c: Completion) -> dict[str, Any]:
     return {"episode": {"prompt_ids": c.prompt_ids, "ids": c.ids, "mask": c.mask.astype(int).tolist()}}
 
 
-def example(problem: Problem, column: str, env: Environment, turn: Turn) -> Completion | None:
+def example(problem: Problem, column: str, env: Environment, turn: _Turn) -> Completion | None:
     """None if the row's completion is a single turn."""
     value, recorded = problem.row.get(column), problem.row.get("episode")
     if isinstance(recorded, dict) and {"prompt_ids", "ids", "mask"} <= recorded.keys():
@@ -44,12 +44,12 @@ def example(problem: Problem, column: str, env: Environment, turn: Turn) -> Comp
     return None
 
 
-def _joined(context: list[int], parts: Parts) -> Completion:
+def _joined(context: list[int], parts: _Parts) -> Completion:
     mask = np.array([own for ids, own in parts for _ in ids])
     return Completion(context, [i for ids, _ in parts for i in ids], mask=mask)
 
 
-def _of_messages(problem: Problem, messages: list, tokenizer: Tokenizer, turn: Turn) -> tuple[list[int], Parts]:
+def _of_messages(problem: Problem, messages: list, tokenizer: Tokenizer, turn: _Turn) -> tuple[list[int], _Parts]:
     """Each of the assistant's turns is rendered as the last of its conversation, as it is when it is sampled."""
     place = f"the completion of the prompt {problem.text!r:.200}"
     messages = without_nulls([checked_message(message, f"{place} has a message that") for message in messages])
@@ -59,7 +59,7 @@ def _of_messages(problem: Problem, messages: list, tokenizer: Tokenizer, turn: T
         )
     options, so_far = template_options(problem.row), problem
     contexts: list[list[int]] = []
-    parts: Parts = []
+    parts: _Parts = []
     for own, run in groupby(messages, key=lambda message: message["role"] == "assistant"):
         said = list(run)
         if own and len(said) > 1:
@@ -79,11 +79,11 @@ def _of_messages(problem: Problem, messages: list, tokenizer: Tokenizer, turn: T
     return contexts[0], parts if parts[-1][1] else parts[:-1]
 
 
-def _with_calculator(problem: Problem, text: str, tokenizer: Tokenizer, turn: Turn) -> tuple[list[int], Parts]:
+def _with_calculator(problem: Problem, text: str, tokenizer: Tokenizer, turn: _Turn) -> tuple[list[int], _Parts]:
     """Each piece is encoded by itself, as it is when the sampler pauses at the = sign and the result is spliced in."""
     context, target = turn(problem, {"role": "assistant", "content": text})
     rendered = tokenizer.decode(context + target)[len(tokenizer.decode(context)) :]
-    parts: Parts = []
+    parts: _Parts = []
     start = 0
     for found in calculator.WHOLE_SUM.finditer(rendered):
         parts.append((splices.encode(rendered[start : found.start(2)], tokenizer), True))

@@ -86,7 +86,7 @@ def load_environment(cfg: Config, device: torch.device, task: Task | None = None
     env.fingerprint = {
         "data": digest(p.row for p in env.train),
         "eval_data": digest(p.row for p in env.test),
-        "split": digest(row["prompt"] for row in train),  # whatever the template and the model
+        "split": split_digest(train),
         "chat_template": digest(p.text for p in env.train),
     }
     if cfg.lora_rank and cfg.model:  # a checkpoint then holds only the adapters, and relies on this base
@@ -167,6 +167,7 @@ def model_environment(cfg: Config, task: Task, columns: set[str] | None = None) 
 
 
 def check_answers(problems: list[Problem]) -> None:
+    """Only for programs that import it."""
     data_checks.check_answers([problem.row for problem in problems], Config(reward_funcs=["correct"]))
 
 
@@ -175,6 +176,11 @@ def digest(values: Iterable) -> str:
     for value in values:
         sha.update(json.dumps(value, sort_keys=True, default=str).encode())
     return sha.hexdigest()
+
+
+def split_digest(train: Iterable[Row]) -> str:
+    """Of which prompts a run trains on, whatever the template and the model."""
+    return digest(row["prompt"] for row in _rows(train, "train"))
 
 
 def initial_weights(cfg: Config, env: Environment) -> tuple[GPTConfig, Weights]:

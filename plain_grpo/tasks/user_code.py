@@ -19,7 +19,7 @@ import torch
 
 from plain_grpo.base import by_path, interrupt
 from plain_grpo.base.errors import UserError
-from plain_grpo.base.own_modules import ROOT
+from plain_grpo.base.own_modules import ROOT, origin
 from plain_grpo.checks import suggest
 from plain_grpo.config import FunctionName
 
@@ -45,7 +45,7 @@ def find_function(spec: str, kind: str) -> tuple[str, Callable]:
     else:
         if os.getcwd() not in sys.path:
             sys.path.append(os.getcwd())
-        module = import_module(path, f"the {kind} module {path}")
+        module = _import_module(path, f"the {kind} module {path}")
     if not callable(getattr(module, name, None)):
         raise UserError(f"{path} has no function {name}.{suggest(name, vars(module))}")
     return name, getattr(module, name)
@@ -58,6 +58,13 @@ def accepted(function: Callable, arguments: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in arguments.items() if takes_all or name in parameters}
 
 
+def missing_arguments(function: Callable, available: set[str]) -> list[str]:
+    """The parameters that it requires, and that are not among the `available` keywords."""
+    parameters = inspect.signature(function).parameters.values()
+    named = [p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
+    return [p.name for p in named if p.default is p.empty and p.name not in available]
+
+
 @cache
 def import_file(path: Path, kind: str = "reward") -> ModuleType:
     if not path.is_file():
@@ -65,24 +72,15 @@ def import_file(path: Path, kind: str = "reward") -> ModuleType:
     importlib.invalidate_caches()
     _reach_neighbours(path)
     # Its own name, unless that is taken, as by our rewards.py. Either name works in a spawned process.
-    own_name = "." not in path.stem and _origin(path.stem) == path
-    return import_module(path.stem if own_name else by_path.module_name(path), f"the {kind} file {path}")
+    own_name = "." not in path.stem and origin(path.stem) == path
+    return _import_module(path.stem if own_name else by_path.module_name(path), f"the {kind} file {path}")
 
 
-def import_module(name: str, what: str) -> ModuleType:
+def _import_module(name: str, what: str) -> ModuleType:
     try:
         return importlib.import_module(name)
     except (Exception, SystemExit) as error:
         raise UserError(f"importing {what} failed: {explain(error)}") from error
-
-
-def _origin(name: str) -> Path | None:
-    """The file that `import name` would give."""
-    if name in sys.modules:
-        found = getattr(sys.modules[name], "__file__", None)
-    else:
-        found = getattr(importlib.util.find_spec(name), "origin", None)
-    return Path(found).resolve() if found and os.path.isfile(found) else None
 
 
 def _reach_neighbours(path: Path) -> None:
@@ -93,7 +91,7 @@ def _reach_neighbours(path: Path) -> None:
     files = {file.stem: file for file in folder.glob("*.py")}
     files |= {file.parent.name: file for file in folder.glob("*/__init__.py")}
     files = {name: file for name, file in files.items() if name.isidentifier() and not name.startswith("__")}
-    hidden = {name: other for name, file in files.items() if (other := _origin(name)) not in (None, file.resolve())}
+    hidden = {name: other for name, file in files.items() if (other := origin(name)) not in (None, file.resolve())}
     # A file that imports its own name, as a user's rewards.py may, can only mean the other one.
     wanted = sorted(hidden.keys() & _imported_from(path, files) - {path.stem})
     if not wanted:

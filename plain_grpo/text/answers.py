@@ -202,7 +202,7 @@ def after_hashes(text: str, start: int, end: int) -> str:
 
 
 def marked_answers(text: str) -> Iterator[tuple[int, str]]:
-    """(offset, answer) for each marker that holds one."""
+    """(offset, answer) for each marker that holds one. Only for programs that import it."""
     for start, inside in _marked(text):
         yield start, normalize(inside) or ""
 
@@ -249,11 +249,15 @@ def _as_written(text: str, strict: bool = True) -> str:
     return numbers[-1] if numbers else ""
 
 
+def single(answer: Any) -> Any:
+    """A list of one answer counts as that answer."""
+    return answer[0] if isinstance(answer, list) and len(answer) == 1 else answer
+
+
 def gold_answer(answer: Any) -> str:
     """The right answer as it is written, from a bare value, a whole solution, or a list that holds one of these."""
-    if isinstance(answer, list) and len(answer) == 1:
-        answer = answer[0]
-    return _as_written(str(answer)) or str(answer)
+    text = str(single(answer))
+    return _as_written(text) or text
 
 
 def is_correct(text: str, answer: str | float, strict: bool = True) -> bool:

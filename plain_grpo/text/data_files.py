@@ -1,6 +1,6 @@
-"""Reads a file of problems (JSONL, a JSON array, CSV, TSV or Parquet) into rows. See docs/data_formats.md.
+"""Reads a file of problems (JSONL, a JSON array, CSV, TSV or Parquet) into rows. See docs/data_and_rewards.md.
 
-A small reader for each format yields (place, record) pairs, and read_rows names the columns and checks the values.
+A small reader for each format yields (place, record) pairs, and make_rows names the columns and checks the values.
 The place is "FILE, line N", and every refusal starts with it.
 """
 
@@ -31,19 +31,19 @@ MAX_ROW_CHARS = 1_000_000
 MAX_DEPTH = 32
 MAX_COLUMNS = 256  # every row gets every key, so rows with ever new keys would take quadratic memory
 MAX_HEADER_LINE = 100
-ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
+_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
 MISSING_CELLS = {"NaN", "nan", "NULL", "null", "#N/A", "#DIV/0!", "#VALUE!", "#REF!", "#NAME?", "#NUM!"}
 TOO_DEEP = f"the row is nested more than {MAX_DEPTH} levels deep. Flatten it."
 TOO_LARGE = f"the row has more than {MAX_ROW_CHARS:,} characters. Shorten or remove it."
 NOT_TEXT = re.compile("[\0\ud800-\udfff]")
-WORD = re.compile("[A-Za-z]{4}")
+_WORD = re.compile("[A-Za-z]{4}")
 SPACE = re.compile(r"[\s\ufeff]*")  # files joined with cat keep their BOMs between rows
 FLOAT_REPR = re.compile(r"-?\d+\.0|-?\d(\.\d+)?e[-+]\d+")
 POINT_NUMBER = re.compile(r"[-+]?(\d+|[1-9]\d{0,2}(,\d{3})+)(\.\d+)?")
 COMMA_NUMBER = re.compile(r"[-+]?(\d+|[1-9]\d{0,2}(\.\d{3})+)(,\d+)?")
 
 
-class FileRow(dict):
+class _FileRow(dict):
     """A row that knows where it stands in its file, and how its answer was stored there."""
 
     place: str
@@ -79,7 +79,7 @@ def make_rows(
     for place, record in records:
         if checked_size(record, place) > MAX_ROW_CHARS:
             raise UserError(f"{place}: {TOO_LARGE}")
-        row = FileRow({name: record.get(key) for key, name in names.items()})
+        row = _FileRow({name: record.get(key) for key, name in names.items()})
         prompt = cell_at(record, prompt_key)
         whole_conversation = prompt_key.strip().lower() not in PROMPT_COLUMNS
         row.place, row["prompt"] = place, checked_prompt(before_reply(prompt) if whole_conversation else prompt, place)
@@ -144,9 +144,11 @@ def read_text(path: Path) -> str:
         raise UserError(f"{path} is a workbook, an archive or Parquet, not text. Export, unpack or rename it.")
     import charset_normalizer  # here, so that what reads no file runs without it
 
-    matches = charset_normalizer.from_bytes(raw, threshold=math.inf, cp_isolation=ENCODINGS, preemptive_behaviour=False)
+    matches = charset_normalizer.from_bytes(
+        raw, threshold=math.inf, cp_isolation=_ENCODINGS, preemptive_behaviour=False
+    )
     # Its ranking is for prose, and can put UTF-8 with a "€5" second. Our files have a column's name, and no NUL.
-    match = min(matches, key=lambda m: (not WORD.search(str(m)), "\0" in str(m), m.encoding != "utf_8"), default=None)
+    match = min(matches, key=lambda m: (not _WORD.search(str(m)), "\0" in str(m), m.encoding != "utf_8"), default=None)
     if match is None:
         raise UserError(f"{path} is not UTF-8, UTF-16, UTF-32 or Windows-1252 text, or is damaged. Save it as UTF-8.")
     if match.encoding != "utf_8":

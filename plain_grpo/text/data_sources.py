@@ -15,7 +15,7 @@ _HELD_OUT = ("test", "validation", "valid", "val", "dev", "eval")  # the first o
 _ABOUT = ("dataset_info.json", "dataset_infos.json", "metadata.json")  # these hold no rows
 
 
-def parts(source: str) -> tuple[str, str | None, str | None]:
+def _parts(source: str) -> tuple[str, str | None, str | None]:
     """NAME[:CONFIG][@SPLIT]. A path that exists is only a name."""
     found = re.fullmatch(r"(.+?)(?::([\w.-]+))?(?:@([\w.-]+))?", source)
     return (found[1], found[2], found[3]) if found and not os.path.exists(source) else (source, None, None)
@@ -23,7 +23,7 @@ def parts(source: str) -> tuple[str, str | None, str | None]:
 
 def check_exists(flag: str, source: str) -> None:
     """A mistyped path must not be taken for an id on the hub."""
-    name = parts(source)[0]
+    name = _parts(source)[0]
     like_a_path = _DATA_FILE.fullmatch(name) or _ANY_FILE.fullmatch(name) or os.path.isdir(name.partition("/")[0])
     if not os.path.exists(name) and (like_a_path or not re.fullmatch(r"\w[\w.-]*/[\w.-]+", name)):
         raise UserError(f"--{flag} {source} does not exist.")
@@ -44,7 +44,7 @@ def read_split(
 
     With `own`, only a split that is named as held out will do, and the result is None if there is none.
     """
-    name, config, split = parts(source)
+    name, config, split = _parts(source)
     path, wanted = Path(name), (answer_column or "answer").strip().lower()
     if path.is_file():
         if config or split:

@@ -9,6 +9,7 @@ from plain_grpo.base.errors import UserError
 from plain_grpo.completion import Completion
 from plain_grpo.engine import pretrained
 
+import evaluation
 import sft
 import tiny
 import train
@@ -105,3 +106,29 @@ def test_the_r1_pipeline(tmp_path):
     assert len(results) == 5 and results["RL again"]["greedy reward"][0] > results["start"]["greedy reward"][0]
     assert [path.parent.name for path in tmp_path.glob("r1/*/checkpoint")] == ["rl2"]
     assert len(list(tmp_path.glob("r1/*/model"))) == 4
+
+
+def test_sft_evaluates_only_when_asked_and_rounding_adds_no_step(flags):
+    rows = [{"prompt": f"Say {i}.", "completion": "x"} for i in range(50)]
+    flags |= dict(data=tiny.write_lines("plain.jsonl", rows), prompts_per_step=11, num_train_epochs=1.1)
+    assert 1.1 * 50 / 11 > 5
+    run = sft.fine_tune(flags | dict(keep_best=False, eval_data=None, output_dir="run"))
+    assert run.step == 5 and not run.env.test
+
+
+@pytest.mark.parametrize("shape", ["parts", "tool turns"])
+def test_an_sft_run_on_conversations_is_evaluated_on_its_own_slice(shape, flags):
+    def messages(i):
+        if shape == "parts":
+            turns = [("user", [{"type": "text", "text": f"Say {i}."}]), ("assistant", "x")]
+        else:
+            turns = [("user", f"Say {i}."), ("assistant", "a"), ("tool", "b"), ("assistant", "x")]
+        return [{"role": role, "content": content} for role, content in turns]
+
+    data = tiny.write_lines("chats.jsonl", [{"messages": messages(i), "answer": i} for i in range(8)])
+    sft.fine_tune(flags | dict(data=data, eval_size=2, max_completion_length=20, output_dir="run"))
+    evaluation.evaluate(dict(model="run", temperature=0.0, device="cpu", output_dir="scores"))
+    asked = [
+        {row["prompt"] for row in tiny.read_lines(log)} for log in ("scores/samples.jsonl", "run/eval_samples.jsonl")
+    ]
+    assert asked[0] == asked[1] and len(asked[0]) == 2

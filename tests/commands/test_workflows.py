@@ -16,9 +16,9 @@ import sft
 import tiny
 import train
 
-PAGE = (tiny.ROOT / "docs" / "recipes.md").read_text()
+PAGE = "".join((tiny.ROOT / "docs" / name).read_text() for name in ("recipes.md", "trl_and_verl.md"))
 SUMS = [{"question": f"What is {i} + 2?", "answer": i + 2} for i in range(6)]
-SMALL = dict(prompts_per_step=2, num_generations=4, max_completion_length=32, device="cpu")
+SMALL = dict(prompts_per_step=2, num_generations=4, max_completion_length=32, device="cpu", data="problems.jsonl")
 
 
 def from_the_manual(name):
@@ -68,7 +68,7 @@ def test_r1_zero(model):
 def test_compare_talk_and_load(model):
     from transformers import AutoModelForCausalLM
 
-    flags = SMALL | dict(model=model, data="problems.jsonl", reward_funcs=["last_number", "random"], max_steps=2)
+    flags = SMALL | dict(model=model, reward_funcs=["last_number", "random"], max_steps=2)
     flags |= dict(keep_best=True, eval_every=1, save_every=1, save_total_limit=2, export_dtype="bfloat16", eval_size=2)
     train.train(cli.resolve(flags | dict(output_dir="mine")))
     models = ["mine/checkpoint/step-00000001", "mine/best", "mine"]

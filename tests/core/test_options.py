@@ -39,7 +39,7 @@ OPTIONS = [  # an option, its value, and what must be set for it to matter
     ("weight_decay", 0.5, {}),
     ("max_grad_norm", 0.01, {}), ("learning_rate", 0.02, {}), ("lora_alpha", 16.0, dict(lora_rank=4)), ("seed", 1, {}),
     ("loss_type", "grpo", {}), ("algo", "dr_grpo", {}), ("top_entropy_quantile", 0.3, {}), ("sampler_lag", 1, {}),
-    *(("importance_correction", name, STALE | dict(tis_cap=1.1)) for name in grpo.CORRECTIONS[1:]),
+    *(("importance_correction", name, STALE | dict(tis_cap=1.1)) for name in list(grpo.CORRECTIONS)[1:]),
 ]  # fmt: skip
 
 

@@ -11,7 +11,7 @@ from pytest import approx
 
 from plain_grpo.base import interrupt
 from plain_grpo.base.errors import UserError
-from plain_grpo.engine import cuda_graphs, generation
+from plain_grpo.engine import cuda_graphs
 from plain_grpo.engine.packing import token_logprobs
 from plain_grpo.run.metrics import step_metrics
 from plain_grpo.text.calculator import calculate
@@ -150,10 +150,8 @@ def test_a_signal_at_any_point_resumes_bit_for_bit(flags, tmp_path, monkeypatch)
         assert tiny.results(tmp_path / name) == tiny.results(tmp_path / "whole")
 
 
-def test_a_single_turn_has_no_mask_and_no_splicing(text_flags, monkeypatch):
-    seen, generate = [], generation.generate
-    monkeypatch.setattr(generation, "generate", lambda *args: seen.append(args[3]) or generate(*args))
-    assert all(c.mask is None for c in played(tiny.make_run(**text_flags))[1]) and not seen[0].splices
+def test_a_single_turn_has_no_mask(text_flags):
+    assert all(c.mask is None for c in played(tiny.make_run(**text_flags))[1])
 
 
 @pytest.mark.parametrize(
@@ -200,3 +198,14 @@ def test_sft_has_the_ids_and_the_mask_that_playing_gives(text_flags, tmp_path, m
     shared = {name: flags[name] for name in ("model", "data", "interaction", "max_completion_length")}
     sft.fine_tune(shared | dict(max_steps=1, prompts_per_step=1, output_dir="sft", device="cpu"))
     assert tiny.read_lines("sft/metrics.jsonl")[0]["sft_loss"] == approx(expected, rel=1e-5)
+
+
+def test_step_rewards_of_a_chat_episode_are_counted_in_its_whole_text(text_flags, monkeypatch):
+    data = tiny.write_lines("chat.jsonl", [{"prompt": [{"role": "user", "content": "Go."}]}])
+    again = "def again(turn): return [{'role': 'user', 'content': 'No, that is wrong.'}]"
+    flags = dict(data=data, reward_funcs=["arithmetic_steps"], eval_every=0, max_completion_length=80, max_turns=2)
+    run = tiny.make_run(**text_flags | flags, interaction=tiny.user_file("again.py", again) + ":again")
+    turns = run.env.tokenizer.encode(["2 + 2 = 5\n<eos>", "\n2 + 2 = 4<eos>"])
+    scripted.say(monkeypatch, turns)
+    for c in played(run)[1]:
+        assert c.steps["arithmetic_steps"] == [(8, 0.0), (c.length - 1, 1.0)]

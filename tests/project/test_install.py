@@ -25,12 +25,19 @@ def test_the_two_lists_of_requirements_agree():
     assert listed == tomllib.loads((tiny.ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
 
 
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_manuals_flags_links_and_files_exist(page):
     text = re.sub(r"#SBATCH.*", "", page.read_text())
     known = {f.name for cls in (EvalConfig, RejectionConfig, SampleConfig, SFTConfig, bench.Flags) for f in fields(cls)}
     assert set(re.findall(r"(?<![\w-])--(?:no-)?([a-z_]+)", text)) <= known | {*NOT_OURS.split(), *SCRIPTS_OWN.split()}
-    assert all((page.parent / link).exists() for link in re.findall(r"\]\((?!http)([^)#]+)", text))
+    for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)", text):
+        target = page.parent / name if name else page
+        assert target.exists() and (not anchor or anchor in anchors(target)), f"{name}#{anchor}"
     assert all((tiny.ROOT / name).exists() for name in set(re.findall(r"`([\w/]+\.py)`", text)) - {"countdown_task.py"})
 
 

@@ -14,7 +14,6 @@ import torch
 from safetensors.torch import load_file
 
 from plain_grpo import cli
-from plain_grpo.base import interrupt
 from plain_grpo.base.errors import UserError
 from plain_grpo.checks import notices
 from plain_grpo.config import Config
@@ -60,22 +59,9 @@ def test_step_k_learns_what_the_weights_of_step_k_minus_2_drew():
 
 
 def test_a_signal_at_any_point_and_an_extension_resume_bit_for_bit(tmp_path, monkeypatch):
-    poll, calls, when = interrupt.poll, [], 0
-
-    def sabotaged():
-        calls.append(1)
-        if len(calls) == when:
-            os.kill(os.getpid(), signal.SIGTERM)
-        poll()
-
-    monkeypatch.setattr(interrupt, "poll", sabotaged)
-    tiny.train(tmp_path / "whole", **TOY, max_steps=4)
-    for when in range(1, len(calls), len(calls) // 8):
-        calls.clear()
-        with pytest.raises(interrupt.Interrupted):
-            tiny.train(tmp_path / str(when), **TOY, max_steps=4)
-        tiny.train(tmp_path / str(when), **TOY, max_steps=4, resume=True)
-        assert tiny.results(tmp_path / str(when)) == tiny.results(tmp_path / "whole")
+    for stopped in tiny.stopped_at_polls(monkeypatch, tmp_path, 8, **TOY, max_steps=4):
+        tiny.train(stopped, **TOY, max_steps=4, resume=True)
+        assert tiny.results(stopped) == tiny.results(tmp_path / "whole")
     for steps in (1, 4):
         tiny.train(tmp_path / "extended", **TOY, max_steps=steps, resume=True)
     assert tiny.results(tmp_path / "extended") == tiny.results(tmp_path / "whole")

@@ -31,26 +31,11 @@ def test_four_steps_equal_two_a_restart_and_two_more(flags, tmp_path):
 
 @pytest.mark.parametrize("flags", [{}, STALE | dict(algo="remax", reward_funcs=["copy", "copy_steps"])], ids=str)
 def test_a_signal_at_any_point_saves_and_resumes(flags, tmp_path, monkeypatch):
-    poll, calls = interrupt.poll, []
-    monkeypatch.setattr(interrupt, "poll", lambda: calls.append(1) or poll())
-    tiny.train(tmp_path / "whole", **HARD | flags)
-    total, names = len(calls), set()
-
-    def sabotaged():
-        calls.append(1)
-        if len(calls) == when:
-            os.kill(os.getpid(), signal.SIGTERM)
-        poll()
-
-    monkeypatch.setattr(interrupt, "poll", sabotaged)
-    for when in range(1, total, total // 9):
-        calls.clear()
-        with pytest.raises(interrupt.Interrupted):
-            tiny.train(tmp_path / str(when), **HARD | flags)
-        assert len(calls) == when, "no more work after the signal"
-        names.add(checkpoint.saved(tmp_path / str(when))[0].name)
-        tiny.train(tmp_path / str(when), **HARD | flags, resume=True)
-        assert tiny.results(tmp_path / str(when)) == tiny.results(tmp_path / "whole")
+    names = set()
+    for stopped in tiny.stopped_at_polls(monkeypatch, tmp_path, 9, **HARD | flags):
+        names.add(checkpoint.saved(stopped)[0].name)
+        tiny.train(stopped, **HARD | flags, resume=True)
+        assert tiny.results(stopped) == tiny.results(tmp_path / "whole")
     assert len(names) > 2
 
 

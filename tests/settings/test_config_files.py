@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+import shutil
 from pathlib import Path
 
 import pytest
@@ -80,6 +81,7 @@ def test_each_recipe_runs_shrunk_and_repeats_from_its_config(recipe, checkpoints
     tiny.user_file("sums/train.jsonl", "")
     for name in ("train", "test"):
         tiny.write_lines(f"sums/{name}.jsonl", [{"question": f"{name} {i}", "answer": f"#### {i}"} for i in range(6)])
+    shutil.copytree(tiny.ROOT / "examples", "examples")
     own = cli.resolve({"config": str(recipe), "data": "sums"})
     shrunk = dict(
         config=str(recipe), model=str(checkpoints["qwen2"]), data="sums", eval_data="sums/test.jsonl", max_steps=2,
@@ -96,3 +98,19 @@ def test_each_recipe_runs_shrunk_and_repeats_from_its_config(recipe, checkpoints
 
 def test_there_are_recipes():
     assert {"dapo", "verl_grpo_lora", "r1_zero_dr_grpo"} < {path.stem for path in RECIPES}
+
+
+def test_a_preset_replaces_the_objective_of_a_runs_config():
+    tiny.train("run", algo="gspo", learning_rate=0.002, max_steps=1)
+    cfg = cli.resolve(dict(config="run", algo="dapo"))
+    assert (cfg.importance_sampling_level, cfg.epsilon_high, cfg.dynamic_sampling) == ("token", 0.28, True)
+    assert cfg.learning_rate == 0.002
+
+
+def test_another_chat_template_drops_the_files_variables():
+    assert from_yaml("chat_template_kwargs: {a: 1}", chat_template="none").chat_template_kwargs is None
+
+
+def test_every_list_setting_takes_one_value_from_a_program():
+    for name, value in dict(report_to="none", stop="end", reward_funcs="copy", tools="mine.py:f").items():
+        assert getattr(Config(**{name: value}), name) == [value]
