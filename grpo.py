@@ -3,6 +3,8 @@
     advantage = (reward - baseline) / scale
     loss      = sum over tokens of  weight * (surrogate(ratio, advantage) + beta * KL - entropy_coef * entropy)
 
+For plain GRPO, read `advantages`, `token_ratio`, `clip`, `k3`, `AGGREGATIONS` and `loss`. The rest are variants.
+
 Shapes: P prompts, G completions of each, K rewards, B completions in a micro-batch, T tokens.
 A reward that is missing is NaN. Losses are minimised. sg() stops the gradient.
 """
@@ -51,7 +53,7 @@ class Objective:
     # --- sampler mismatch
     tis_cap: float | None = None  # truncated importance sampling: the largest trainer / sampler weight
     importance_correction: str = field(default="token_truncate", kw_only=True)  # how --tis_cap bounds that weight
-    off_policy_mask_threshold: float | None = None  # ignore losing completions that the policy has left this far behind
+    off_policy_mask_threshold: float | None = None  # skip a completion if A < 0 and mean log(sampler / policy) > this
     # --- DAPO
     dynamic_sampling: bool = False  # drop groups whose rewards all tie, and sample others
     max_sampling_rounds: int = 4  # but sample at most this many batches of prompts in one step
@@ -112,7 +114,7 @@ LOSS_TYPES = {  # --loss_type: TRL's names for a surrogate with an aggregation
 
 
 def mean(x: Tensor, dim: int | None) -> Tensor:
-    """Measured from the largest value, so that equal values have exactly that mean, and an advantage of exactly 0."""
+    """The mean, without the NaNs. It is measured from the largest value, so that a tie gives exactly that value."""
     top = x.nan_to_num(-math.inf).amax(() if dim is None else dim, keepdim=True)
     return top + (x - top).nanmean(dim, keepdim=True)
 
@@ -138,7 +140,7 @@ def group_mean(rewards: Tensor, greedy: Tensor | None) -> Tensor:
 def leave_one_out(rewards: Tensor, greedy: Tensor | None) -> Tensor:
     """b_i = the mean of the other G - 1. RLOO (Ahmadian et al. 2024): the group mean holds R_i, which biases it."""
     others = (rewards.isfinite().sum(1, keepdim=True) - 1).clamp(min=1)
-    return mean(rewards, 1) - (rewards - mean(rewards, 1)) / others
+    return mean(rewards, 1) - (rewards - mean(rewards, 1)) / others  # (sum - R_i) / (G - 1), but exact in a tie
 
 
 def batch_mean(rewards: Tensor, greedy: Tensor | None) -> Tensor:
@@ -220,7 +222,10 @@ def sum_to_go(x: Tensor) -> Tensor:
 
 def overlong_penalty(length: int, max_length: int, buffer: float) -> float:
     """-clamp((L - (Lmax - buffer)) / buffer, 0, 1). DAPO (Yu et al. 2025): a slope before the cliff of truncation."""
-    return -min((length - (max_length - buffer)) / buffer, 1.0) if buffer and length > max_length - buffer else 0.0
+    excess = length - (max_length - buffer)
+    if buffer == 0 or excess <= 0:
+        return 0.0
+    return -min(excess / buffer, 1.0)
 
 
 # ---------------------------------------------------------------------------------------------------------------------
@@ -360,7 +365,7 @@ def entropy_floor(entropy: Tensor, share: float) -> float:
 
 
 def off_policy_mask(t: Tokens, threshold: float) -> Tensor:
-    """0 where A < 0 and mean log(pi_sampler / pi) > threshold. DeepSeek-V3.2: do not push on what is long gone."""
+    """0 where A < 0 and mean log(pi_sampler / pi) > threshold. DeepSeek-V3.2: the policy has left those already."""
     return (t.advantage >= 0) | (t.sequence_mean(t.sampled - t.logp.detach()) <= threshold)
 
 
@@ -371,9 +376,10 @@ AGGREGATIONS = {
     "sequence_mean": lambda L, max_length: 1 / (len(L) * L),  # GRPO: a long wrong answer pays less for each token
     "constant": lambda L, max_length: torch.ones_like(L) / (len(L) * max_length),  # Dr. GRPO: no length bias
     "sequence_sum": lambda L, max_length: torch.ones_like(L) / len(L),  # REINFORCE, LUSPO
-    "microbatch_mean": lambda L, max_length: 1 / L.sum().expand_as(L),  # BNPO: token_weights applies it by micro-batch
-    "prompt_mean": lambda L, max_length: 1 / L.sum().expand_as(L),  # ScaleRL: token_weights applies it by group
 }
+# Two more take the token mean of each part of the step, and then the mean of the parts. token_weights cuts the parts.
+AGGREGATIONS["microbatch_mean"] = AGGREGATIONS["token_mean"]  # BNPO: a part is a micro-batch
+AGGREGATIONS["prompt_mean"] = AGGREGATIONS["token_mean"]  # ScaleRL: a part is a group
 
 
 def token_weights(
@@ -417,7 +423,11 @@ def loss(t: Tokens, weights: Tensor, cfg: Objective) -> tuple[Tensor, dict[str, 
 
 @torch.no_grad()
 def statistics(r: Tensor, t: Tokens, cfg: Objective) -> dict[str, Tensor]:
-    low, high = {"clip": cfg.clip_range, "cispo": (0, cfg.cispo_cap)}.get(cfg.surrogate, (0, math.inf))
+    low, high = 0.0, math.inf  # the range outside which a token counts as clipped
+    if cfg.surrogate == "clip":
+        low, high = cfg.clip_range
+    elif cfg.surrogate == "cispo":
+        high = cfg.cispo_cap
     return {
         "tokens": t.mask.sum(),
         "clipped_low": ((r < low) & (t.advantage < 0)).sum(),

@@ -12,11 +12,10 @@ Shapes: T tokens, C width, H query heads, Hk key/value heads, D head size, V voc
 import math
 from collections import deque
 from collections.abc import Callable, Iterator
-from dataclasses import KW_ONLY, dataclass, field, replace
+from dataclasses import KW_ONLY, dataclass
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -24,10 +23,11 @@ from torch.utils.checkpoint import checkpoint
 
 from plain_grpo.kernels import attention
 from plain_grpo.kernels.attention import Attend, Layout, cached_attention, packed_attention, recording
-from plain_grpo.kernels.experts import Experts, Mixture, Route, Routes, as_chosen
+from plain_grpo.kernels.experts import Experts, Mixture, Route, as_chosen
 from plain_grpo.kernels.fusing import Fused, as_written
 from plain_grpo.kernels.logprobs import entropy, normalised, pick, product, tempered
 from plain_grpo.kernels.multinomial import DRAW_BLOCK, draw, inverse_cdf  # noqa: F401
+from plain_grpo.kernels.slots import Sample, Sampling, Slots, admit, close_gaps, collect, done_rows
 
 # The settings of torch's `checkpoint`, which saves memory by computing something again in the backward pass. Nothing in
 # the model is random, so there is no random state to restore.
@@ -150,9 +150,10 @@ class Block(nn.Module):
         super().__init__()
         self.config = c
         self.uses_rope = layer not in c.no_rope_layers
-        before, after = (nn.Identity, Norm) if c.post_norm else (Norm, nn.Identity)
-        self.norm1, self.norm2 = before(c.width, c), before(c.width, c)
-        self.post_norm1, self.post_norm2 = after(c.width, c), after(c.width, c)
+        self.norm1 = nn.Identity() if c.post_norm else Norm(c.width, c)
+        self.norm2 = nn.Identity() if c.post_norm else Norm(c.width, c)
+        self.post_norm1 = Norm(c.width, c) if c.post_norm else nn.Identity()
+        self.post_norm2 = Norm(c.width, c) if c.post_norm else nn.Identity()
 
         self.qkv = Linear(c.width, (c.heads + 2 * c.kv_heads) * c.head_dim, c.qkv_bias)
         if c.qk_norm:
@@ -257,77 +258,31 @@ class GPT(nn.Module):
 # It decodes up to S completions at once, each in one row (a "slot") of some preallocated tensors. When a completion
 # ends, a waiting one takes its place. Each completion's random numbers are drawn beforehand from its own seed, so its
 # tokens do not depend on its slot, on its neighbours or on the number of GPUs.
+#
+# `Sampling` holds the settings: max_new_tokens, stop_ids, temperature (0 is greedy), top_k and top_p. A `Sample` is one
+# finished completion: its ids, and the log-prob and the entropy at each of them.
 
 PREFILL_TOKENS = 1024  # prompts go through the model together, about this many tokens at a time
 SPLICED = -1.0  # as a token's random numbers, this says that the token is given, as a tool's result is, and not drawn
 
 
-@dataclass(frozen=True)
-class Sampling:
-    """How to sample."""
-
-    max_new_tokens: int
-    stop_ids: tuple[int, ...]
-    temperature: float = 1.0  # 0 is greedy
-    top_k: int = 0  # 0 keeps all
-    top_p: float = 1.0
-
-
-@dataclass
-class Sample:
-    """One completion, as the sampler returns it."""
-
-    prompt_ids: list[int]
-    ids: list[int]  # with the stop token, if it came
-    finished: bool = True  # False if it was cut off at max_new_tokens
-    logp: np.ndarray = field(default_factory=lambda: np.zeros(0))  # (N,) under the distribution that was drawn from
-    entropy: np.ndarray = field(default_factory=lambda: np.zeros(0))  # (N,) before top-k and top-p
-    # With top-k, the ids that were left to draw from: (N, top_k), padded with -1. Training renormalises over this same
-    # set, or its log-probs would differ from the sampler's and the ratio would not start at 1.
-    kept: np.ndarray | None = None
-    # In an episode, `ids` also holds tokens that were spliced in, such as a tool's result, and the mask is False there.
-    # They are context only: every other per-token field, here and later on, has entries for the model's own alone.
-    mask: np.ndarray | None = field(default=None, kw_only=True)
-    routes: Routes | None = field(default=None, kw_only=True)  # only in a mixture: the experts that the tokens took
-
-    @property
-    def length(self) -> int:
-        """The number of tokens that the model wrote."""
-        return len(self.ids) if self.mask is None else int(self.mask.sum())
-
-
-@dataclass
-class Slots:
-    """All that a decode step reads and writes, with a row for each completion in progress."""
-
-    cache: Tensor  # (S, layers, 2, Hk, prompt + N, D) the keys and the values
-    length: Tensor  # (S,) tokens in the cache
-    token: Tensor  # (S,) the next token to go into the model
-    count: Tensor  # (S,) tokens drawn so far
-    done: Tensor  # (S,)
-    # One column for each new token. A row that is done may be stepped again, and then writes to the spare column.
-    noise: Tensor  # (S, N + 1, 2) the two uniform numbers that will draw the token
-    ids: Tensor  # (S, N + 1)
-    logp: Tensor  # (S, N + 1)
-    entropy: Tensor  # (S, N + 1)
-    kept: Tensor  # (S, N + 1, top_k)
-
-    def first(self, rows: int, span: int | None = None) -> "Slots":
-        """A view, not a copy, of the first `rows` rows, with only the first `span` tokens of their cache."""
-        views = {name: tensor[:rows] for name, tensor in vars(self).items()}
-        views["cache"] = self.cache[:rows, ..., :span, :]
-        return replace(self, **views)
-
-
 def allocate_slots(model: GPT, S: int, max_prompt: int, N: int, top_k: int = 0) -> Slots:
+    """All that a decode step reads and writes, with a row for each completion in progress."""
     c, zeros = model.config, partial(torch.zeros, device=model.device)
     cache_shape = S, c.layers, 2, c.kv_heads, max_prompt + N, c.head_dim
     return Slots(
-        cache=attention.allocate_cache(cache_shape, model.dtype, model.device, model.backend),
-        length=zeros(S).long(), token=zeros(S).long(), count=zeros(S).long(), done=zeros(S).bool(),
-        noise=zeros(S, N + 1, 2), ids=zeros(S, N + 1).long(), logp=zeros(S, N + 1), entropy=zeros(S, N + 1),
-        kept=zeros(S, N + 1, min(top_k, c.n_ids), dtype=torch.int32),
-    )  # fmt: skip
+        cache=attention.allocate_cache(cache_shape, model.dtype, model.device, model.backend),  # the keys and values
+        length=zeros(S).long(),  # tokens in the cache
+        token=zeros(S).long(),  # the next token to go into the model
+        count=zeros(S).long(),  # tokens drawn so far
+        done=zeros(S).bool(),
+        # A column for each new token, and a spare one: a finished row may be stepped again, and writes past its end.
+        noise=zeros(S, N + 1, 2),  # the two uniform numbers that will draw the token
+        ids=zeros(S, N + 1).long(),
+        logp=zeros(S, N + 1),
+        entropy=zeros(S, N + 1),
+        kept=zeros(S, N + 1, min(top_k, c.n_ids), dtype=torch.int32),  # with top-k, the ids that were left to draw from
+    )
 
 
 def truncate(probs: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor]:
@@ -417,56 +372,6 @@ def prefill(model: GPT, prompts: list[list[int]]) -> Iterator[Tensor]:
         batch = []
 
 
-def admit(s: Slots, rows: list[int], prompts: list[list[int]], seeds: list[int], sampling: Sampling) -> None:
-    """Start a completion in each of `rows`, whose cache holds its prompt already."""
-    N, device = sampling.max_new_tokens, s.done.device
-    at = torch.tensor(rows).to(device)
-    noise = np.stack([np.random.default_rng(seed).random((N, 2), np.float32) for seed in seeds])
-    s.noise[at, :N] = torch.from_numpy(noise).to(device)
-    s.length[at] = torch.tensor([len(prompt) - 1 for prompt in prompts]).to(device)
-    s.token[at] = torch.tensor([prompt[-1] for prompt in prompts]).to(device)
-    s.count[at] = 0
-    s.done[at] = False
-
-
-def collect(s: Slots, rows: list[int], prompts: list[list[int]], sampling: Sampling) -> Iterator[Sample]:
-    """Copy the completions in `rows` out of the slots."""
-    at = torch.tensor(rows).to(s.done.device)
-    count, ids, logp, entropy, kept = (x[at].cpu().numpy() for x in (s.count, s.ids, s.logp, s.entropy, s.kept))
-    has_kept = sampling.temperature > 0 and sampling.top_k > 0
-    for i, (prompt, n) in enumerate(zip(prompts, count)):
-        yield Sample(
-            prompt_ids=prompt,
-            ids=ids[i, :n].tolist(),
-            finished=int(ids[i, n - 1]) in sampling.stop_ids,
-            logp=logp[i, :n].copy(),
-            entropy=entropy[i, :n].copy(),
-            kept=kept[i, :n].copy() if has_kept else None,
-        )
-
-
-def close_gaps(s: Slots, owners: list[tuple[int, int]], free: list[int]) -> None:
-    """Take the `free` rows out of the batch, by moving the last live rows down into them. `owners` moves along."""
-    live = len(owners) - len(free)
-    gaps = [row for row in free if row < live]
-    movers = sorted(set(range(live, len(owners))) - set(free))
-    if gaps:
-        target, source = torch.tensor([gaps, movers]).to(s.done.device)
-        for name, tensor in vars(s).items():
-            if name != "cache":
-                tensor[target] = tensor[source]
-        s.done[source] = True
-        used = int(s.length[source].max())
-        for gap, mover in zip(gaps, movers):  # the cache is large, so it goes a row at a time, and only its used part
-            s.cache[gap, ..., :used, :] = s.cache[mover, ..., :used, :]
-            owners[gap] = owners[mover]
-    del owners[live:]
-
-
-def done_rows(s: Slots, running: list[tuple[int, int]]) -> list[int]:
-    return s.done[: len(running)].nonzero()[:, 0].tolist()
-
-
 @torch.inference_mode()
 def generate(
     model: GPT,
@@ -506,6 +411,7 @@ def generate(
             started.append(row)
         if started:
             new = [running[row] for row in started]
+            # Reset those rows, and draw all their random numbers from their seeds.
             admit(slots, started, [prompts[p] for p, _ in new], [seeds[p][g] for p, g in new], sampling)
 
         # 2. Draw the next token of every running completion.

@@ -1,11 +1,12 @@
 """The built-in reward functions. --reward_funcs takes their names, as BUILT_IN lists them, or a function of your own.
 
-A reward function returns one number for each completion. It asks for what it needs by the names of its parameters, and
-each arrives as a list with one entry for each completion:
+A reward function returns a number for each completion, or None where it has no opinion. It asks for what it needs by
+the names of its parameters, and each arrives as a list with one entry for each completion:
 
     completions        what the model wrote, without the stop token
     finished           False where it was cut off at the length limit
     prompts            what it was asked, and `rendered_prompts` the same inside the chat template
+    random_seeds       an integer that is the same in every repeat of the run
     answer, ...        any column of the data
 
 A completion's reward is the weighted sum of the functions that are chosen. One of them is also the verdict, which
@@ -117,7 +118,7 @@ def text_of(text: Text) -> str:
 
 
 def __getattr__(name: str) -> object:
-    """The rest of the answer parser, such as `normalize`, can be imported from here too."""
+    """For programs that import the rest of the answer parser, such as `normalize`, from here."""
     for module in (answers, writing_systems):
         if not name.startswith("_") and hasattr(module, name):
             return getattr(module, name)

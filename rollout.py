@@ -32,16 +32,18 @@ from model import Sampling
 
 # A Rollout is all that one step samples. Under torchrun, every process holds the whole of it.
 #   rollout.groups     what will be trained on: for each of P prompts, a Group, which is a list of G Completions
-#   rollout.dropped    the groups that dynamic sampling threw away
+#   rollout.dropped    the groups that dynamic sampling threw away, as tied or as more than P
 #   rollout.greedy     for ReMax's baseline only, one greedy completion for each group
 # rollout.completions lists those of the groups, one group after another, and rollout.generated those of all three.
 #
 # A Completion `c` gathers its fields as the step goes on:
-#   from the sampler   c.prompt_ids, c.ids, c.text, c.logp, and c.finished, which is False if it was cut off
+#   from the sampler   c.prompt_ids, c.ids, c.text, c.logp, c.entropy, c.group (the number of its prompt),
+#                      and c.finished, which is False if it was cut off
 #   from the rewards   c.rewards (by the function's name), c.score (their weighted sum), c.penalty (for its length),
 #                      and only under process supervision c.steps, the rewards of its reasoning steps
 #   for the loss       c.advantage, c.old and c.ref, each with one number for each token that the model wrote
-# Those are c.length tokens: all of c.ids, unless an episode has had a tool's results or a user's replies spliced in.
+# Those are c.length tokens. Usually that is all of c.ids. But in an "episode" the model takes turns with tools or with
+# a user, whose replies are spliced into c.ids as context only.
 
 # ---------------------------------------------------------------------------------------------------------------------
 # Sampling and scoring.
@@ -59,12 +61,12 @@ def roll_out(sampler: Sampler, env: Environment, cfg: Config, step: int, cursor:
 
     with rollout.timing("sample"):
         # Plain GRPO takes one round of P prompts. A group whose rewards all tie teaches nothing, so DAPO's dynamic
-        # sampling drops it, and takes more rounds until it has P groups.
+        # sampling drops it, and takes more rounds until it has P groups or has run out of rounds.
         rounds = cfg.max_sampling_rounds if cfg.dynamic_sampling else 1
         for round_number in range(rounds):
-            problems = next_problems(env, cfg, cursor, rollout)  # the next P of the shuffled data
+            problems = next_problems(env, cfg, cursor, rollout)  # the next P that no step and no round has used
             groups = sample_groups(sampler, env, problems, G, sampling, (cfg.seed, step), state, first=round_number * P)
-            if cfg.selection:  # a fork's own rule for what to train on
+            if cfg.selection:  # your own function picks what to train on, and clears c.selected of the rest
                 select(problems, groups, env, cfg, rollout)
             for problem, group in zip(problems, groups):
                 if len(kept) == P or (cfg.dynamic_sampling and is_tied(group)):
@@ -111,7 +113,7 @@ def sample_groups(
     seeds = [[stream_seed(key, number, g) for g in range(n)] for number, _ in numbered]
 
     groups: list[Group] = []
-    if env.partner is None:
+    if env.partner is None:  # the usual case: no tools and no user
         # Sample. `sample` runs model.generate, which sees only token ids.
         sampled = sample(sampler, [problem.ids for _, problem in numbered], seeds, sampling, env.stop_texts)
         # Decode the text, for the rewards to read. The loss will use the ids as they were sampled, and never the text.
@@ -174,8 +176,8 @@ def assign_advantages(rollout: Rollout, rewards: list[Reward], cfg: grpo.Objecti
     advantages = outcome_advantages(rollout, rewards, mask, cfg).expand_as(mask)  # (P, G, T)
     for group, by_outcome in zip(rollout.groups, advantages):
         # Process supervision adds a part from the rewards of reasoning steps. Without it, that part is 0.
-        by_steps = sum(reward.weight * step_advantages(group, reward.name, T, cfg) for reward in rewards)
-        for c, advantage in zip(group, (by_outcome + by_steps).float().numpy()):
+        by_process = sum(reward.weight * step_advantages(group, reward.name, T, cfg) for reward in rewards)
+        for c, advantage in zip(group, (by_outcome + by_process).float().numpy()):
             c.advantage = advantage[: c.length].copy()
 
 
@@ -188,6 +190,7 @@ def outcome_advantages(rollout: Rollout, rewards: list[Reward], mask: Tensor, cf
     greedy_parts = outcomes(rollout.greedy) if rollout.greedy else None  # (P, K + 1), for ReMax only
 
     # GDPO normalises each part on its own, and then adds them up. Everything else adds them up first.
+    # It has no place for a KL penalty in the reward, and the two together are refused at the start.
     if cfg.multi_objective_aggregation == "normalize_then_sum":
         return grpo.gdpo_advantages(parts, weights, cfg, greedy_parts)[..., None]
     total = grpo.weighted_sum(parts, weights)  # (P, G)
@@ -218,8 +221,9 @@ def outcomes(completions: list[Completion]) -> Tensor:
 
 def token_kl(completions: list[Completion], cfg: grpo.Objective) -> Tensor:
     """The KL estimate of each token, between the policy before the update and the reference: (N, T), 0 on padding."""
-    old = pad([c.old for c in completions if c.old is not None]).double()
-    ref = pad([c.ref for c in completions if c.ref is not None]).double()
+    rows = [(c.old, c.ref) for c in completions if c.old is not None and c.ref is not None]
+    assert len(rows) == len(completions), "train.record_old_and_ref comes first"
+    old, ref = pad([old for old, _ in rows]).double(), pad([ref for _, ref in rows]).double()
     return grpo.KL_ESTIMATORS[cfg.kl_name](logp=old, ref=ref, old=old)  # no update yet, so the policy is the old one
 
 

@@ -50,7 +50,7 @@ def copy_steps(completions: list[str], answer: list[str], finished: list[bool]) 
         written = text + "." if done else text  # the dot stands for the end token
         steps.append([])
         for i, (got, wanted) in enumerate(zip(written, ones + ".")):
-            end = min(i + 1, len(text))  # a step is (the character at which it ends, its reward)
+            end = min(i + 1, len(text))  # a step is (the character at which it ends, its reward); the dot has none
             steps[-1].append((end, float(got == wanted)))
             if got != wanted:
                 break

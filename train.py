@@ -2,7 +2,7 @@
 
 python train.py                                              # the toy task, in seconds on a CPU
 python train.py --algo dapo                                  # any of the 16 presets
-torchrun --standalone --nproc_per_node=8 train.py            # GSM8K with Qwen2.5-0.5B-Instruct
+torchrun --standalone --nproc_per_node=8 train.py            # under torchrun, the default task is GSM8K
 python train.py --config recipes/dapo.yaml                   # settings from a file
 python train.py --model M --data mine.jsonl --reward_funcs mine.py:check
 
@@ -86,7 +86,7 @@ def step(run: Run) -> Rollout:
         # 4. Hand the new weights to the sampler, so that the next rollout comes from the new policy.
         update_copies(run, this_step)
 
-    run.count(rollout)  # moves run.step on by one, and run.cursor past the prompts that were used
+    run.count(rollout)  # clears run.rollout, moves run.step on by one, and run.cursor past the used prompts
     return rollout
 
 
@@ -151,7 +151,8 @@ def backward(
 def forward(policy: GPT, batch: list[Completion], cfg: Config) -> grpo.Tokens:
     """Run the policy on one micro-batch, and lay out all that the loss needs as (B completions, T tokens) tensors."""
     # logp[b, t] = log_softmax(logits / temperature)[ids[t]], with the logits that follow the prompt and ids[:t].
-    # The model reads the whole micro-batch as one row, [prompt, completion, completion, ...]: see model.py.
+    # The model reads the whole micro-batch as one row, [prompt, completion, completion, ...], which
+    # token_logprobs in plain_grpo/engine/packing.py lays out.
     logp, entropy, mask = batch_logprobs(policy, batch, cfg, with_entropy=cfg.entropy_coef != 0)
 
     def recorded(rows: list) -> Tensor:
@@ -165,7 +166,7 @@ def forward(policy: GPT, batch: list[Completion], cfg: Config) -> grpo.Tokens:
     return grpo.Tokens(
         logp=logp,  # the policy's, now
         old=recorded([c.old for c in batch]),
-        sampled=recorded([c.logp for c in batch]),  # take care: a Completion's `logp` is the sampler's
+        sampled=recorded([c.logp for c in batch]),  # a Completion's `logp` is what the sampler recorded
         ref=recorded([c.ref for c in batch]),
         entropy=entropy,
         advantage=pad([c.advantage for c in batch], logp.device),
@@ -219,7 +220,7 @@ def loop(run: Run, report: Report, advance: Advance) -> None:
     while True:
         last = run.step == cfg.max_steps
 
-        # Saving comes first. A run that is extended later then goes on as if its last evaluation had never been made.
+        # Save before evaluating, so that the final evaluation leaves no trace in a run that is extended later.
         if last or (run.step > 0 and every(cfg.save_every, run.step)):
             checkpoint.save(run, report.folder, wait=last)  # any other is written while the next steps run
 
@@ -235,7 +236,7 @@ def loop(run: Run, report: Report, advance: Advance) -> None:
 def fit(
     cfg: Config, env: Environment, device: torch.device, backend: str, advance: Advance, samples: bool = True
 ) -> Run:
-    """Load or resume the model, loop, and export the result. sft.py shares this, and may need no `samples`."""
+    """Load or resume the model, loop, and export the result. Without `samples`, as in sft.py, there is no sampler."""
     if cfg.sampler_ranks:  # some ranks only sample, while the others run the same loop
         return overlap.fit(cfg, env, device, backend, partial(loop, advance=advance))
     with open_run(cfg, env, device, backend, samples) as (run, report):

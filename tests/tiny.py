@@ -137,7 +137,7 @@ def signal_at_update(monkeypatch, updates, number):
 
 
 def stopped_at_polls(monkeypatch, folder, stops, **flags):
-    """Train into folder/whole. Then yield the folders of about `stops` runs, each stopped by a signal at another point."""
+    """Train into folder/whole. Then yield the folders of about `stops` runs that a signal stopped at other points."""
     poll, calls, when = interrupt.poll, [], 0
 
     def sabotaged():

@@ -47,7 +47,7 @@ def test_r1_zero(model):
     template = from_the_manual("r1_zero.yaml")
     # Neither model writes the tags by itself, so each is first taught to, and to ramble on after them.
     taught = [row | {"completion": f"ok</think><answer>{row['answer']}</answer> And more."} for row in SUMS]
-    settings = cli.resolve(dict(config=template))
+    settings = cli.resolve(dict(config=template, data="problems.jsonl"))
     cold = dict(
         prompt_template=settings.prompt_template, chat_template="none", data=tiny.write_lines("sft.jsonl", taught)
     )

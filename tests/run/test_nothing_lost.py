@@ -112,6 +112,7 @@ def reward(random_seeds, trainer_state):
 @pytest.mark.parametrize(
     "how, ranks", [("hangup", 0), ("group", 0), ("raise", 0), pytest.param("raise", 2, marks=pytest.mark.slow)]
 )
+@pytest.mark.slow
 def test_any_stop_saves_first(how, ranks):
     flags = dict(max_steps=4, eval_every=0, prompts_per_step=4, num_generations=8, ranks=ranks, task="copy")
     flags["reward_funcs"] = tiny.user_file("stops.py", STOPS) + ":reward"
@@ -136,6 +137,7 @@ def test_a_reader_that_leaves_saves_first():
     assert len(tiny.saved_steps(RUN)) == 1
 
 
+@pytest.mark.slow
 def test_printing_never_ends_a_run(text_flags, monkeypatch):
     monkeypatch.setenv("PYTHONIOENCODING", "latin-1")
     data = tiny.write_lines("greek.jsonl", [{"prompt": "What is π?"}])

@@ -59,6 +59,7 @@ def spawned(completions):
     "file, name",
     [("mine.py", "pool"), ("mine.py", "timed_out"), ("mine.py", "spawned"), ("sub/rewards.py", "spawned")],
 )
+@pytest.mark.slow
 def test_child_processes_work(file, name):
     reward = f"{tiny.user_file(file, CHILDREN)}:{name}"
     tiny.command("train.py", **TOY | dict(max_steps=1), reward_funcs=reward, timeout=60)
@@ -86,6 +87,7 @@ def test_leaving_names_the_function_and_the_sample(leave, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["rewards", "config", "data", "model", "helpers"])
+@pytest.mark.slow
 def test_a_neighbour_is_imported_or_both_files_are_named(name):
     tiny.user_file(f"sub/{name}.py", "VALUE = 7")
     source = f"import {name}\ndef f(completions): return [getattr({name}, 'VALUE', 0)] * len(completions)"
