@@ -4,13 +4,13 @@
 task: gsm8k
 model: ibm-granite/granite-3.1-1b-a400m-instruct
 chat_template_date: "2026-12-26"  # Granite's system prompt has the date in it
+dtype: bfloat16  # on a CPU without avx512_bf16 or AMX, pass --dtype float32
 lora_rank: 32
 prompts_per_step: 16
 num_generations: 4
 max_completion_length: 288
 temperature: 0.7
 learning_rate: 1e-4
-lr_scheduler_type: linear
 max_steps: 20
 save_every: 1
 log_samples: -1

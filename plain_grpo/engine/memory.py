@@ -68,7 +68,7 @@ def plan(
         activations += (8 + 2 * (low == 2)) * head
     if shards > 1:  # the root and two blocks, gathered, and their gradients on the way out
         activations += (low + 4 * (not cfg.lora_rank)) * (base - sum(blocks) + 2 * max(blocks))
-    packed = low * (base - experts - head) + 4 * head
+    packed = low * (base - head) + 4 * head - (low * experts if low == 4 else 0)  # fp32 experts are not packed
     if cfg.device != "cpu":  # there, the only such copy is the one with the adapters merged in
         packed = low * (sum(blocks) - experts) * bool(cfg.lora_rank and cfg.merge_lora)
     if c.mixture:  # one byte for each of a token's experts, beside its keys and values

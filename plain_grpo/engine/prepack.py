@@ -44,10 +44,17 @@ def product(weight: Tensor, bias: Tensor | None, rows: int) -> Callable[[Tensor]
 
 
 def _expert_product(x: Tensor, weight: Tensor) -> Tensor:
-    """Experts are nearly all of their model, so they get no packed copy. oneDNN is the faster even without one."""
+    """In fp32, a packed copy of the experts would take too much memory. oneDNN is the faster even without one."""
     if len(x) < _MIN_EXPERT_ROWS or weight.numel() < MIN_WEIGHTS:
         return F.linear(x, weight)
     return _by_onednn(weight, None, x)
+
+
+def _packed_experts(experts: Experts, rows: int) -> Callable[[Tensor, Tensor], Tensor]:
+    """In bf16, the experts and their packed copy together take no more than the experts in fp32."""
+    each = max(rows * experts.mixture.active // experts.mixture.experts, 2)
+    by_address = {weight.data_ptr(): product(weight, None, each) for weight in (*experts.up, *experts.down)}
+    return lambda x, weight: by_address[weight.data_ptr()](x)
 
 
 def _usable(model: GPT) -> bool:
@@ -80,7 +87,8 @@ def prepacked(model: GPT, rows: int, merged: dict[Any, Tensor] | None = None) ->
                 head = product(model.head_weight.float(), None, rows)
                 model.prepacked_head = lambda hidden: head(hidden.float())
             for experts in mixtures:
-                experts.linear = _expert_product
+                worth_a_copy = model.dtype == torch.bfloat16 and experts.down[0].numel() >= MIN_WEIGHTS
+                experts.linear = _packed_experts(experts, rows) if worth_a_copy else _expert_product
         with nullcontext() if merged is None else lora.disabled(model):
             yield
     finally:

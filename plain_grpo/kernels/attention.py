@@ -114,7 +114,10 @@ def packed_attention(layout: Layout, backend: str) -> Attend:
             return flash_attn_varlen_func(q, k, v, *layout.varlen[1], causal=True)
         if backend == "torch":
             return torch_varlen(q, k, v, *layout.varlen[1])
-        if not q.is_cpu:  # there, enable_gqa with a mask takes the slow kernel that stores all scores
+        dtype = q.dtype
+        if q.is_cpu:  # its kernel is faster in fp32 than in bf16, above all in the backward pass
+            q, k, v = (x.to(torch.promote_types(dtype, torch.float32)) for x in (q, k, v))
+        else:  # on a GPU, enable_gqa with a mask takes the slow kernel that stores all scores
             k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
         masks = layout.blocks[1]
         queries, keys = zip(*(mask.shape for mask in masks))
@@ -122,7 +125,7 @@ def packed_attention(layout: Layout, backend: str) -> Attend:
         for *qkv, mask in zip(q.split(queries), k.split(keys), v.split(keys), masks):
             q, k, v = (x.transpose(0, 1)[None] for x in qkv)  # (1, heads, tokens, D)
             out.append(_sdpa(q, k, v, mask, enable_gqa=q.is_cpu)[0].transpose(0, 1))
-        return torch.cat(out)
+        return torch.cat(out).to(dtype)
 
     return attend
 

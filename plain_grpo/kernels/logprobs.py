@@ -14,6 +14,7 @@ from torch import Tensor
 from plain_grpo.kernels.fusing import Fused, as_written
 
 CHUNK = 2**26  # logits in a chunk. With only a few hundred rows, a product with the head is up to twice as slow
+_ONEDNN_WEIGHTS = 2**22  # with a head this large, oneDNN is up to half as fast again as torch's default, MKL
 _NEVER = -1e30  # a logit whose probability is 0. With -inf, the entropy would be NaN
 
 
@@ -26,6 +27,13 @@ def product(a: Tensor, b: Tensor) -> Tensor:
     """a @ b with an fp32 result: in bf16, logits around 20 would be rounded to eighths."""
     if a.is_cuda and a.dtype != torch.float32 and not torch.is_grad_enabled():  # out_dtype has no derivative
         return torch.mm(a, b, out_dtype=torch.float32)
+    if (
+        a.is_cpu
+        and b.numel() >= _ONEDNN_WEIGHTS
+        and torch.backends.mkldnn.is_available()
+        and not torch.is_grad_enabled()
+    ):
+        return torch.ops.mkldnn._linear_pointwise(a.float(), b.T.float(), None, "none", [], "")
     return a.float() @ b.float()
 
 
