@@ -38,6 +38,8 @@ def layer_bytes(cfg: Config, c: GPTConfig, length: int) -> float:
     else:  # once a block of queries, and off the CPU for every query head
         keys = (kv if cfg.device == "cpu" else 2 * q) * (1 + length / (2 * QUERY_BLOCK))
     numbers = 2 * c.width * (1 + c.post_norm) + 3 * q + keys + (2 * q + kv) * c.qk_norm
+    if cfg.device == "cpu" and low == 2:  # there the attention runs in fp32
+        numbers += 2 * q + keys
     if m := c.mixture:  # for each of a token's experts: SwiGLU's parts and, if the weights learn, their inputs
         experts = m.active * (4 * m.width if cfg.lora_rank else 5 * m.width + c.width)
         return low * (numbers + 3 * c.width + experts)

@@ -1,6 +1,7 @@
 """The studies run, and the formulas that only they hold equal hand values."""
 
 import importlib
+import json
 import math
 import re
 
@@ -9,7 +10,11 @@ import pytest
 import torch
 from pytest import approx
 
+from plain_grpo.base.errors import UserError
+
+import evaluation
 import tiny
+from studies import long_budget
 from studies.alternatives import dpo_loss, gae
 from studies.difficulty import SCALES, expected_update
 
@@ -42,6 +47,29 @@ def test_gae():
 
 def test_the_exact_update():
     assert expected_update(0.3, SCALES["without"]) == approx(7 / 8 * 0.3 * 0.7)
+
+
+def test_the_long_budget_is_scored_as_an_evaluation_is():
+    answers = [("\\boxed{7}", True), ("so 7", True), ("so 7", False), ("\\boxed{8} 7", True)]
+    rows = [dict(completion=text, finished=done, answer="7", completion_ids=[1, 2]) for text, done in answers]
+    expected = dict(strict=[1, 0, 0, 0], lenient=[1, 1, 0, 0], truncated=[0, 0, 1, 0], length=[2, 2, 2, 2])
+    assert long_budget.measures(rows) == expected
+
+
+def test_continuing_the_answers_that_were_cut_off_equals_an_evaluation_with_the_long_budget(text_flags, tmp_path):
+    model = str(tiny.save_checkpoint(tmp_path / "model", eos_token_id=list(range(0, 256, 16))))
+    flags = dict(eval_data=text_flags["data"], reward_funcs=["correct"], temperature=0.0, device="cpu")
+    short = evaluation.evaluate(
+        flags | dict(model=[model, text_flags["model"]], max_completion_length=4, output_dir="short")
+    )
+    whole = evaluation.evaluate(flags | dict(model=[model], max_completion_length=12, output_dir="whole"))[model]
+    assert 1 > short[model]["greedy truncated"][0] > whole["greedy truncated"][0] > 0
+    long_budget.continue_answers(long_budget.Flags("short", 12))
+    results = json.loads((tmp_path / "short" / "long_budget.json").read_text())["results"]
+    names = [f"greedy {name}" for name in ("strict", "lenient", "truncated", "length")]
+    assert results[model] == {name: approx(whole[name]) for name in names}
+    with pytest.raises(UserError, match="own budget of 4"):
+        long_budget.continue_answers(long_budget.Flags("short", 4))
 
 
 @pytest.mark.slow

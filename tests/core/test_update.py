@@ -73,8 +73,11 @@ def test_equals_a_padded_batch_through_transformers(checkpoint, settings, monkey
         torch.testing.assert_close(got[name], p.grad, atol=1e-6, rtol=1e-4, msg=lambda text, name=name: name + text)
 
 
+@pytest.mark.parametrize("by_onednn", [False, True])
 @pytest.mark.parametrize("k", [0, 4])
-def test_the_chunked_head_equals_autograd(k, monkeypatch):
+def test_the_chunked_head_equals_autograd(k, by_onednn, monkeypatch):
+    if by_onednn:
+        monkeypatch.setattr(logprobs, "_ONEDNN_WEIGHTS", 0)
     monkeypatch.setattr(logprobs, "CHUNK", 4 * 16)
     torch.manual_seed(0)
     hidden, weight, upstream = (

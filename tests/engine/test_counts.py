@@ -110,6 +110,17 @@ def test_bf16_on_a_cpu_casts_no_weight_in_decoding_and_only_the_logits_product_i
     assert counted.names["mm"] == 2 and counted.largest_cast < model.head_weight.numel()
 
 
+def test_the_attention_of_a_bf16_update_on_a_cpu_rounds_only_its_results():
+    torch.manual_seed(0)
+    q, k, v, upstream = (torch.randn(20, 2, 8).bfloat16().requires_grad_() for _ in range(4))
+    got = attention.packed_attention(attention.Layout([(20, [])], torch.device("cpu")), "plain")(0, q, k, v)
+    scores = torch.einsum("qhd,khd->hqk", q.double(), k.double()) / 8**0.5
+    probs = scores.masked_fill(torch.ones(20, 20).triu(1).bool(), -torch.inf).softmax(-1)
+    exact = torch.einsum("hqk,khd->qhd", probs, v.double()).bfloat16()
+    ours, theirs = (torch.cat([y, *torch.autograd.grad(y, (q, k, v), upstream)]) for y in (got, exact))
+    assert got.dtype == torch.bfloat16 and (ours == theirs).float().mean() > 0.98
+
+
 def test_cudnn_is_off_during_our_attention_and_only_then(monkeypatch):
     seen = []
 

@@ -141,6 +141,21 @@ def test_every_path_of_the_sampler_records_the_same_routes_in_episodes(flags, pa
             assert c.logp == approx(logp[c.mask].tolist(), abs=1e-4)
 
 
+@torch.no_grad()
+def test_packed_experts_in_bf16_equal_the_plain_ones(flags, monkeypatch):
+    if not torch.ops.mkldnn._is_mkldnn_bf16_supported():
+        pytest.skip("oneDNN has no bf16 on this processor")
+    monkeypatch.setattr(prepack, "MIN_WEIGHTS", 0)
+    model = tiny.ours(flags["model"], torch.bfloat16).bfloat16()
+    mixtures = [block.experts for block in model.blocks if block.experts]
+    x = torch.randn(40, 32, generator=torch.Generator().manual_seed(0)).bfloat16()
+    plain = [experts(x, lambda chosen: chosen) for experts in mixtures]
+    with prepack.prepacked(model, 4):
+        for experts, expected in zip(mixtures, plain):
+            experts.up.zero_(), experts.down.zero_()  # so that only the packed copy can give the answer
+            tiny.assert_near(experts(x, lambda chosen: chosen).float(), expected.float(), 2**-8)
+
+
 def test_a_fused_decode_step_and_its_recording_never_wait_for_the_device(flags):
     model = pretrained.skeleton(pretrained.read_config(pretrained.locate(flags["model"])))
     model.dtype = torch.bfloat16
@@ -182,12 +197,13 @@ def test_on_policy_no_route_changes_and_evaluation_keeps_none(flags):
         assert generation.sample(run.sampler, [[5]], [[0]], gpt.Sampling(2, ()))[0][0].routes is None
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("lora_rank", [0, 2])
-def test_the_plan_counts_what_a_mixture_keeps_for_backward(lora_rank):
+def test_the_plan_counts_what_a_mixture_keeps_for_backward(lora_rank, dtype):
     config = gpt.GPTConfig(64, 64, 512, 2, 128, 4, 2, 32, 64, mixture=Mixture(16, 4, 96))
-    cfg = replace(train.Config(), device="cpu", dtype="float32", lora_rank=lora_rank, max_completion_length=120)
+    cfg = replace(train.Config(), device="cpu", dtype=dtype, lora_rank=lora_rank, max_completion_length=120)
     model = weights.empty_model(config, cfg, torch.device("cpu"), "plain", "policy")
-    weights.load(model, weights.random_weights(config, 0))
+    weights.load(model, weights.random_weights(config, 0)).to(model.dtype)  # so that no cast of a weight is counted
     own, kept = {p.untyped_storage().data_ptr() for p in model.parameters()}, {}
 
     def keep(x):
