@@ -15,6 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 Route = Callable[[int, Tensor], Tensor]  # the layer, and the (T, k) experts that its router chose -> those to take
+_ROW_MULTIPLE = 32
 
 
 def as_chosen(layer: int, chosen: Tensor) -> Tensor:
@@ -71,7 +72,17 @@ class Experts(nn.Module):
         if self.fused:
             return F.grouped_mm(x, weights.transpose(1, 2), offs=ends)
         rows = x.split(np.diff(ends.tolist(), prepend=0).tolist())  # no CUDA graph can hold this read from the device
-        return torch.cat([self.linear(part, weight) for weight, part in zip(weights.unbind(), rows) if part.shape[0]])
+        return torch.cat([self._one(part, weight) for weight, part in zip(weights.unbind(), rows) if part.shape[0]])
+
+    def _one(self, x: Tensor, weight: Tensor) -> Tensor:
+        """In bf16, a CPU builds a kernel for each new number of rows, which takes several times as long as the product.
+
+        An expert's number is nearly always new, so we pad it to one of a few.
+        """
+        rows = x.shape[0]
+        if x.is_cpu and x.dtype == torch.bfloat16 and rows > 2 * _ROW_MULTIPLE:
+            return self.linear(F.pad(x, (0, 0, 0, -rows % _ROW_MULTIPLE)), weight)[:rows]
+        return self.linear(x, weight)
 
 
 def can_fuse(mixture: Mixture, width: int, device: torch.device, dtype: torch.dtype) -> bool:

@@ -156,6 +156,23 @@ def test_packed_experts_in_bf16_equal_the_plain_ones(flags, monkeypatch):
             tiny.assert_near(experts(x, lambda chosen: chosen).float(), expected.float(), 2**-8)
 
 
+def test_padding_in_bf16_leaves_few_shapes_and_the_same_values_and_gradients():
+    torch.manual_seed(0)
+    experts, shapes = Experts(16, Mixture(experts=4, active=2, width=8)).bfloat16(), set()
+    experts.linear = lambda x, weight: shapes.add(len(x)) or torch.nn.functional.linear(x, weight)
+    torch.nn.init.normal_(experts.up)
+    for sizes in ([65, 0, 96, 127], [70, 97, 128, 90]):
+        x = torch.randn(sum(sizes), 16).bfloat16().requires_grad_()
+        d_out = torch.randn(len(x), 16).bfloat16()
+        ours = experts._product("up", x, torch.tensor(sizes).cumsum(0))
+        owner = torch.arange(4).repeat_interleave(torch.tensor(sizes))
+        naive = torch.einsum("ti,toi->to", x.double(), experts.up.double()[owner])
+        results = [(y, *torch.autograd.grad(y, (x, experts.up), d_out.to(y.dtype))) for y in (ours, naive)]
+        for got, expected in zip(*results):
+            tiny.assert_near(got.float(), expected.float(), 2**-8)
+    assert shapes == {96, 128}
+
+
 def test_a_fused_decode_step_and_its_recording_never_wait_for_the_device(flags):
     model = pretrained.skeleton(pretrained.read_config(pretrained.locate(flags["model"])))
     model.dtype = torch.bfloat16
