@@ -11,7 +11,7 @@ num_generations: 4
 max_completion_length: 288
 temperature: 0.7
 learning_rate: 1e-4
-max_steps: 16
+max_steps: 10
 save_every: 1
 log_samples: -1
 eval_every: 0  # on a CPU, evaluation.py afterwards is a job of its own
