@@ -4,7 +4,7 @@
 task: gsm8k
 model: ibm-granite/granite-3.1-1b-a400m-instruct
 chat_template_date: "2026-12-26"  # Granite's system prompt has the date in it
-dtype: bfloat16  # on a CPU with neither avx512_bf16 nor AMX, --dtype float32 is faster
+dtype: float32  # on a CPU with avx512_bf16 or AMX, --dtype bfloat16 is faster, and needs less memory
 lora_rank: 32
 prompts_per_step: 16
 num_generations: 4
