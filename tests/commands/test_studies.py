@@ -11,10 +11,11 @@ import torch
 from pytest import approx
 
 from plain_grpo.base.errors import UserError
+from plain_grpo.run.curves import new_figure
 
 import evaluation
 import tiny
-from studies import long_budget
+from studies import gsm8k_figure, long_budget
 from studies.alternatives import dpo_loss, gae
 from studies.difficulty import SCALES, expected_update
 
@@ -70,6 +71,27 @@ def test_continuing_the_answers_that_were_cut_off_equals_an_evaluation_with_the_
     assert results[model] == {name: approx(whole[name]) for name in names}
     with pytest.raises(UserError, match="own budget of 4"):
         long_budget.continue_answers(long_budget.Flags("short", 4))
+
+
+def test_the_gsm8k_curve_is_a_moving_mean_with_wilsons_interval():
+    _, (ax,) = new_figure(1, 1, 5, 4)
+    rows = [
+        {"step": step, "accuracy": accuracy, "rewards/format/mean": 1.0, "groups/attempted": 25}
+        for step, accuracy in enumerate([0.2, 0.4, 0.6, 0.8, 0.2], 1)
+    ]
+    gsm8k_figure.draw_training(ax, rows)
+    line = next(line for line in ax.lines if line.get_label() == "marks the right answer")
+    assert line.get_xydata().flatten().tolist() == approx([2.5, 0.5, 3.5, 0.5])
+    band = ax.collections[-1].get_paths()[0].vertices[:, 1]
+    assert (band.min(), band.max()) == approx((0.4038, 0.5962), abs=1e-4)  # 50 of 100
+
+
+def test_the_gsm8k_figure_is_drawn_from_the_kept_logs(tmp_path):
+    gsm8k_figure.draw(gsm8k_figure.Flags(output=str(tmp_path / "gsm8k.png")))
+    pixels = matplotlib.image.imread(tmp_path / "gsm8k.png")
+    blue = pixels[..., 2] - pixels[..., 0] > 0.3
+    middle = blue.shape[1] // 2
+    assert blue[:, :middle].sum() > 100 and blue[:, middle:].sum() > 100, "the trained model is in both panels"
 
 
 @pytest.mark.slow
