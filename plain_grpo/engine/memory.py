@@ -42,6 +42,8 @@ def layer_bytes(cfg: Config, c: GPTConfig, length: int) -> float:
         numbers += 2 * q + keys
     if m := c.mixture:  # for each of a token's experts: SwiGLU's parts and, if the weights learn, their inputs
         experts = m.active * (4 * m.width if cfg.lora_rank else 5 * m.width + c.width)
+        if cfg.device == "cpu" and low == 2 and not cfg.lora_rank:  # a busy expert keeps a padded copy of its inputs
+            experts += m.active * (m.width + c.width)
         return low * (numbers + 3 * c.width + experts)
     numbers += hidden
     return low * (numbers + (4 * c.width + hidden) * bool(cfg.lora_rank))  # adapters keep what Linear.after does not
