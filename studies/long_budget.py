@@ -61,11 +61,11 @@ def continue_answers(flags: Flags) -> None:
     cut_off = [row for row in by_model[0] if not row["finished"]]
     print(f"continuing {len(cut_off)} of {len(env.test)} answers")
 
-    cfg = replace(cfg, max_completion_length=flags.tokens)
-    cfg, model = load_model(cfg, env, device, backend, "sampler", ("sample",))
-    greedy = replace(sampling_at(0, env, cfg), max_new_tokens=flags.tokens - short)
+    longer = replace(cfg, max_completion_length=flags.tokens)
+    fitted, model = load_model(longer, env, device, backend, "sampler", ("sample",))
+    greedy = replace(sampling_at(0, env, fitted), max_new_tokens=flags.tokens - short)
     prompts = [row["prompt_ids"] + row["completion_ids"] for row in cut_off]
-    rests = sample(make_sampler(model, cfg, env.longest_prompt), prompts, [[0]] * len(prompts), greedy)
+    rests = sample(make_sampler(model, fitted, env.longest_prompt), prompts, [[0]] * len(prompts), greedy)
     for row, (rest,) in zip(cut_off, rests):
         ids = row["completion_ids"] + rest.ids
         text = env.tokenizer.decode([i for i in ids if i not in env.tokenizer.stop_ids])
