@@ -109,6 +109,22 @@ def reward(random_seeds, trainer_state):
 """
 
 
+def run_until_stopped(line, how, on_hangup):
+    """The exit status. A child would otherwise inherit the tests' own handling of SIGHUP, which nohup changes."""
+    return subprocess.run(
+        line, env=os.environ | {"HOW": how}, start_new_session=True, timeout=100,
+        preexec_fn=lambda: signal.signal(signal.SIGHUP, on_hangup),
+    ).returncode  # fmt: skip
+
+
+@pytest.mark.slow
+def test_under_nohup_a_hangup_does_not_stop_the_run():
+    reward = tiny.user_file("stops.py", STOPS) + ":reward"
+    line = tiny.command_line("train.py", max_steps=4, eval_every=0, task="copy", reward_funcs=reward, output_dir=RUN)
+    assert run_until_stopped(line, "hangup", on_hangup=signal.SIG_IGN) == 0
+    assert tiny.saved_steps(RUN) == ["step-00000004"]
+
+
 @pytest.mark.parametrize(
     "how, ranks", [("hangup", 0), ("group", 0), ("raise", 0), pytest.param("raise", 2, marks=pytest.mark.slow)]
 )
@@ -117,7 +133,7 @@ def test_any_stop_saves_first(how, ranks):
     flags = dict(max_steps=4, eval_every=0, prompts_per_step=4, num_generations=8, ranks=ranks, task="copy")
     flags["reward_funcs"] = tiny.user_file("stops.py", STOPS) + ":reward"
     line = tiny.command_line("train.py", **flags, output_dir=RUN)
-    assert subprocess.run(line, env=os.environ | {"HOW": how}, start_new_session=True, timeout=100).returncode
+    assert run_until_stopped(line, how, on_hangup=signal.SIG_DFL)
     assert tiny.saved_steps(RUN) == ["step-00000002"]
     for folder in (RUN, WHOLE):
         if ranks:
