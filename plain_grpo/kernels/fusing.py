@@ -22,9 +22,11 @@ def as_written(function: Callable) -> Callable:
 
 @cache
 def _compiled(function: Callable) -> Callable:
+    from plain_grpo.kernels._onednn_pass import _options  # it loads Inductor, which takes seconds
+
     # A function has a version for decoding, for the update and for the reference, and for each kind of block.
     torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 256)
-    return torch.compile(function, fullgraph=True, dynamic=False)
+    return torch.compile(function, fullgraph=True, dynamic=False, options=_options())
 
 
 class Compiler:

@@ -22,7 +22,7 @@ def graphs(monkeypatch):
     """Dynamo traces as ever, and its graphs are listed and run as they are, which needs no C++ compiler."""
     traced, real, forget = [], torch.compile, fusing._compiled.cache_clear
 
-    def backend(graph, inputs):
+    def backend(graph, inputs, **options):
         traced.append(graph)
         return graph.forward
 
@@ -73,6 +73,26 @@ def test_compiled_steps_equal_eager_ones_on_any_split(text_flags):
         compiled = on_ranks.two_steps(flags | split | dict(compile=True))
         assert compiled["samples"] == eager["samples"]
         tiny.assert_near(torch.stack(compiled["gradients"]), torch.stack(eager["gradients"]))
+
+
+@pytest.mark.skipif(torch.cuda.is_available() or not torch.backends.mkldnn.is_available(), reason="for a CPU's oneDNN")
+@pytest.mark.xdist_group("inductor")
+def test_onednn_takes_the_products_of_both_passes_at_any_length(monkeypatch):
+    monkeypatch.setattr("plain_grpo.kernels._onednn_pass._is_faster", lambda: True)
+
+    def layer(x, weight):
+        return (x @ weight.T).tanh()
+
+    compiled, random = fusing.Compiler()(layer), torch.Generator().manual_seed(0)
+    for rows, by_onednn in ((300, 3), (257, 3), (5, 0)):
+        inputs = [(torch.randn(n, 256, generator=random) / 4).requires_grad_() for n in (rows, 320)]
+        with torch.profiler.profile() as profile:
+            y = compiled(*inputs)
+            gradients = torch.autograd.grad(y.square().sum(), inputs)
+        assert sum(event.name == "mkldnn::_linear_pointwise" for event in profile.events()) == by_onednn
+        exact = layer(*(x.double() for x in inputs))
+        for ours, plain in zip((y, *gradients), (exact.float(), *torch.autograd.grad(exact.square().sum(), inputs))):
+            tiny.assert_near(ours, plain)
 
 
 @pytest.mark.xdist_group("inductor")
