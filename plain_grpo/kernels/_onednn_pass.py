@@ -9,13 +9,9 @@ import torch
 from torch import Tensor
 from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
 
-_MIN_MULTIPLICATIONS = 2**24  # below this, oneDNN's cost for each call outweighs the gain
-
 
 @torch.library.custom_op("plain_grpo::onednn_mm", mutates_args=())
 def _mm(a: Tensor, b: Tensor) -> Tensor:
-    if a.numel() * b.shape[1] < _MIN_MULTIPLICATIONS:
-        return a @ b
     return torch.ops.mkldnn._linear_pointwise(a, b.T, None, "none", [], "")
 
 

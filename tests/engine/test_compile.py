@@ -84,12 +84,12 @@ def test_onednn_takes_the_products_of_both_passes_at_any_length(monkeypatch):
         return (x @ weight.T).tanh()
 
     compiled, random = fusing.Compiler()(layer), torch.Generator().manual_seed(0)
-    for rows, by_onednn in ((300, 3), (257, 3), (5, 0)):
+    for rows in (300, 257, 5):
         inputs = [(torch.randn(n, 256, generator=random) / 4).requires_grad_() for n in (rows, 320)]
         with torch.profiler.profile() as profile:
             y = compiled(*inputs)
             gradients = torch.autograd.grad(y.square().sum(), inputs)
-        assert sum(event.name == "mkldnn::_linear_pointwise" for event in profile.events()) == by_onednn
+        assert sum(event.name == "mkldnn::_linear_pointwise" for event in profile.events()) == 3
         exact = layer(*(x.double() for x in inputs))
         for ours, plain in zip((y, *gradients), (exact.float(), *torch.autograd.grad(exact.square().sum(), inputs))):
             tiny.assert_near(ours, plain)
