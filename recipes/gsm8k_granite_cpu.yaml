@@ -14,4 +14,4 @@ learning_rate: 1e-4
 max_steps: 10
 save_every: 1
 log_samples: -1
-eval_every: 0  # on a CPU, evaluation.py afterwards is a job of its own
+eval_every: 0  # on a CPU, grpo-evaluate afterwards is a job of its own

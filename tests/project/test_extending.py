@@ -10,7 +10,8 @@ import pytest
 
 import tiny
 
-*RECIPES, FROM_A_PROGRAM = (tiny.ROOT / "docs" / "extending.md").read_text().split("\n## ")[1:]
+*SECTIONS, FROM_A_PROGRAM = (tiny.ROOT / "docs" / "extending.md").read_text().split("\n## ")[1:]
+RECIPES = [section for section in SECTIONS if "```" in section]
 
 
 def apply(recipe, fork):
@@ -26,13 +27,13 @@ def apply(recipe, fork):
     return re.search(r"```sh\npython (.*)\n", recipe)[1].split()
 
 
-def check_family(script, folder):
+def check_family(command, folder):
     from transformers import AutoTokenizer
 
     tokenizer, chat = AutoTokenizer.from_pretrained(folder), [{"role": "user", "content": "9 + 9?"}]
     ids = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")["input_ids"]
     expected = tiny.theirs(folder).generate(ids, max_new_tokens=12, suppress_tokens=range(tiny.N_IDS, tiny.VOCAB))
-    line = [sys.executable, script, "--model", folder, "--prompt", "9 + 9?", "--max_completion_length", "12"]
+    line = [sys.executable, *command, "--model", folder, "--prompt", "9 + 9?", "--max_completion_length", "12"]
     answer = subprocess.run(line, check=True, capture_output=True, timeout=120).stdout.decode()
     assert answer.strip() and answer == tokenizer.decode(expected[0, ids.shape[1] :]) + "\n"
 
@@ -49,9 +50,9 @@ def test_a_recipe(recipe, tmp_path, checkpoints):
         shutil.copy(path, tmp_path)
     shutil.copytree(tiny.ROOT / "plain_grpo", tmp_path / "plain_grpo")
     if recipe.startswith("A new family"):
-        return check_family(
-            apply(recipe, tmp_path)[0], tiny.save_checkpoint(tmp_path / "tiny", "seed_oss", head_dim=16)
-        )
+        words = apply(recipe, tmp_path)
+        folder = tiny.save_checkpoint(tmp_path / "tiny", "seed_oss", head_dim=16)
+        return check_family(words[: words.index("--model")], folder)
     line = [sys.executable, *apply(recipe, tmp_path), "--output_dir", "run", "--device", "cpu"]
     if "--task" in line:
         line += ["--model", checkpoints["llama"], *"--max_steps 1 --max_completion_length 8 --eval_size 4".split()]  # noqa: SIM905
