@@ -24,7 +24,7 @@ lint: .venv/.tests
 gpu-check:
 	@for test in "assert torch.cuda.is_available()" pass; do for python in $(BIN)/python $(PYTHON) python; do \
 	    if $$python -c "import torch; $$test" 2>/dev/null; then \
-	        HF_HUB_OFFLINE=1 exec $$python -m plain_grpo.bench.gpu_check $(FLAGS); \
+	        HF_HUB_OFFLINE=1 exec $$python -m plain_grpo.commands.gpu_check $(FLAGS); \
 	    fi; \
 	done; done; echo "error: found no Python that has torch. Name one: make gpu-check PYTHON=..." >&2; exit 1
 

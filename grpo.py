@@ -11,7 +11,7 @@ A reward that is missing is NaN. Losses are minimised. sg() stops the gradient.
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -43,7 +43,7 @@ class Objective:
     vespo_k_neg: float = 3.0  # VESPO's power for negative advantages
     vespo_lambda_neg: float = 2.0  # and its decay
     entropy_coef: float = 0.0  # weight of the entropy bonus
-    top_entropy_quantile: float = field(default=1.0, kw_only=True)  # train only this share of tokens, the least sure
+    top_entropy_quantile: float = 1.0  # train only this share of tokens, the least sure
     # --- KL penalty
     beta: float = 0.0  # weight of the KL to the reference; at 0 there is no reference model
     kl_estimator: str | None = None  # unset, it is k3 in the loss and k1 in the reward
@@ -52,7 +52,7 @@ class Objective:
     reference_reset_every: int = 0  # copy the policy into the reference every so many steps; 0: never
     # --- sampler mismatch
     tis_cap: float | None = None  # truncated importance sampling: the largest trainer / sampler weight
-    importance_correction: str = field(default="token_truncate", kw_only=True)  # how --tis_cap bounds that weight
+    importance_correction: str = "token_truncate"  # how --tis_cap bounds that weight
     off_policy_mask_threshold: float | None = None  # skip a completion if A < 0 and mean log(sampler / policy) > this
     # --- DAPO
     dynamic_sampling: bool = False  # drop groups whose rewards all tie, and sample others

@@ -1,4 +1,6 @@
-"""The built-in reward functions. --reward_funcs takes their names, as BUILT_IN lists them, or a function of your own.
+"""The built-in reward functions, and how they find the answer in a completion.
+
+--reward_funcs takes their names, as BUILT_IN lists them, or a function of your own.
 
 A reward function returns a number for each completion, or None where it has no opinion. It asks for what it needs by
 the names of its parameters, and each arrives as a list with one entry for each completion:
@@ -14,13 +16,15 @@ decides what the log counts as right: the first, unless --accuracy_reward names 
 """
 
 import re
-from collections.abc import Callable
+import unicodedata
+from collections import Counter
+from collections.abc import Callable, Iterator
+from itertools import groupby, pairwise
 from random import Random
+from typing import Any
 
-from plain_grpo.text import algebra, answers, writing_systems
-from plain_grpo.text.answers import extract_answer, is_correct
-from plain_grpo.text.arithmetic_steps import score_steps
-from plain_grpo.text.writing_systems import words_by_script
+# Whether two answers are the same, as 1/2 and 0.5 are, takes a parser of numbers, units and formulas.
+from plain_grpo.tasks.answers import DIGITS, LEAD_IN, SCALE, normalize, same_answer, same_by_algebra, strip_markup
 
 Text = str | list[dict[str, str]]  # plain text, or chat messages if the data's prompts are messages
 
@@ -40,7 +44,7 @@ def last_number(completions: list[Text], answer: list[str | float], finished: li
 
 def correct_by_algebra(completions: list[Text], answer: list[str | float]) -> list[float]:
     """`correct`, for answers that are formulas: (x + 1)^2 is x^2 + 2x + 1. It needs the math-verify library."""
-    return [float(algebra.is_equivalent(text_of(c), gold)) for c, gold in zip(completions, answer)]
+    return [float(same_by_algebra(as_written(text_of(c)), gold_answer(gold))) for c, gold in zip(completions, answer)]
 
 
 def marked_format(completions: list[Text], finished: list[bool]) -> list[float]:
@@ -87,14 +91,6 @@ def random_coin(random_seeds: list[int]) -> list[float]:
     return [float(Random(f"coin {seed}").random() < 0.5) for seed in random_seeds]
 
 
-def arithmetic_steps(completions: list[Text]) -> list[list[tuple[int, float]]]:
-    """Process supervision: a reward for each reasoning step, in place of one number for the whole completion.
-
-    A step is a line with a sum that can be checked. It comes as (the character at which the line ends, 1 or 0).
-    """
-    return [score_steps(text_of(c)) for c in completions]
-
-
 BUILT_IN: dict[str, Callable] = {
     "correct": correct,
     "last_number": last_number,
@@ -103,7 +99,6 @@ BUILT_IN: dict[str, Callable] = {
     "think_format": think_format,
     "language": language,
     "random": random_coin,
-    "arithmetic_steps": arithmetic_steps,
 }
 # Other rewards weigh 1. These sum to less, so the best-formatted wrong answer scores below the plainest right one.
 DEFAULT_WEIGHTS = {"format": 0.2, "think_format": 0.2, "language": 0.2}
@@ -117,9 +112,137 @@ def text_of(text: Text) -> str:
     return (from_user or text)[-1]["content"]
 
 
-def __getattr__(name: str) -> object:
-    """For programs that import the rest of the answer parser, such as `normalize`, from here."""
-    for module in (answers, writing_systems):
-        if not name.startswith("_") and hasattr(module, name):
-            return getattr(module, name)
-    raise AttributeError(f"module 'rewards' has no attribute {name!r}")
+# ---------------------------------------------------------------------------------------------------------------------
+# Finding the answer. Read `is_correct` and `as_written` first.
+#
+# The policy writes the text and is trained on any mistake made here. So nothing is evaluated as code or as algebra, and
+# every pattern takes time linear in the text.
+
+MARKER = re.compile(r"\\boxed\s*\{|<answer>|(?<!#)####(?!#)")
+QUESTION = r"[ \t#*]*(?:Question|Problem|Q|Instruction|(?i:user|human))(?: ?\d+)?\**:"
+_NEW_TURN = r"\b(?:User|Human|USER|HUMAN):|<\|(?:im_start\|>|start_header_id\|>)?user|\[INST\]"  # anywhere in a line
+NEW_QUESTION = re.compile(f"^{QUESTION}|{_NEW_TURN}", re.MULTILINE)
+NOTHING_MORE = re.compile(rf"\s*\Z|\r?\n\r?\n{QUESTION}|\r?\n(?:{_NEW_TURN})")
+HEADING = re.compile(  # a title, wherever it stands
+    r"(?:step|part|solution|explanation|conclusion|summary|problem|question|given)\b|\d+[.):] [^\W\d]|.*:$",
+    re.IGNORECASE,
+)
+STATED_ANSWER = re.compile(r"(?:\b[Aa]nswer is:?|\bAnswer:|^A:)[ *$\\(-]*\d", re.MULTILINE)
+FIRST_QUANTITY = re.compile(rf"^(?!{QUESTION}|\W{{0,9}}(?:Step )?\d+[.):]\D).*?\d", re.MULTILINE)  # not a step's label
+NUMBER_IN_PROSE = re.compile(
+    rf"""(?:(?<![0-9a-z)%-])(?<![\d)]\ )-(?:\ (?=\d+/))?)?      # a sign, unless it subtracts or hyphenates
+    (?:\\sqrt\{{|√)? (?<![a-z]\^)(?<![a-z]\^\{{)                # the 2 of cm^2 is part of the unit
+    (?:\d+\ (?=\d+/\d))? (?!(?<=[a-z.])\.)(?:{DIGITS}) (?:e[-+]?\d+)? (?:/(?:{DIGITS}))?
+    (?:\ ?(?:\\?{SCALE}|π)|(?:\^\{{?-?\d+\}}?)+)?               # kept, so that "18 thousand" is not read as 18""",
+    re.VERBOSE | re.IGNORECASE,
+)
+
+
+def inside_box(rest: str) -> str:
+    depth = 1
+    for brace in re.finditer(r"[{}]", rest):
+        depth += 1 if brace[0] == "{" else -1
+        if depth == 0:
+            return rest[: brace.start()]
+    return ""
+
+
+def after_hashes(text: str, start: int, end: int) -> str:
+    """The line after ####, unless it is a markdown heading. Words are an answer only when nothing follows them."""
+    rest = text[start:end].lstrip()
+    line = re.split(r"\r?\n|</", rest, maxsplit=1)[0]
+    tidy = LEAD_IN.sub("", strip_markup(line)).strip()
+    numeric = re.match(r"(?:\w ?= ?)?[-+. ]*\d", tidy) and not re.match(r"[\d.]+ [A-Z][a-z]", tidy)  # "1.2 Costs"
+    last = NOTHING_MORE.match(text, end - len(rest) + len(line)) or rest.startswith("</", len(line))
+    return line if (numeric or last) and not HEADING.match(tidy) else ""
+
+
+def marked_answers(text: str) -> Iterator[tuple[int, str]]:
+    """(offset, answer) for each marker that holds one.
+
+    A marker is read only as far as the next, so the innermost of nested markers counts and no text is read twice.
+    """
+    for marker, following in pairwise([*MARKER.finditer(text), None]):
+        assert marker
+        start, end = marker.end(), following.start() if following else len(text)
+        if marker[0] == "####":
+            inside = after_hashes(text, start, end)
+        elif marker[0] == "<answer>":
+            inside = text[start : max(start, text.find("</answer>", start, end))]
+        else:
+            inside = inside_box(text[start:end])
+        if inside and normalize(inside):
+            yield start, inside
+
+
+def next_question(text: str, start: int) -> int:
+    question = NEW_QUESTION.search(text, start)
+    return question.start() if question else len(text)
+
+
+def extract_answer(text: str, strict: bool = True) -> str | None:
+    r"""The last answer marked by \boxed{}, <answer> or ####. With strict=False, the last number if nothing is marked.
+
+    Equal numbers give equal strings. A question or a user's turn that the model invents after answering ends the text.
+    """
+    return normalize(as_written(text, strict))
+
+
+def as_written(text: str, strict: bool = True) -> str:
+    """The same answer as the model spelled it, or "" if there is none."""
+    if stated := STATED_ANSWER.search(text):
+        text = text[: next_question(text, stated.end())]
+    if answers := list(marked_answers(text)):
+        end = next_question(text, answers[0][0])
+        return [answer for start, answer in answers if start <= end][-1]
+    if strict:
+        return ""
+    if not stated and (quantity := FIRST_QUANTITY.search(text)):
+        text = text[: next_question(text, quantity.end())]
+    numbers = NUMBER_IN_PROSE.findall(strip_markup(re.sub(r"(?<=[-−–])\\?[$€£¥₹]", "", text)))  # -$7 keeps its sign
+    return numbers[-1] if numbers else ""
+
+
+def single(answer: Any) -> Any:
+    """A list of one answer counts as that answer."""
+    return answer[0] if isinstance(answer, list) and len(answer) == 1 else answer
+
+
+def gold_answer(answer: Any) -> str:
+    """The right answer as it is written, from a bare value, a whole solution, or a list that holds one of these."""
+    text = str(single(answer))
+    return as_written(text) or text
+
+
+def is_correct(text: str, answer: str | float, strict: bool = True) -> bool:
+    """Whether text gives answer, a bare value or a whole GSM8K solution. Letter case does not matter."""
+    return same_answer(as_written(text, strict), gold_answer(answer))
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# Counting words by their script, for the reward `language`.
+
+NOT_PROSE = re.compile(
+    r"""\$\$[^$]*\$\$ | \$(?=\S)[^$\n]*(?<=\S)\$(?!\d)          # maths, but not the words between two prices
+    | \\[(\[] (?:(?!\\[][()]).)* \\[)\]]
+    | \\(?:begin|end)\{\w+\*?\} | \\[a-zA-Z]+ | </?\w+>         # commands and tags
+    | (?<![a-zA-Z])[a-zA-Z](?=\ ?[=+*/^]|\d|\ -)               # a variable before an operator
+    | (?:(?<=[\d=+*/^])|(?<=[-\d=+*/]\ ))[a-zA-Z](?![a-zA-Z])   # or after one""",
+    re.VERBOSE | re.DOTALL,
+)
+UNSPACED_SCRIPTS = {"CJK", "THAI", "LAO", "KHMER", "MYANMAR", "TIBETAN"}
+
+
+def script_of(character: str) -> str:
+    name = unicodedata.name(character, "") if unicodedata.category(character)[0] in "LM" else ""
+    # Japanese mixes kana with Chinese characters.
+    return "CJK" if name.startswith(("HIRAGANA", "KATAKANA", "IDEOGRAPHIC")) else name.partition(" ")[0]
+
+
+def words_by_script(text: str) -> Counter[str]:
+    scripts = map(script_of, unicodedata.normalize("NFKC", NOT_PROSE.sub(" ", text)))
+    counts: Counter[str] = Counter()
+    for script, run in groupby(script for script in scripts if script not in ("COMBINING", "VARIATION")):
+        if script:
+            counts[script] += len(list(run)) if script in UNSPACED_SCRIPTS else 1
+    return counts

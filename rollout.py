@@ -3,85 +3,222 @@
     roll_out            takes the next P prompts, and has G completions of each sampled and scored
     assign_advantages   compares their rewards, and gives every token its advantage
     minibatches         splits the completions into optimizer steps
+    microbatches        splits one of those into pieces that fit in memory
 
 The formulas are in grpo.py. Here they meet completions of different lengths.
 Shapes: P prompts, G completions of each, N = P * G completions, K reward functions, T tokens in the longest completion.
 """
 
+import bisect
+import hashlib
+import inspect
 import math
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
+from itertools import count, islice, zip_longest
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from plain_grpo.base.shares import join_shares, my_share
-from plain_grpo.completion import Completion, Group, Rollout
-from plain_grpo.config import Config
-from plain_grpo.engine.generation import Sampler, sample, stream_seed
-from plain_grpo.engine.packing import pad
-from plain_grpo.tasks import reward_calls
-from plain_grpo.tasks.choosing import next_problems, select
-from plain_grpo.tasks.playing import play
-from plain_grpo.tasks.prompts import Problem
-from plain_grpo.tasks.reward_calls import Reward, TrainerState
-from plain_grpo.tasks.tokenized import Environment, token_at
-
 import grpo
-from model import Sampling
+from model import AnySample, GPTConfig, Sample, Sampling, by_prompt, pad
 
-# A Rollout is all that one step samples. Under torchrun, every process holds the whole of it.
-#   rollout.groups     what will be trained on: for each of P prompts, a Group, which is a list of G Completions
-#   rollout.dropped    the groups that dynamic sampling threw away, as tied or as more than P
-#   rollout.greedy     for ReMax's baseline only, one greedy completion for each group
-# rollout.completions lists those of the groups, one group after another, and rollout.generated those of all three.
-#
-# A Completion `c` gathers its fields as the step goes on:
-#   from the sampler   c.prompt_ids, c.ids, c.text, c.logp, c.entropy, c.group (the number of its prompt),
-#                      and c.finished, which is False if it was cut off
-#   from the rewards   c.rewards (by the function's name), c.score (their weighted sum), c.penalty (for its length),
-#                      and only under process supervision c.steps, the rewards of its reasoning steps
-#   for the loss       c.advantage, c.old and c.ref, each with one number for each token that the model wrote
-# Those are c.length tokens. Usually that is all of c.ids. But in an "episode" the model takes turns with tools or with
-# a user, whose replies are spliced into c.ids as context only.
+
+@dataclass
+class RolloutSettings(grpo.Objective):
+    """The settings that this file reads, beside the objective's. Each is a flag, and its comment is the flag's help."""
+
+    # --- batch
+    prompts_per_step: int = 16  # over all ranks
+    num_generations: int = 8  # completions of each prompt, G
+    minibatches: int = 1  # optimizer steps in one pass over a rollout
+    num_iterations: int = 1  # passes over a rollout
+    max_steps: int = 200  # steps; in GRPO, a step is a rollout with its updates
+    # --- sampling
+    max_completion_length: int = 256  # in tokens, the stop token included
+    temperature: float = 1.0  # of the sampler, the policy and the reference alike
+    top_k: int = 0  # draw among the k likeliest tokens; 0: all
+    top_p: float = 1.0  # and among the fewest that hold this much probability; training needs --top_k with it
+    seed: int = 0  # of the data order, the samples and any new weights
+
 
 # ---------------------------------------------------------------------------------------------------------------------
-# Sampling and scoring.
+# What a step starts from. toy_copy_task.py is an example.
+
+Row = dict[
+    str, Any
+]  # one problem: its "prompt", as text or as chat messages, and other columns, which reach the rewards
 
 
-def roll_out(sampler: Sampler, env: Environment, cfg: Config, step: int, cursor: int) -> Rollout:
+@dataclass
+class Tokenizer:
+    encode: Callable[[list[str]], list[list[int]]]  # adds no special token
+    decode: Callable[[list[int]], str]  # keeps special tokens, such as <think>; half a character becomes U+FFFD
+    size: int
+    stop_ids: tuple[int, ...]  # the first is the one to end a turn with
+    bos_id: int | None = None  # set if a prompt must start with it
+    # The chat template, up to where the assistant starts. Its keywords go to transformers' apply_chat_template.
+    chat: Callable[..., str] | None = None
+    added: tuple[str, ...] = ()  # texts that `encode` always makes one token of
+
+
+@dataclass
+class Task:
+    train: list[Row]
+    test: list[Row]  # a "subset" column, if there is one, gets an accuracy for each of its values
+    rewards: dict[str, Callable] = field(default_factory=dict)  # more names for --reward_funcs
+    tokenizer: Tokenizer | None = None  # these two are for a task that trains a model from scratch
+    architecture: GPTConfig | None = None
+
+
+@dataclass
+class Problem:
+    """A row, made ready for the model."""
+
+    row: Row  # its "prompt" has the template and the system prompt applied
+    text: str  # exactly as the model sees it
+    ids: list[int]
+    messages: list[dict] = field(default_factory=list)  # what the chat template got, if there is one
+
+
+@dataclass
+class Reward:
+    name: str
+    function: Callable  # as rewards.py describes them
+    weight: float = 1.0
+    decides: bool = False  # whether it is the verdict, which says what the log counts as right
+
+
+@dataclass
+class TrainerState:
+    global_step: int  # steps completed
+    max_steps: int
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# What a step makes.
+
+Steps = list[tuple[int, float]]  # process supervision: where each reasoning step ends, and its reward
+
+
+@dataclass
+class Completion(Sample):
+    """It starts as a Sample, with its ids and their log-probs, and gathers the other fields as the step goes on."""
+
+    # From its problem.
+    group: int = 0  # its prompt's place in the step
+    prompt: str = ""  # as the model saw it
+    answer: Any = None  # the data's, for the log
+    # From decoding its ids.
+    text: str = ""  # without the stop token
+    # From the rewards.
+    rewards: dict[str, float | None] = field(default_factory=dict)  # by function; of a step reward, the worst step
+    steps: dict[str, Steps] = field(default_factory=dict)  # by function: (last token, reward) of each step
+    score: float | None = None  # the weighted sum of `rewards`
+    penalty: float = 0.0  # for being overlong
+    verdict: str | None = None  # the reward that decides `right`; None is the first
+    metrics: dict[str, float] = field(default_factory=dict)  # what the rewards passed to log_metric
+    extra: dict[str, Any] = field(default_factory=dict)  # and to log_extra
+    # For the loss. The three arrays have a number for each token that the model wrote.
+    selected: bool = True  # False if --selection has left it out of the update
+    advantage: np.ndarray = field(default_factory=lambda: np.zeros(1))
+    old: np.ndarray | None = None  # log-probs before the update; None if the one update computes them anyway
+    ref: np.ndarray | None = None  # log-probs under the reference
+    # Only in an episode, where the model takes turns with tools or with a user.
+    turns: list[str] = field(default_factory=list)  # what the model wrote in each
+    calls: int = 0  # of tools
+    failures: int = 0  # among those calls
+
+    @property
+    def own_text(self) -> str:
+        """Without what was spliced in, so that a tool's output is never taken for the model's answer."""
+        return "\n".join(self.turns) if self.turns else self.text
+
+    @property
+    def reward(self) -> float | None:
+        return None if self.score is None else self.score + self.penalty
+
+    @property
+    def right(self) -> bool:
+        return (self.rewards[self.verdict or next(iter(self.rewards))] or 0.0) > 0.5
+
+
+Group = list[Completion]  # the completions of one prompt
+
+
+@dataclass
+class Rollout:
+    """All that one step samples. Under torchrun, every process holds the same whole rollout."""
+
+    groups: list[Group]  # the groups to train on
+    dropped: list[Group]  # the groups that dynamic sampling threw away, as tied or as more than P
+    greedy: list[Completion]  # for ReMax's baseline only: the greedy completion of each group's prompt
+    policy_version: int = 0  # the step that the sampler's weights were from
+    updates: list[dict[str, float]] = field(default_factory=list)  # the statistics of each optimizer step so far
+    seconds: dict[str, float] = field(default_factory=dict)  # how long each phase took
+    retired: int = 0  # with --selection, the prompts that were passed over
+    notes: dict[str, dict] = field(default_factory=dict)  # and its notes on the others
+
+    @property
+    def completions(self) -> list[Completion]:
+        """The completions to train on, group after group."""
+        return [c for group in self.groups for c in group]
+
+    @property
+    def generated(self) -> list[Completion]:
+        """Every completion that was sampled, trained on or not."""
+        return [c for group in self.groups + self.dropped for c in group] + self.greedy
+
+    @property
+    def prompts_used(self) -> int:
+        return len(self.groups) + len(self.dropped) + self.retired
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# Sampling.
+
+# (problems, the seeds of each, temperature, steps done) -> a scored group for each problem. This is `sample_and_score`
+# below, with its first four arguments filled in. Under torchrun it is wrapped, so that each process does a share of the
+# problems. An episode is played by another function of this form.
+SampleAndScore = Callable[[list[Problem], list[list[int]], float, int], list[Group]]
+
+
+def roll_out(
+    sample: SampleAndScore,
+    data: list[Problem],
+    cfg: RolloutSettings,
+    step: int,
+    cursor: int,
+    skip: Callable[[Problem], bool] = lambda problem: False,
+) -> Rollout:
     """The scored groups of one step. `cursor` is the number of prompts that earlier steps have used."""
-    if sampler.lag:  # --sampler_lag: this step's rollout was drawn during the last step, by the code below
-        return sampler.lag.take(step)
     P, G = cfg.prompts_per_step, cfg.num_generations
-    sampling = sampling_at(cfg.temperature, env, cfg)
-    state = TrainerState(global_step=step - 1, max_steps=cfg.max_steps)  # a reward function may ask for this
-    rollout = Rollout(groups=[], dropped=[], greedy=[], policy_version=sampler.version)
+    upcoming = (problem for problem in shuffled_epochs(data, cfg.seed, cursor) if not skip(problem))
+    rollout = Rollout(groups=[], dropped=[], greedy=[])
     kept: list[Problem] = []  # the problem of each group in rollout.groups
 
-    with rollout.timing("sample"):
-        # Plain GRPO takes one round of P prompts. A group whose rewards all tie teaches nothing, so DAPO's dynamic
-        # sampling drops it, and takes more rounds until it has P groups or has run out of rounds.
-        rounds = cfg.max_sampling_rounds if cfg.dynamic_sampling else 1
-        for round_number in range(rounds):
-            problems = next_problems(env, cfg, cursor, rollout)  # the next P that no step and no round has used
-            groups = sample_groups(sampler, env, problems, G, sampling, (cfg.seed, step), state, first=round_number * P)
-            if cfg.selection:  # your own function picks what to train on, and clears c.selected of the rest
-                select(problems, groups, env, cfg, rollout)
-            for problem, group in zip(problems, groups):
-                if len(kept) == P or (cfg.dynamic_sampling and is_tied(group)):
-                    rollout.dropped.append(group)
-                else:
-                    rollout.groups.append(group)
-                    kept.append(problem)
-            if len(kept) == P:
-                break
+    # Plain GRPO takes one round of P prompts. A group whose rewards all tie teaches nothing, so DAPO's dynamic
+    # sampling drops it, and takes more rounds until it has P groups or has run out of rounds.
+    rounds = cfg.max_sampling_rounds if cfg.dynamic_sampling else 1
+    for round_number in range(rounds):
+        problems = list(islice(upcoming, P))
+        groups = sample_groups(sample, problems, G, cfg.temperature, (cfg.seed, step), step - 1, round_number * P)
+        for problem, group in zip(problems, groups):
+            if len(kept) == P or (cfg.dynamic_sampling and is_tied(group)):
+                rollout.dropped.append(group)
+            else:
+                rollout.groups.append(group)
+                kept.append(problem)
+        if len(kept) == P:
+            break
 
-        # ReMax's baseline is the reward of one more completion of each prompt, decoded at temperature 0.
-        if cfg.baseline == "greedy":
-            key = (cfg.seed, -step)  # any key that the samples above did not use
-            groups = sample_groups(sampler, env, kept, 1, sampling_at(0, env, cfg), key, state)
-            rollout.greedy = [group[0] for group in groups]
+    # ReMax's baseline is the reward of one more completion of each prompt, decoded at temperature 0.
+    if cfg.baseline == "greedy":
+        key = (cfg.seed, -step)  # any key that the samples above did not use
+        rollout.greedy = [group[0] for group in sample_groups(sample, kept, 1, 0, key, step - 1)]
 
     # DAPO's soft penalty for coming close to the length limit. It is 0 unless --overlong_buffer is set.
     buffer = cfg.overlong_buffer * cfg.max_completion_length
@@ -90,18 +227,25 @@ def roll_out(sampler: Sampler, env: Environment, cfg: Config, step: int, cursor:
     return rollout
 
 
-def sampling_at(temperature: float, env: Environment, cfg: Config) -> Sampling:
-    return Sampling(cfg.max_completion_length, env.tokenizer.stop_ids, temperature, cfg.top_k, cfg.top_p)
+def shuffled_epochs(data: Sequence[Any], seed: int, cursor: int) -> Iterator[Any]:
+    """Epoch after epoch, each in a new order, from the place `cursor` on. There is no generator state to save."""
+    for place in count(cursor):
+        epoch, i = divmod(place, len(data))
+        yield data[permutation(len(data), seed, epoch)[i]]
+
+
+@lru_cache(maxsize=2)
+def permutation(size: int, seed: int, epoch: int) -> np.ndarray:
+    return np.random.default_rng([seed, epoch]).permutation(size)
 
 
 def sample_groups(
-    sampler: Sampler,
-    env: Environment,
+    sample: SampleAndScore,
     problems: list[Problem],
     n: int,
-    sampling: Sampling,
+    temperature: float,
     key: tuple,
-    state: TrainerState,
+    steps_done: int,
     first: int = 0,
 ) -> list[Group]:
     """A group of n scored completions for each problem. Evaluation calls this too.
@@ -109,43 +253,125 @@ def sample_groups(
     The problems are numbered from `first`. A completion's random seed is a hash of `key`, such as (seed, step), its
     problem's number and its place in the group. So it comes out the same wherever and whenever it is sampled.
     """
-    numbered = my_share(list(enumerate(problems, first)))  # all of them or, under torchrun, this process's share
-    seeds = [[stream_seed(key, number, g) for g in range(n)] for number, _ in numbered]
+    numbers = range(first, first + len(problems))
+    seeds = [[stream_seed(key, number, g) for g in range(n)] for number in numbers]
+    groups = sample(problems, seeds, temperature, steps_done)
+    for number, group in zip(numbers, groups):
+        for c in group:
+            c.group = number
+    return groups
 
-    groups: list[Group] = []
-    if env.partner is None:  # the usual case: no tools and no user
-        # Sample. `sample` runs model.generate, which sees only token ids.
-        sampled = sample(sampler, [problem.ids for _, problem in numbered], seeds, sampling, env.stop_texts)
-        # Decode the text, for the rewards to read. The loss will use the ids as they were sampled, and never the text.
-        for (number, problem), samples in zip(numbered, sampled):
-            groups.append([env.completion(s, number, problem) for s in samples])  # this gives each its c.text
-    else:  # the same for episodes, in which the model takes turns with tools or with a user's function
-        groups = play(sampler, env, numbered, seeds, sampling)
 
-    # Score. Reward functions take flat lists, with one entry for each completion.
+def stream_seed(*key: object) -> int:
+    """A 64-bit seed that depends on `key` alone, in any process."""
+    return int.from_bytes(hashlib.blake2b(repr(key).encode(), digest_size=8).digest(), "big")
+
+
+def sample_and_score(
+    model: Any,
+    tokenizer: Tokenizer,
+    rewards: list[Reward],
+    cfg: RolloutSettings,
+    problems: list[Problem],
+    seeds: list[list[int]],
+    temperature: float,
+    steps_done: int,
+) -> list[Group]:
+    """`model` is a GPT, or a wrapper around one that has the same `generate`."""
+    sampling = sampling_at(temperature, tokenizer, cfg)
+    sampled = model.generate([problem.ids for problem in problems], seeds, sampling)
+    groups = [[completion(s, problem, tokenizer) for s in samples] for problem, samples in zip(problems, sampled)]
+    arguments = reward_arguments(groups, problems, seeds, TrainerState(steps_done, cfg.max_steps))
+    score([c for group in groups for c in group], rewards, arguments, tokenizer)
+    return groups
+
+
+def sampling_at(temperature: float, tokenizer: Tokenizer, cfg: RolloutSettings) -> Sampling:
+    return Sampling(cfg.max_completion_length, tokenizer.stop_ids, temperature, cfg.top_k, cfg.top_p)
+
+
+def completion(s: Sample, problem: Problem, tokenizer: Tokenizer) -> Completion:
+    """The text is for the rewards to read. The loss will use the ids as they were sampled, and never the text."""
+    text = tokenizer.decode([i for i in s.ids if i not in tokenizer.stop_ids])
+    return Completion(**vars(s), prompt=problem.text, answer=problem.row.get("answer"), text=text)
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# Scoring. Reward functions are called as TRL calls them: with flat lists that have one entry for each completion.
+
+
+def reward_arguments(
+    groups: list[Group], problems: list[Problem], seeds: list[list[int]], state: TrainerState
+) -> dict[str, Any]:
+    """All that a reward function may ask for."""
     completions = [c for group in groups for c in group]
-    rows = [problem.row for _, problem in numbered for _ in range(n)]  # a row of the data: the prompt, the answer, ...
-    score(completions, rows, [seed for group_seeds in seeds for seed in group_seeds], env, state)
-    return join_shares(groups)
+    rows = [problem.row for problem, group in zip(problems, groups) for _ in group]
+
+    def reply(c: Completion, row: Row) -> str | list[dict]:
+        return c.text if isinstance(row["prompt"], str) else [{"role": "assistant", "content": c.text}]
+
+    def log_metric(name: str, value: float) -> None:
+        for c in completions:
+            c.metrics[name] = float(value)
+
+    def log_extra(column: str, values: list) -> None:
+        for c, value in zip(completions, values):
+            c.extra[column] = value
+
+    columns = dict.fromkeys(column for row in rows for column in row)
+    return {column: [row.get(column) for row in rows] for column in columns} | dict(
+        prompts=[row["prompt"] for row in rows],
+        completions=[reply(c, row) for c, row in zip(completions, rows)],
+        completion_ids=[list(c.ids) for c in completions],
+        finished=[c.finished for c in completions],
+        rendered_prompts=[c.prompt for c in completions],
+        random_seeds=[stream_seed(seed, "reward") for of_group in seeds for seed in of_group],
+        trainer_state=state,
+        log_metric=log_metric,
+        log_extra=log_extra,
+    )
 
 
 def score(
-    completions: list[Completion], rows: list[dict], seeds: list[int], env: Environment, state: TrainerState
+    completions: list[Completion], rewards: list[Reward], arguments: dict[str, Any], tokenizer: Tokenizer
 ) -> None:
     """Call each reward function once, on all the completions, and store what it says of each."""
-    if not completions:
+    if not completions:  # under torchrun, a process may have no share
         return
-    arguments = reward_calls.arguments(completions, rows, [stream_seed(seed, "reward") for seed in seeds], state)
-    for reward in env.rewards:
-        for c, value in zip(completions, reward_calls.call(reward, arguments)):
+    for reward in rewards:
+        values = reward.function(**accepted(reward.function, arguments))
+        for c, value in zip(completions, values, strict=True):
             # A value is a number, or None for "no opinion", or for process supervision a list of reasoning steps.
             if isinstance(value, list):
                 # Each step is (the character at which it ends, its reward). The advantages need the token instead.
-                c.steps[reward.name] = [(token_at(offset, c, env), r) for offset, r in value]
+                c.steps[reward.name] = [(token_at(offset, c, tokenizer), r) for offset, r in value]
                 value = min((r for _, r in value), default=None)  # the log shows the worst step
             c.rewards[reward.name] = value
             if value is not None:
+                if not math.isfinite(value):
+                    raise ValueError(f"the reward {reward.name} gave {value} to {c.text!r}. No opinion is None.")
                 c.score = (c.score or 0.0) + reward.weight * value
+            if reward.decides:
+                c.verdict = reward.name
+
+
+def accepted(function: Callable, arguments: dict[str, Any]) -> dict[str, Any]:
+    """Those of the keyword arguments that its signature takes."""
+    parameters = inspect.signature(function).parameters
+    takes_all = any(p.kind == p.VAR_KEYWORD for p in parameters.values())
+    return {name: value for name, value in arguments.items() if takes_all or name in parameters}
+
+
+def token_at(offset: int, c: Completion, tokenizer: Tokenizer) -> int:
+    """The token that completes c.text[:offset]. A step that runs to the end of the text includes the stop token."""
+
+    def covers(token: int) -> bool:
+        return tokenizer.decode(c.ids[: token + 1]).startswith(c.text[:offset])
+
+    if offset == len(c.text):
+        return c.length - 1
+    token = bisect.bisect_left(range(len(c.ids) - 1), True, key=covers)
+    return token if c.mask is None else int(c.mask[: token + 1].sum()) - 1  # counted among the model's own
 
 
 def is_tied(group: Group) -> bool:
@@ -241,7 +467,7 @@ def step_advantages(group: Group, name: str, T: int, cfg: grpo.Objective) -> Ten
 # What each optimizer step trains on.
 
 
-def minibatches(rollout: Rollout, cfg: Config) -> list[list[Completion]]:
+def minibatches(rollout: Rollout, cfg: RolloutSettings) -> list[list[Completion]]:
     """The completions of each optimizer step: cfg.minibatches even parts, gone through cfg.num_iterations times."""
     completions = rollout.completions
     if cfg.top_entropy_quantile < 1 and completions:
@@ -252,7 +478,7 @@ def minibatches(rollout: Rollout, cfg: Config) -> list[list[Completion]]:
     return one_pass * cfg.num_iterations
 
 
-def is_trained_on(c: Completion, cfg: Config) -> bool:
+def is_trained_on(c: Completion, cfg: RolloutSettings) -> bool:
     """DAPO's overlong filtering takes a truncated completion out of the loss, and out of its denominator too."""
     return c.selected and (c.finished or not cfg.mask_truncated_completions)
 
@@ -261,3 +487,61 @@ def at_high_entropy_only(completions: list[Completion], share: float) -> list[Co
     """Copies, in which only that share of all tokens keeps its advantage: those where the sampler was least sure."""
     floor = grpo.entropy_floor(torch.from_numpy(np.concatenate([c.entropy for c in completions])), share)
     return [replace(c, advantage=c.advantage * (c.entropy >= floor)) for c in completions]
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# Micro-batches. This is only about memory and about sharing work evenly. No split changes the gradient, except under
+# BNPO's microbatch_mean, which is defined by the split.
+
+
+def microbatches(samples: Sequence[AnySample], ranks: int, budget: int) -> list[list[AnySample]]:
+    """The micro-batches of all `ranks` processes. Rank r takes [r::ranks]; empty ones give each the same number."""
+    hands = [fill(share, budget) for share in split_evenly(samples, ranks)]
+    return [batch or [] for turn in zip_longest(*hands) for batch in turn]
+
+
+def fill(samples: Sequence[AnySample], budget: int) -> list[list[AnySample]]:
+    """Micro-batches of at most `budget` tokens, in order."""
+    batches: list[list[AnySample]] = []
+    room = 0
+    for group in by_prompt(samples):
+        for piece in split_to_fit(group, budget):
+            if packed_size(piece) > room:
+                batches.append([])
+                room = budget
+            batches[-1] += piece
+            room -= packed_size(piece)
+    return batches
+
+
+def split_to_fit(group: list[AnySample], budget: int) -> list[list[AnySample]]:
+    """The fewest even pieces that fit the budget: each pays for the prompt again. One completion is never cut."""
+    if packed_size(group) <= budget:
+        return [group]
+    for parts in range(math.ceil(packed_size(group) / budget), len(group)):
+        pieces = [piece for piece in split_evenly(group, parts) if piece]
+        if all(packed_size(piece) <= budget or len(piece) == 1 for piece in pieces):
+            return pieces
+    return [[sample] for sample in group]
+
+
+def split_evenly(samples: Sequence[AnySample], parts: int) -> list[list[AnySample]]:
+    """Consecutive runs with about equal numbers of packed tokens. Some may be empty."""
+    costs = []  # a completion costs its own tokens, and an equal share of its prompt's
+    for group in by_prompt(samples):
+        prompt_share = (len(group[0].prompt_ids) - 1) / len(group)
+        costs += [len(s.ids) + prompt_share for s in group]
+
+    # Lay the completions end to end, and cut that line into equal parts. Each goes to the part that holds its middle.
+    runs: list[list[AnySample]] = [[] for _ in range(parts)]
+    total, end = sum(costs), 0.0
+    for sample, cost in zip(samples, costs):
+        end += cost
+        middle = end - cost / 2
+        runs[int(middle / total * parts)].append(sample)
+    return runs
+
+
+def packed_size(group: Sequence[Sample]) -> int:
+    """The tokens that go through the model for these completions of one prompt. The prompt counts once."""
+    return len(group[0].prompt_ids) - 1 + sum(len(s.ids) for s in group)

@@ -2,15 +2,18 @@
 
 import itertools
 import math
+from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
 from pytest import approx
 
-from plain_grpo.run.eval_statistics import pass_at_k
-
 import grpo
+import rollout
+import toy_copy_task
 from grpo import PRESETS, Objective, Tokens
+from model import GPT, pad
 
 NAN = math.nan
 
@@ -196,10 +199,6 @@ def test_the_share_of_groups_that_teach_nothing(p, G, share):
     assert got == approx(share, abs=0.005 if G == 8 else 0.0005)
 
 
-def test_pass_at_k():
-    assert pass_at_k(4, 1, 2) == 0.5
-
-
 # --- KL
 
 
@@ -364,3 +363,32 @@ def test_a_wild_live_token_stays_finite(name, estimator):
         t = Tokens(**{key: x if key == "mask" else x.float() for key, x in vars(t).items()})
         loss, gradient = loss_and_gradient(t, **PRESETS[name] | dict(beta=0.1, kl_in="loss", kl_estimator=estimator))
         assert math.isfinite(loss) and gradient.isfinite().all()
+
+
+def test_the_core_learns_the_toy_task():
+    """GRPO at beta 0 and with one update a rollout, from grpo.py, model.py, rollout.py and toy_copy_task.py alone."""
+    torch.manual_seed(0)
+    cfg = rollout.RolloutSettings(prompts_per_step=3, num_generations=64, max_completion_length=6)
+    task = toy_copy_task.load(SimpleNamespace(max_ones=3, max_completion_length=cfg.max_completion_length))
+    problems = [rollout.Problem(row, row["prompt"], *task.tokenizer.encode([row["prompt"]])) for row in task.train]
+    rewards = [rollout.Reward("copy", toy_copy_task.copy)]
+    policy = GPT(task.architecture)
+    optimizer = torch.optim.AdamW(policy.parameters(), lr=1e-3)
+    sample = partial(rollout.sample_and_score, policy, task.tokenizer, rewards, cfg)
+
+    accuracies = []
+    for step in range(1, 101):
+        drawn = rollout.roll_out(sample, problems, cfg, step, cursor=3 * (step - 1))
+        rollout.assign_advantages(drawn, rewards, cfg)
+        completions = drawn.completions
+        logp, entropy, mask = policy.logprobs(completions)
+        old = logp.detach()  # with one update a rollout, the old policy is the policy
+        advantage = pad([c.advantage for c in completions])
+        tokens = Tokens(logp=logp, old=old, sampled=old, ref=old, entropy=entropy, advantage=advantage, mask=mask)
+        (weights,) = grpo.token_weights([[c.length for c in completions]], cfg.max_completion_length, cfg)
+        loss, _ = grpo.loss(tokens, weights, cfg)
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        accuracies.append(sum(c.right for c in completions) / len(completions))
+    assert accuracies[0] < 0.2 and accuracies[-1] > 0.9

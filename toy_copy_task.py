@@ -2,23 +2,19 @@
 
     prompt "3"  ->  completion "111" and the end token  ->  reward 1; anything else earns 0
 
-It is also the example of how to add a task: a file with `defaults` and `load`, and a line in task.py. A task for a
-pretrained model needs no tokenizer and no architecture.
+It is also the example of how to add a task: a file with `defaults` and `load`, which `--task FILE.py` names. A task
+for a pretrained model needs no tokenizer and no architecture.
 """
 
 from typing import Any
 
-from plain_grpo.base.errors import UserError
-from plain_grpo.config import Config
-from plain_grpo.text.tokenizer import Tokenizer
-
 from model import GPTConfig
-from task import Task
+from rollout import Task, Tokenizer
 
 END = 2  # the model writes three ids: the digits 0 and 1, and this end token. The prompt t is the one id END + t
 
 
-def defaults(cfg: Config) -> dict[str, Any]:
+def defaults(cfg: Any) -> dict[str, Any]:
     """The task's own settings, which flags override. cfg.max_ones is the largest t, and 4 by default."""
     return dict(
         reward_funcs=["copy"],
@@ -57,15 +53,8 @@ def copy_steps(completions: list[str], answer: list[str], finished: list[bool]) 
     return steps
 
 
-def load(cfg: Config) -> Task:
+def load(cfg: Any) -> Task:
     """The problems, the rewards, and the tokenizer and the architecture of a model to train from scratch."""
-    if cfg.data or cfg.eval_data or cfg.prompt_template != "none" or cfg.system_prompt:
-        raise UserError("the copy task makes its own prompts: it takes no data, template or system prompt.")
-    if cfg.max_completion_length <= cfg.max_ones:
-        raise UserError(
-            f"{cfg.max_ones} ones and the end token need --max_completion_length {cfg.max_ones + 1} or more."
-        )
-
     # One problem for each t. Rewards get the "answer" column, and evaluation reports each "subset" on its own.
     rows = [{"prompt": str(t), "answer": "1" * t, "subset": f"t={t}"} for t in range(1, cfg.max_ones + 1)]
     tokenizer = Tokenizer(

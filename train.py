@@ -6,87 +6,103 @@ torchrun --standalone --nproc_per_node=8 train.py            # under torchrun, t
 python train.py --config recipes/dapo.yaml                   # settings from a file
 python train.py --model M --data mine.jsonl --reward_funcs mine.py:check
 
-Without --algo no preset applies: the loss is PPO's clip, averaged over all tokens. --algo grpo is the paper's loss.
+Without --algo the loss is PPO's clip, averaged over all tokens, with whatever the task's `defaults` add: the toy adds a
+KL term and clip-higher. --algo replaces all of that, and --algo grpo is the paper's loss.
 From a program: train(cli.resolve({"algo": "dapo", "max_steps": 10})).
 """
 
 import math
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterator
 from functools import partial
+from typing import Any
 
+import numpy as np
 import torch
-from torch import Tensor
+import torch.distributed as dist
+from torch import Tensor, nn
 
-from plain_grpo import cli
-from plain_grpo.base.errors import out_of_memory
-from plain_grpo.completion import Completion
+import grpo
+from model import GPT, pad
+from plain_grpo import cli, interrupt, parallel
 from plain_grpo.config import Config
-from plain_grpo.engine import lora, routing
-from plain_grpo.engine.early_sum import EarlySum
-from plain_grpo.engine.generation import refresh
-from plain_grpo.engine.learner import REMEDY, Learner, clip_gradient, count_update, learning_rate, sum_gradients
-from plain_grpo.engine.microbatches import add_up, all_logprobs, batch_logprobs, microbatches, my_turns
-from plain_grpo.engine.packing import pad
+from plain_grpo.engine import experts, sharding
 from plain_grpo.engine.weights import copy_weights
+from plain_grpo.errors import UserError, out_of_memory
 from plain_grpo.run import checkpoint, overlap
 from plain_grpo.run.held_out import evaluate_run
 from plain_grpo.run.lifecycle import open_run, start_training, with_length
 from plain_grpo.run.metrics import step_metrics
 from plain_grpo.run.report import Report, log_evaluation, log_step
-from plain_grpo.run.state import Run
+from plain_grpo.run.state import Run, make_run
 from plain_grpo.tasks.tokenized import Environment, load_environment
-
-import grpo
-from model import GPT
-from rollout import Rollout, assign_advantages, is_trained_on, minibatches, roll_out
-from task import Task
+from rollout import Completion, Rollout, Task, assign_advantages, is_trained_on, microbatches, minibatches
 
 # ---------------------------------------------------------------------------------------------------------------------
 # One step. Read `step` first: the functions below it are its parts, in the order in which they run.
 #
-# A `Run` holds the settings (cfg), the task's prompts and rewards (env), and the model in three roles:
-#   the policy     is trained. It sits in run.learner, beside its optimizer.
-#   the sampler    writes the completions. It is the policy itself, or a copy that follows it, such as one in bf16.
+# A step works on a `run`, which holds the settings (cfg), the task's prompts and rewards (env), a few counters, and the
+# model in three roles:
+#   the policy     is trained.
+#   the sampler    writes the completions, by model.generate. It uses the policy itself or, in bf16, with --fsdp and
+#                  with a stale sampler, a copy that follows it.
 #   the reference  is the policy as it was at the start, or --reference_model. Only the KL penalty needs it.
 #
 # The work of a step comes in three sizes:
 #   a rollout      is all that the step samples: G completions of each of P prompts.
 #   a minibatch    is the part of a rollout that makes one optimizer step. By default it is the whole rollout.
 #   a micro-batch  is the part of a minibatch that fits in memory. The gradients of micro-batches simply add up.
+#
+# Under torchrun, several processes ("ranks") run this same code. Each holds the whole rollout, and computes on a share.
+
+LESS_MEMORY = "Lower --microbatch_tokens, or add --gradient_checkpointing, --lora_rank or --fsdp."
 
 
 def step(run: Run) -> Rollout:
     """One step of GRPO: sample, score, compare the completions of each prompt, and move toward the better ones."""
-    cfg, policy = run.cfg, run.learner.policy
+    cfg, lap = run.cfg, parallel.stopwatch()
     this_step = run.step + 1  # run.step counts the steps that are finished
 
     rollout = run.rollout  # None, unless the run was stopped during part 3 and has been resumed
     if rollout is None:
         # 1. Sample G completions of each of the next P prompts, and give every completion its reward.
-        rollout = roll_out(run.sampler, run.env, cfg, this_step, run.cursor)
+        #    In the plain case this line is two functions of rollout.py:
+        #        sample = partial(sample_and_score, run.sampler, run.env.tokenizer, run.env.rewards, cfg)
+        #        rollout = roll_out(sample, run.env.train, cfg, this_step, run.cursor)
+        #    plain_grpo/run/rollouts.py wraps them for several ranks, for episodes and for a lagging sampler.
+        rollout = run.roll_out(this_step, run.cursor)
+        rollout.seconds["sample"] = lap()
 
         # 2. Turn the rewards into advantages, and record the log-probs that must be taken before the weights move.
-        with rollout.timing("prepare"):
-            if cfg.kl_in_reward:  # the KL penalty is a part of the reward, so the advantages need the log-probs
-                record_old_and_ref(rollout, policy, run.reference, cfg)
-                assign_advantages(rollout, run.env.rewards, cfg)
-            else:  # the usual case: the advantages come first, and tell which completions need no log-probs
-                assign_advantages(rollout, run.env.rewards, cfg)
-                record_old_and_ref(rollout, policy, run.reference, cfg)
+        if cfg.kl_in_reward:  # the KL penalty is a part of the reward, so the advantages need the log-probs
+            record_old_and_ref(rollout, run.policy, run.reference, cfg)
+            assign_advantages(rollout, run.env.rewards, cfg)
+        else:  # the usual case: the advantages come first, and tell which completions need no log-probs
+            assign_advantages(rollout, run.env.rewards, cfg)
+            record_old_and_ref(rollout, run.policy, run.reference, cfg)
+        rollout.seconds["prepare"] = lap()
         run.rollout = rollout
 
-    with rollout.timing("update"):
-        # 3. For each minibatch: the loss, its gradient, and one step of AdamW.
-        already_done = len(rollout.updates)  # 0, unless the run has been resumed
-        for minibatch in minibatches(rollout, cfg)[already_done:]:
-            loss_stats = backward(policy, minibatch, cfg, run.learner.early_sum)  # calls grpo.loss and loss.backward()
-            optimizer_stats = optimizer_step(run.learner, cfg)
-            rollout.updates.append(loss_stats | optimizer_stats)
+    # 3. For each minibatch: the loss, its gradient, and one step of AdamW.
+    already_done = len(rollout.updates)  # 0, unless the run has been resumed
+    for minibatch in minibatches(rollout, cfg)[already_done:]:
+        loss_stats = backward(run.policy, minibatch, cfg)
+        optimizer_stats = optimizer_step(run)
+        rollout.updates.append(loss_stats | optimizer_stats)
 
-        # 4. Hand the new weights to the sampler, so that the next rollout comes from the new policy.
-        update_copies(run, this_step)
+    # 4. Hand the new weights to the sampler, by default after every step. In iterative GRPO, the reference follows too.
+    if every(cfg.sampler_refresh_every, this_step):
+        run.sampler.follow(run.policy, this_step)
+    if cfg.beta > 0 and every(cfg.reference_reset_every, this_step):
+        copy_weights(source=run.policy, target=run.reference)
+    rollout.seconds["update"] = lap()
 
-    run.count(rollout)  # clears run.rollout, moves run.step on by one, and run.cursor past the used prompts
+    # 5. Count the step.
+    run.step, run.rollout = this_step, None
+    run.cursor += rollout.prompts_used
+    run.tokens += sum(c.length for c in rollout.generated)
+    run.seconds += sum(rollout.seconds.values())
+    run.env.notes.update(rollout.notes)  # empty, unless there is a --selection
     return rollout
 
 
@@ -100,17 +116,31 @@ def record_old_and_ref(rollout: Rollout, policy: GPT, reference: GPT | None, cfg
     # numbers, so this extra pass is saved and c.old stays None.
     updates = cfg.minibatches * cfg.num_iterations
     if updates > 1 or cfg.kl_in_reward:
-        for c, logp in zip(completions, all_logprobs(policy, completions, cfg, is_old=True)):
+        for c, logp in zip(completions, all_logprobs(policy, completions, cfg)):
             c.old = logp
 
-    if cfg.beta > 0:
-        if reference is not None:
-            ref = all_logprobs(reference, completions, cfg)
-        else:  # LoRA needs no second model: its reference is the policy with the adapters off
-            with lora.disabled(policy):
-                ref = all_logprobs(policy, completions, cfg)
-        for c, logp in zip(completions, ref):
+    if reference is not None:
+        for c, logp in zip(completions, all_logprobs(reference, completions, cfg)):
             c.ref = logp
+
+
+@torch.no_grad()
+@out_of_memory("computing the old or the reference log-probs", LESS_MEMORY)
+def all_logprobs(model: GPT, completions: list[Completion], cfg: Config) -> list[np.ndarray]:
+    """The log-probs of every completion's tokens, without a gradient. Each rank computes a share, and gets them all."""
+    batches = cut_up(completions, cfg)
+    mine = {}
+    for i in my_turns(batches, cfg):
+        logp, _, _ = model.logprobs(batches[i], cfg.temperature)  # (B, T)
+        # A mixture of experts may have noted its routes on a completion, so they travel along.
+        mine[i] = [(row[: c.length].copy(), c.routes) for c, row in zip(batches[i], logp.cpu().numpy())]
+
+    found = {}
+    for share in from_all_ranks(mine):
+        for i, results in share.items():
+            for c, (row, routes) in zip(batches[i], results):
+                found[id(c)], c.routes = row, routes
+    return [found[id(c)] for c in completions]
 
 
 def needs_gradient(c: Completion, cfg: Config) -> bool:
@@ -122,15 +152,10 @@ def needs_gradient(c: Completion, cfg: Config) -> bool:
     return bool(c.advantage.any())
 
 
-@out_of_memory("computing the gradient", REMEDY)
-def backward(
-    policy: GPT, completions: list[Completion], cfg: Config, early_sum: EarlySum | None = None
-) -> dict[str, float]:
-    """Add the gradient of one minibatch's loss to the policy's .grad. Returns sums for the log.
-
-    `early_sum` is only for speed under torchrun: it lets the processes start to add up their gradients meanwhile.
-    """
-    batches = microbatches([c for c in completions if needs_gradient(c, cfg)], cfg)
+@out_of_memory("computing the gradient", LESS_MEMORY)
+def backward(policy: GPT, completions: list[Completion], cfg: Config) -> dict[str, float]:
+    """Add the gradient of one minibatch's loss to the policy's .grad. Returns sums for the log."""
+    batches = cut_up([c for c in completions if needs_gradient(c, cfg)], cfg)
     skipped = [c for c in completions if not needs_gradient(c, cfg)]
 
     # The loss is a weighted sum over tokens, with weights such as 1 / (all tokens of the minibatch). They are fixed
@@ -139,21 +164,24 @@ def backward(
     groups = [c.group for batch in [*batches, skipped] for c in batch]
     weights = grpo.token_weights(lengths, cfg.max_completion_length, cfg, groups)  # a (B,) tensor for each batch
 
-    all_stats = []
-    for i in my_turns(batches, cfg, early_sum):  # every micro-batch or, under torchrun, this process's share of them
+    my_stats = []
+    for i in my_turns(batches, cfg):
         tokens = forward(policy, batches[i], cfg)
         loss, stats = grpo.loss(tokens, weights[i].to(policy.device), cfg)
         loss.backward()
-        all_stats.append(stats | routing.changes(batches[i]))  # the second is empty, unless the model has experts
-    return add_up(all_stats) | {"active_tokens": sum(sum(batch) for batch in lengths)}
+        my_stats.append(stats | experts.statistics(batches[i]))  # the second is empty, unless the model has experts
+
+    # For the log, add up the statistics of all micro-batches.
+    total: Counter = Counter(active_tokens=sum(c.length for c in completions))
+    for share in from_all_ranks([{name: float(x) for name, x in stats.items()} for stats in my_stats]):
+        for numbers in share:
+            total.update(numbers)
+    return dict(total)
 
 
 def forward(policy: GPT, batch: list[Completion], cfg: Config) -> grpo.Tokens:
     """Run the policy on one micro-batch, and lay out all that the loss needs as (B completions, T tokens) tensors."""
-    # logp[b, t] = log_softmax(logits / temperature)[ids[t]], with the logits that follow the prompt and ids[:t].
-    # The model reads the whole micro-batch as one row, [prompt, completion, completion, ...], which
-    # token_logprobs in plain_grpo/engine/packing.py lays out.
-    logp, entropy, mask = batch_logprobs(policy, batch, cfg, with_entropy=cfg.entropy_coef != 0)
+    logp, entropy, mask = policy.logprobs(batch, cfg.temperature, with_entropy=cfg.entropy_coef != 0)
 
     def recorded(rows: list) -> Tensor:
         """Log-probs that were stored on the completions, padded to (B, T)."""
@@ -174,39 +202,117 @@ def forward(policy: GPT, batch: list[Completion], cfg: Config) -> grpo.Tokens:
     )
 
 
-@out_of_memory("updating the weights", "Add --fsdp or --lora_rank.")
-def optimizer_step(learner: Learner, cfg: Config) -> dict[str, float]:
-    """Clip the gradient, take one step of AdamW, and clear the gradient. Returns numbers for the log."""
-    sum_gradients(learner.policy, cfg, learner.early_sum)  # over the processes of a torchrun job
-    norm = clip_gradient(learner.policy, cfg.max_grad_norm)  # returns the norm before clipping
-    rate = learning_rate(learner.updates, cfg)
-    finite = math.isfinite(norm)
-    if finite:  # an inf or a NaN would destroy the weights, so such an update is skipped
-        for group in learner.optimizer.param_groups:
-            group["lr"] = rate
-        learner.optimizer.step()
-    learner.optimizer.zero_grad()
-    count_update(learner, taken=finite)
-    return {"grad_norm": norm, "learning_rate": rate}
-
-
-def update_copies(run: Run, step: int) -> None:
-    """The sampler follows the policy, by default after every step. In iterative GRPO, so does the reference."""
-    if every(run.cfg.sampler_refresh_every, step):
-        refresh(run.sampler, run.learner.policy, step)
-    if run.reference is not None and every(run.cfg.reference_reset_every, step):
-        copy_weights(source=run.learner.policy, target=run.reference)
-
-
 def every(period: int, step: int) -> bool:
     """True at every multiple of `period`. A period of 0 means never."""
     return period > 0 and step % period == 0
 
 
 # ---------------------------------------------------------------------------------------------------------------------
+# The optimizer. By default it is AdamW at a constant rate, with betas (0.9, 0.999) and no weight decay, on a gradient
+# that is clipped to a norm of 1. plain_grpo/config.py lists these settings.
+
+MAX_SKIPS_IN_A_ROW = 5
+
+
+def make_optimizer(policy: GPT, cfg: Config) -> torch.optim.Optimizer:
+    trained = [p for p in policy.parameters() if p.requires_grad]
+    groups = [
+        {"params": [p for p in trained if p.ndim > 1], "weight_decay": cfg.weight_decay},
+        {"params": [p for p in trained if p.ndim <= 1], "weight_decay": 0.0},  # norms and biases
+    ]
+    return torch.optim.AdamW(groups, cfg.learning_rate, (cfg.adam_beta1, cfg.adam_beta2), cfg.adam_epsilon, fused=True)
+
+
+@out_of_memory("updating the weights", "Add --fsdp or --lora_rank.")
+def optimizer_step(run: Run) -> dict[str, float]:
+    """Sum the gradient over the ranks, clip it, take one step of AdamW, and clear it. Returns numbers for the log."""
+    cfg, trained = run.cfg, [p for p in run.policy.parameters() if p.requires_grad]
+    if run.optimizer is None:  # `fit` has made it already, but a loop of your own has not
+        run.optimizer = make_optimizer(run.policy, cfg)
+
+    sum_gradients(trained, cfg)
+    unclipped = nn.utils.clip_grad_norm_(trained, cfg.max_grad_norm or math.inf)  # returns the norm before clipping
+    norm = float(sharding.whole(unclipped))  # `whole` does nothing, unless --fsdp has spread it over the ranks
+    rate = learning_rate(run.updates, cfg)
+
+    # An inf or a NaN would destroy the weights. The norm is the same on every rank, so all skip such an update or none.
+    if math.isfinite(norm):
+        for group in run.optimizer.param_groups:
+            group["lr"] = rate
+        run.optimizer.step()
+        run.updates, run.skipped_in_a_row = run.updates + 1, 0
+    else:
+        run.skipped, run.skipped_in_a_row = run.skipped + 1, run.skipped_in_a_row + 1
+        parallel.warn(f"the gradient is not finite, so this update is skipped ({run.skipped} so far)")
+    run.optimizer.zero_grad()
+
+    if run.skipped_in_a_row >= MAX_SKIPS_IN_A_ROW:
+        raise UserError(
+            f"the gradient was not finite {MAX_SKIPS_IN_A_ROW} times in a row. Lower --learning_rate, or check the "
+            "scale of the rewards. The last checkpoint is untouched."
+        )
+    return {"grad_norm": norm, "learning_rate": rate}
+
+
+def learning_rate(updates: int, cfg: Config) -> float:
+    """For the optimizer step that follows `updates` earlier ones. It has no state, so a resumed run is exact."""
+    total = cfg.max_steps * cfg.minibatches * cfg.num_iterations
+    warmup = cfg.warmup_steps or math.ceil(cfg.warmup_ratio * total)
+    if updates < warmup:  # transformers starts at 0, which would waste the first update
+        return cfg.learning_rate * ((updates + 1) / warmup)
+    progress = min((updates - warmup) / max(total - warmup, 1), 1)
+    if cfg.lr_scheduler_type == "linear":
+        return cfg.learning_rate * (1 - progress)
+    if cfg.lr_scheduler_type == "cosine":
+        return cfg.learning_rate * (1 + math.cos(math.pi * progress)) / 2
+    return cfg.learning_rate
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# Sharing the update between ranks. With one process, that process has every turn, and there is nothing to sum.
+#
+# A signal such as Ctrl-C only sets a flag. `interrupt.poll` and `interrupt.agree` mark the places where the run may
+# then stop and save itself. `agree` also waits for the other ranks, so that all of them stop at the same place.
+
+
+def cut_up(completions: list[Completion], cfg: Config) -> list[list[Completion]]:
+    """The micro-batches of all ranks."""
+    assert cfg.microbatch_tokens, "if it is not given, it is chosen when the model is loaded"
+    return microbatches(completions, parallel.world(), cfg.microbatch_tokens)
+
+
+def my_turns(batches: list[list[Completion]], cfg: Config) -> Iterator[int]:
+    """The numbers of the micro-batches that this rank runs."""
+    for i in range(parallel.rank(), len(batches), parallel.world()):
+        if sharding.is_sharded(cfg):  # with --fsdp the ranks pass weights around, so they run in step, even if idle
+            interrupt.agree()
+            yield i
+        elif batches[i]:
+            interrupt.poll()
+            yield i
+
+
+def from_all_ranks(mine: Any) -> list[Any]:
+    interrupt.agree()
+    return parallel.gather(mine)
+
+
+def sum_gradients(trained: list[nn.Parameter], cfg: Config) -> None:
+    """A sum, and not a mean: the loss has been divided by the whole minibatch's size already."""
+    for p in trained:
+        if p.grad is None:  # skipped work is a gradient of 0, and Adam must step on it as if the work had been done
+            p.grad = torch.zeros_like(p)
+    if parallel.world() > 1 and not sharding.is_sharded(cfg):  # FSDP has summed during backward
+        trainers = parallel.side()  # None stands for all ranks. With --sampler_ranks, some only sample
+        sums = [dist.all_reduce(p.grad, group=trainers, async_op=True) for p in trained]
+        for pending in sums:
+            pending.wait()
+
+
+# ---------------------------------------------------------------------------------------------------------------------
 # The loop around the step: main -> train -> fit -> loop -> step_and_log -> step.
 
-Advance = Callable[[Run, Report], None]  # takes one step and logs it: GRPO's here, a supervised one in sft.py
+Advance = Callable[[Run, Report], None]  # takes one step and logs it: GRPO's here, a supervised one in grpo-sft
 
 
 def step_and_log(run: Run, report: Report) -> None:
@@ -236,18 +342,24 @@ def loop(run: Run, report: Report, advance: Advance) -> None:
 def fit(
     cfg: Config, env: Environment, device: torch.device, backend: str, advance: Advance, samples: bool = True
 ) -> Run:
-    """Load or resume the model, loop, and export the result. Without `samples`, as in sft.py, there is no sampler."""
+    """Load or resume the model, loop, and export the result. Without `samples`, as in grpo-sft, there is no sampler."""
+
+    def run_to_the_end(make: Callable[[], Run]) -> Run:
+        with open_run(cfg, env, make, make_optimizer) as (run, report):
+            loop(run, report, advance)
+        return run
+
     if cfg.sampler_ranks:  # some ranks only sample, while the others run the same loop
-        return overlap.fit(cfg, env, device, backend, partial(loop, advance=advance))
-    with open_run(cfg, env, device, backend, samples) as (run, report):
-        loop(run, report, advance)
-    return run
+        return overlap.fit(cfg, env, device, backend, run_to_the_end)
+    return run_to_the_end(partial(make_run, cfg, env, device, backend, samples))
 
 
 def train(cfg: Config, task: Task | None = None) -> Run:
     """A whole run, of `task` or else of the task that cfg.task names."""
     cfg, device, backend = start_training(cfg)  # checks the settings; chooses the device and the attention kernel
-    env = load_environment(cfg, device, task)  # the prompts as token ids, and the reward functions
+    # env.train is a list of rollout.Problem. env.rewards is a list of rollout.Reward: those that --reward_funcs names,
+    # from the task's own, from rewards.BUILT_IN or from a file.
+    env = load_environment(cfg, device, task)
     cfg = with_length(cfg, env)  # turns --num_train_epochs, if that is given, into cfg.max_steps
     return fit(cfg, env, device, backend, step_and_log)
 

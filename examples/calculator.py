@@ -15,9 +15,8 @@ from pathlib import Path
 from typing import Any
 
 from plain_grpo import cli
+from plain_grpo.commands.sft import fine_tune
 from plain_grpo.run.folder import read_log
-
-from sft import fine_tune
 from train import train
 
 ARMS = {"calculator": "calculator", "no tool": None}  # each one's --interaction

@@ -10,14 +10,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from plain_grpo import cli
-from plain_grpo.base import parallel
-from plain_grpo.text.data_files import read_rows
-
-from evaluation import evaluate
 from examples.arithmetic import build
-from rejection_sampling import rejection_sample
-from sft import fine_tune
+from plain_grpo import cli, parallel
+from plain_grpo.commands.evaluate import evaluate
+from plain_grpo.commands.rejection_sample import rejection_sample
+from plain_grpo.commands.sft import fine_tune
+from plain_grpo.tasks.data_files import read_rows
 from train import train
 
 

@@ -6,8 +6,8 @@ from collections.abc import Collection, Iterable
 from dataclasses import asdict
 from datetime import date
 
-from plain_grpo.base.errors import UserError
 from plain_grpo.config import CHOICES, Config
+from plain_grpo.errors import UserError
 
 POSITIVE = """prompts_per_step num_generations minibatches num_iterations sampler_refresh_every max_completion_length
     top_p slots microbatch_tokens eval_size eval_generations save_total_limit max_sampling_rounds max_ones lora_alpha
@@ -113,9 +113,16 @@ def check_run(c: Config) -> None:
         raise UserError("--keep_best chooses by held-out accuracy, and needs --eval_every above 0.")
 
 
-def check_episodes(c: Config) -> None:
-    if c.task == "copy":
+def check_copy_task(c: Config) -> None:
+    if c.data or c.eval_data or c.prompt_template != "none" or c.system_prompt:
+        raise UserError("the copy task makes its own prompts: it takes no data, template or system prompt.")
+    if c.max_completion_length <= c.max_ones:
+        raise UserError(f"{c.max_ones} ones and the end token need --max_completion_length {c.max_ones + 1} or more.")
+    if c.plays_episodes:
         raise UserError("the copy task's model cannot read text, so it plays no episodes. Pass --model and --data.")
+
+
+def check_episodes(c: Config) -> None:
     if c.interaction and (c.tools or c.environment_factory):
         raise UserError("--interaction and --tools or --environment_factory would both answer a turn. Choose one.")
 

@@ -14,20 +14,16 @@ from dataclasses import asdict, fields, replace
 from functools import cache
 from typing import Any, NoReturn
 
-from plain_grpo.base import parallel
-from plain_grpo.base.errors import UserError
-from plain_grpo.base.interrupt import Interrupted
-from plain_grpo.base.own_modules import refuse_hidden
-from plain_grpo.checks import check_choice, check_values
+import grpo
+from plain_grpo import parallel
+from plain_grpo.checks import check_values
 from plain_grpo.config import CHOICES, C, Config, as_list
 from plain_grpo.config_files import unknown_setting, with_config
-from plain_grpo.text import data_sources
-
-refuse_hidden("model", "rewards", "task")
-
-import grpo
+from plain_grpo.errors import UserError
+from plain_grpo.interrupt import Interrupted
+from plain_grpo.tasks import data_sources
+from plain_grpo.tasks.user_code import TASKS, task_module
 from rewards import DEFAULT_WEIGHTS
-from task import TASKS, task_module
 
 
 def resolve(flags: dict[str, Any]) -> Config:
@@ -64,7 +60,6 @@ def choose_task(flags: dict[str, Any]) -> str:
     if data:
         data_sources.check_exists("data", str(data))
     if task := flags.get("task"):
-        check_choice("task", task, TASKS)
         return task
     if data:
         return "gsm8k" if data_sources.is_for_gsm8k(str(data)) else "file"
@@ -143,7 +138,7 @@ def _json_object(text: str) -> dict:
 
 def describe(name: str, comment: str, cls: type, own: dict) -> str:
     """The comment, the choices, the default, and the defaults of the tasks that have their own."""
-    choices = {**CHOICES, "task": TASKS}.get(name)
+    choices = CHOICES.get(name)
     default, tasks = own.get(name, getattr(cls(), name)), TASKS if issubclass(cls, Config) and name not in own else ()
     by_task = {task: task_module(task).defaults(cls()).get(name, default) for task in tasks}
     shown = {"default": default} | {task: value for task, value in by_task.items() if value != default}

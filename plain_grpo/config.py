@@ -1,15 +1,14 @@
-"""Every setting. A field is a flag, its value the default and its comment the help. The objective's are in grpo.py."""
+"""Every setting. A field is a flag, its value the default and its comment the help.
+
+Config inherits the settings that the core reads: those of grpo.Objective, and of rollout.RolloutSettings.
+"""
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from plain_grpo.base.own_modules import refuse_hidden
-from plain_grpo.selection import SELECTIONS
-
 import grpo
-
-refuse_hidden("grpo")
+from rollout import RolloutSettings
 
 
 class FunctionName(str):
@@ -31,10 +30,10 @@ def _named(function: Any) -> str:
 
 
 @dataclass
-class Config(grpo.Objective):
+class Config(RolloutSettings):
     # --- what
     config: str | None = None  # a YAML file with flags as keys, or a run's config.json; flags override it
-    task: str = "copy"  # copy under python, gsm8k under torchrun; --data decides under either
+    task: str = "copy"  # copy, gsm8k, file or FILE.py; unset, --data decides, or else gsm8k under torchrun
     model: str | None = None  # a hub id, a Hugging Face folder, a run folder or one of its checkpoints
     max_ones: int = 4  # the largest t of the copy task
     # --- data
@@ -66,27 +65,17 @@ class Config(grpo.Objective):
     max_tool_output: int = 10000  # characters of a tool's result that the model gets
     tool_threads: bool = True  # run the calls of different episodes side by side; off, in the main thread, untimed
     # --- what to train on, and against
-    selection: str | None = None  # a function of plain_grpo/selection.py, which picks completions or retires prompts
+    selection: str | None = None  # file.py:function, which picks completions to train on or retires prompts
     reference_model: str | None = None  # the KL penalty's reference, with the same tokenizer; unset, --model
     routing_replay: str = "sampler"  # in a mixture of experts, whose routes the update takes; none lets it choose anew
     # --- shorthand
     algo: str | None = None  # a preset for the whole objective; other flags override it
     loss_type: str | None = None  # TRL's name for a surrogate with an aggregation
     # --- batch
-    prompts_per_step: int = 16  # over all ranks
-    num_generations: int = 8  # completions of each prompt, G
-    minibatches: int = 1  # optimizer steps in one pass over a rollout
-    num_iterations: int = 1  # passes over a rollout
-    max_steps: int = 200  # steps; in GRPO, a step is a rollout with its updates
     num_train_epochs: float | None = None  # passes over the prompts, in place of max_steps
     sampler_refresh_every: int = 1  # give the sampler new weights only every so many steps, as if it ran apart
     sampler_lag: int = 0  # 1: each rollout is drawn a step early, by the weights from before the last update
     sampler_ranks: int = 0  # the last so many ranks only sample, while the others train; it implies --sampler_lag 1
-    # --- sampling
-    max_completion_length: int = 256  # in tokens, the stop token included
-    temperature: float = 1.0  # of the sampler, the policy and the reference alike
-    top_k: int = 0  # draw among the k likeliest tokens; 0: all
-    top_p: float = 1.0  # and among the fewest that hold this much probability; training needs --top_k with it
     # --- optimizer
     learning_rate: float = 1e-6  # of AdamW, at the end of the warm-up
     lr_scheduler_type: str = "constant"  # after the warm-up; the other two fall to 0 by the end of the run
@@ -112,7 +101,6 @@ class Config(grpo.Objective):
     device: str = "auto"  # auto is cuda where there is one, else cpu
     # --- run
     output_dir: str | None = None  # unset, a fresh folder under runs/
-    seed: int = 0  # of the data order, the samples and any new weights
     eval_every: int = 50  # also at step 0 and at the end; 0: never
     eval_size: int | None = None  # held-out problems; unset, the whole test set, or a tenth of --data up to 256
     eval_temperature: float = 0.0  # 0 is greedy
@@ -129,6 +117,7 @@ class Config(grpo.Objective):
         self.reward_funcs = [_named(function) for function in as_list(self.reward_funcs)]
         self.tools = [_named(function) for function in as_list(self.tools)]
         self.interaction, self.environment_factory = _named(self.interaction), _named(self.environment_factory)
+        self.selection = _named(self.selection)
         self.stop, self.report_to = as_list(self.stop), as_list(self.report_to)
         self.sampler_lag = self.sampler_lag or int(self.sampler_ranks > 0)
         if isinstance(self.eval_data, list) and len(self.eval_data) < 2:
@@ -159,7 +148,6 @@ CHOICES: dict[str, Collection[str]] = {
     "kl_estimator": grpo.KL_ESTIMATORS,
     "kl_in": ("loss", "reward"),
     "importance_correction": grpo.CORRECTIONS,
-    "selection": SELECTIONS,
     "routing_replay": ("sampler", "old", "none"),
     "reward_inputs": ("plain", "trl"),
     "lr_scheduler_type": ("constant", "linear", "cosine"),

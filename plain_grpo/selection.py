@@ -5,8 +5,66 @@ in the group's baseline. `notes` is a dict for that group's prompt, to hold anyt
 whole run, across resumes, and a prompt whose notes["retired"] is true is not drawn again.
 """
 
+import hashlib
+import json
 from collections.abc import Callable
 
-from plain_grpo.completion import Group
+from plain_grpo import interrupt
+from plain_grpo.config import Config
+from plain_grpo.errors import UserError
+from plain_grpo.tasks.user_code import explain, find_function, own_copy
+from rollout import Group, Problem, Rollout, SampleAndScore, roll_out
 
-SELECTIONS: dict[str, Callable[[Group, dict], Group]] = {}
+Selection = Callable[[Group, dict], Group]
+SELECTIONS: dict[str, Selection] = {}  # those that --selection takes by name
+
+
+def find_selection(spec: str) -> Selection:
+    return SELECTIONS[spec] if spec in SELECTIONS else find_function(spec, "selection")[1]
+
+
+def roll_out_selecting(
+    sample: SampleAndScore, data: list[Problem], cfg: Config, step: int, cursor: int, notes: dict[str, dict]
+) -> Rollout:
+    """rollout.roll_out under the selection. New notes stay in the rollout until its step is done: it may be redone."""
+    selection, new_notes, passed_over = find_selection(cfg.selection or ""), dict[str, dict](), []
+
+    def retired(problem: Problem) -> bool:
+        return bool(notes and notes.get(_key(problem), {}).get("retired"))
+
+    def skip(problem: Problem) -> bool:
+        if retired(problem):
+            passed_over.append(problem)
+        return retired(problem)
+
+    def sample_and_select(problems: list[Problem], seeds: list, temperature: float, steps_done: int) -> list[Group]:
+        groups = sample(problems, seeds, temperature, steps_done)
+        if temperature > 0:  # ReMax's greedy completions are only a baseline
+            for problem, group in zip(problems, groups):
+                key = _key(problem)
+                new_notes[key] = _apply(selection, group, own_copy(new_notes.get(key, notes.get(key, {}))), cfg)
+        return groups
+
+    if all(map(retired, data)):
+        interrupt.fail(UserError(f"--selection {cfg.selection} has retired every prompt, so training ends here."))
+    rollout = roll_out(sample_and_select, data, cfg, step, cursor, skip)
+    rollout.retired, rollout.notes = len(passed_over), new_notes
+    return rollout
+
+
+def _key(problem: Problem) -> str:
+    return hashlib.sha256(json.dumps(problem.text).encode()).hexdigest()[:16]
+
+
+def _apply(selection: Selection, group: Group, notes: dict, cfg: Config) -> dict:
+    """Sets c.selected, and returns the notes as a resumed run would see them."""
+    try:
+        chosen = {id(c) for c in selection(list(group), notes)}
+    except Exception as error:
+        interrupt.fail(UserError(f"--selection {cfg.selection} raised {explain(error)}"))
+    for c in group:
+        c.selected = id(c) in chosen
+    try:
+        return json.loads(json.dumps(notes))
+    except TypeError as error:
+        interrupt.fail(UserError(f"--selection {cfg.selection} has put in its notes what JSON cannot hold: {error}"))

@@ -11,19 +11,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from plain_grpo.completion import Completion
+import grpo
+import train
+from model import pad, token_logprobs
+from plain_grpo.commands import sft
+from plain_grpo.commands.rejection_sample import accepted
 from plain_grpo.engine import weights
-from plain_grpo.engine.packing import pad, token_logprobs
+from plain_grpo.run.curves import new_figure
 from plain_grpo.run.eval_statistics import best_of_k, pass_at_k
 from plain_grpo.run.held_out import sample_test
 from plain_grpo.run.state import Run
-
-import grpo
-import plots
-import sft
-import train
-from rejection_sampling import accepted
-from rollout import Rollout, minibatches, roll_out
+from rollout import Completion, Rollout, minibatches
 from studies.harness import Study, launch, new_run, summary
 from studies.scalar_head import ScalarHead
 from toy_copy_task import END
@@ -46,7 +44,7 @@ def gae(rewards: Tensor, values: Tensor, mask: Tensor, gamma: float = 1.0, lam: 
 
 
 def draw(run: Run) -> Rollout:
-    rollout = roll_out(run.sampler, run.env, run.cfg, run.cursor + 1, run.cursor)
+    rollout = run.roll_out(run.cursor + 1, run.cursor)
     run.cursor, run.tokens = run.cursor + len(rollout.groups), run.tokens + sum(len(c.ids) for c in rollout.generated)
     return rollout
 
@@ -91,16 +89,16 @@ def dpo(run: Run, budget: int) -> int:
     while run.tokens < budget:
         best = [(max(group, key=lambda c: c.right), group) for group in draw(run).groups]
         if pairs := [x for good, group in best for bad in group if good.right and not bad.right for x in (good, bad)]:
-            batches.append((pairs, token_logprobs(run.learner.policy, pairs)[0].sum(1).detach()))
+            batches.append((pairs, token_logprobs(run.policy, pairs)[0].sum(1).detach()))
     for pairs, ref in (batch for batch in batches for _ in range(2)):
-        margin = token_logprobs(run.learner.policy, pairs)[0].sum(1) - ref
+        margin = token_logprobs(run.policy, pairs)[0].sum(1) - ref
         dpo_loss(margin[::2], margin[1::2], beta=0.5).backward()
-        train.optimizer_step(run.learner, run.cfg)
+        train.optimizer_step(run)
     return 2  # the policy and the reference
 
 
 def ppo(run: Run, budget: int) -> int:
-    critic = ScalarHead(run.learner.policy)
+    critic = ScalarHead(run.policy)
     optimizer = torch.optim.AdamW(critic.parameters(), run.cfg.learning_rate, weight_decay=0)
     while run.tokens < budget:
         rollout = draw(run)
@@ -113,8 +111,8 @@ def ppo(run: Run, budget: int) -> int:
         for c, row in zip(batch, whitened.numpy()):
             c.advantage, c.old = row[: len(c.ids)], c.logp
         for minibatch in minibatches(rollout, run.cfg):
-            train.backward(run.learner.policy, minibatch, run.cfg)
-            train.optimizer_step(run.learner, run.cfg)
+            train.backward(run.policy, minibatch, run.cfg)
+            train.optimizer_step(run)
         for _ in range(run.cfg.num_iterations):
             F.mse_loss(critic(batch)[0][mask], returns[mask]).backward()
             optimizer.step()
@@ -144,7 +142,7 @@ def experiment(variant: tuple[str, int], seed: int) -> dict[str, float]:
     start, run, rng = new_run(FLAGS, seed), new_run(FLAGS, seed), np.random.default_rng(seed)
     for _ in range(min(10, budget // 300)):
         imitate(start, [demonstration(t, t if i % 2 else int(rng.integers(7))) for t in range(1, 5) for i in range(8)])
-    weights.load(run.learner.policy, weights.read(start.learner.policy))  # a fresh optimizer for every method
+    weights.load(run.policy, weights.read(start.policy))  # a fresh optimizer for every method
     models = METHODS[method](run, budget)
     groups = sample_test(run.sampler, run.env, run.cfg, n=min(200, budget // 50), temperature=1.0)
     right = [[c.right for c in group] for group in groups]
@@ -152,13 +150,13 @@ def experiment(variant: tuple[str, int], seed: int) -> dict[str, float]:
     return {
         **{f"pass@{k}": float(np.mean([pass_at_k(len(r), sum(r), k) for r in right])) for k in (1, G)},
         f"best-of-{G} by log-prob": float(np.mean([best_of_k(x, r, G) for x, r in zip(confidence, right)])),
-        "parameters held": models * sum(p.numel() for p in run.learner.policy.parameters()),
+        "parameters held": models * sum(p.numel() for p in run.policy.parameters()),
     }
 
 
 def study(s: Study) -> None:
     results = s.over_seeds(experiment, {name: (name, 600 if s.quick else 15_000) for name in METHODS})
-    figure, axes = plots.new_figure(1, 4, 3.2, 3.0)
+    figure, axes = new_figure(1, 4, 3.2, 3.0)
     for ax, name in zip(axes, results["GRPO"][0]):
         values = np.array([[run[name] for run in runs] for runs in results.values()])  # (methods, seeds)
         mean = values.mean(1)

@@ -9,9 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from plain_grpo.run.curves import new_figure
 from plain_grpo.run.eval_statistics import mean_interval
-
-import plots
 from studies.harness import Rows, Study, band, column, launch, summary, train_copy
 
 CHANGES: dict[str, dict[str, Any]] = {  # in the paper's order
@@ -39,7 +38,7 @@ def study(s: Study) -> None:
         variants[name] = flags = flags | change
     results = s.over_seeds(train_copy, variants)
 
-    figure, (by_step, paired) = plots.new_figure(1, 2, 5.5, 3.6)
+    figure, (by_step, paired) = new_figure(1, 2, 5.5, 3.6)
     for name, runs in results.items():
         band(by_step, column(runs, "step")[0], column(runs, "accuracy"), name)
         binds = (f"{title} {summary(column(runs, metric).mean(1))}" for metric, title in BINDS.items())

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 import grpo
-import plots
+from plain_grpo.run.curves import new_figure
 from studies.harness import Study, band, launch, summary
 from studies.table_policy import ascent, gradient
 
@@ -43,7 +43,7 @@ def expected_update(p: float, cfg: grpo.Objective) -> float:
 
 
 def study(s: Study) -> None:
-    figure, (left, middle, right) = plots.new_figure(1, 3)
+    figure, (left, middle, right) = new_figure(1, 3)
     steps, rates = s.steps(600), np.linspace(0.01, 0.99, 99)
     for (scale, cfg), line in zip(SCALES.items(), ("-", "--")):
         runs, tables = (np.array([f(cfg, seed, steps) for seed in s.seeds]) for f in (one_logit, table))

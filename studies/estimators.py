@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 import grpo
-import plots
+from plain_grpo.run.curves import new_figure
 from studies.harness import Study, band, launch, summary
 from studies.table_policy import gradient
 
@@ -32,7 +32,7 @@ def measure(settings: dict, G: int, seed: int, trials: int) -> tuple[float, floa
 
 
 def study(s: Study) -> None:
-    figure, axes = plots.new_figure(1, 3)
+    figure, axes = new_figure(1, 3)
     titles = ("bias / the exact gradient's length", "angle to the exact gradient, degrees", "variance / squared mean")
     trials = 100 if s.quick else 20_000
     for name, settings in ESTIMATORS.items():

@@ -12,7 +12,7 @@ import numpy as np
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from plain_grpo import cli
-from plain_grpo.base.files import read_json
+from plain_grpo.files import read_json
 from plain_grpo.run.curves import new_figure, save_figure
 from plain_grpo.run.eval_statistics import rate_interval
 from plain_grpo.run.folder import read_log

@@ -12,14 +12,13 @@ from typing import Any
 import numpy as np
 import torch
 
+import train
 from plain_grpo import cli
+from plain_grpo.run.curves import save_figure
 from plain_grpo.run.metrics import step_metrics
 from plain_grpo.run.state import Run, make_run, start
 from plain_grpo.tasks.tokenized import load_environment
-
-import plots
-import train
-from task import Task
+from rollout import Task
 
 Rows = list[dict[str, Any]]
 
@@ -54,7 +53,7 @@ class Study:
             if ax.get_legend_handles_labels()[0]:
                 ax.legend(fontsize=7, frameon=False)
         Path(self.output_dir).mkdir(parents=True, exist_ok=True)
-        plots.save_figure(figure, path := Path(self.output_dir) / f"{name}.png")
+        save_figure(figure, path := Path(self.output_dir) / f"{name}.png")
         print(f"wrote {path}")
 
 
@@ -66,7 +65,9 @@ def new_run(flags: dict[str, Any], seed: int, task: Task | None = None) -> Run:
     """Of the copy task, unless `task` is another, with no folder and no printing."""
     with contextlib.redirect_stdout(io.StringIO()):
         cfg, device, backend = start(cli.resolve({"task": "copy", "seed": seed, "warmup_steps": 0} | flags))
-        return make_run(cfg, load_environment(cfg, device, task), device, backend)
+        run = make_run(cfg, load_environment(cfg, device, task), device, backend)
+    run.optimizer = train.make_optimizer(run.policy, run.cfg)  # now, so that a copy of the run shares it
+    return run
 
 
 def steps_of(state: Run) -> Iterator[dict[str, Any]]:

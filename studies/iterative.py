@@ -10,12 +10,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from plain_grpo.completion import Completion
-from plain_grpo.run.held_out import sample_test
-from plain_grpo.tasks.reward_calls import Reward
-
-import plots
 from model import Sample
+from plain_grpo.run.curves import new_figure
+from plain_grpo.run.held_out import sample_test
+from rollout import Completion, Reward
 from studies.harness import Rows, Study, curves, launch, new_run, steps_of
 from studies.scalar_head import ScalarHead
 
@@ -43,7 +41,7 @@ def experiment(variant: tuple[bool, int], seed: int) -> Rows:
     iterate, steps = variant
     flags = dict(num_generations=32, max_steps=steps, reward_weights=[0.0], reference_reset_every=ROUND * iterate)
     run, rng, rows = new_run(flags, seed), random.Random(seed), []
-    model, encoded = ScalarHead(run.learner.policy), {p.text: p.ids for p in run.env.train}
+    model, encoded = ScalarHead(run.policy), {p.text: p.ids for p in run.env.train}
     history: list[Completion] = []
 
     @torch.no_grad()
@@ -69,7 +67,7 @@ def experiment(variant: tuple[bool, int], seed: int) -> Rows:
 
 def study(s: Study) -> None:
     variants = {"frozen reward model": (False, s.steps(100)), "retrained, reference reset": (True, s.steps(100))}
-    figure, axes = plots.new_figure(1, 2, 5.5, 3.4)
+    figure, axes = new_figure(1, 2, 5.5, 3.4)
     curves(axes, s.over_seeds(experiment, variants), {"reward": "learned reward", "accuracy": "true accuracy"})
     s.save(figure, "iterative")
 

@@ -11,11 +11,10 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from plain_grpo import cli
-
 import grpo
-import plots
 import toy_copy_task
+from plain_grpo import cli
+from plain_grpo.run.curves import new_figure
 from studies.harness import Rows, Study, column, curves, launch, new_run, steps_of, summary
 
 PROMPTS, G, START, LIMIT = 8, 8, 8, 64  # answers have about START tokens at first, and at most LIMIT
@@ -61,7 +60,7 @@ def study(s: Study) -> None:
     )
     aggregations = ("sequence_mean", "token_mean", "constant")
     variants = {name: dict(aggregation=name, max_steps=s.steps(300)) for name in aggregations}
-    figure, axes = plots.new_figure(1, 2)
+    figure, axes = new_figure(1, 2)
     panels = {"length/wrong": "length of wrong answers", "length/right": "length of right answers"}
     curves(axes, s.over_seeds(two_branches, variants), panels)
 

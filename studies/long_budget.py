@@ -2,7 +2,7 @@
 
 python -m studies.long_budget --evaluation runs/test --tokens 768
 
-It takes the first model of a folder that evaluation.py wrote, and continues each of its greedy answers that ran out of
+It takes the first model of a folder that grpo-evaluate wrote, and continues each of its greedy answers that ran out of
 tokens. Greedy decoding would write the others again as they are, so this equals a whole evaluation with the long
 budget, in a fraction of the time. The result goes into that folder, as long_budget.json.
 """
@@ -12,28 +12,27 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from plain_grpo import cli
-from plain_grpo.base.errors import UserError
-from plain_grpo.base.files import read_json
-from plain_grpo.engine.generation import make_sampler, sample
+from plain_grpo.commands.evaluate import EvalConfig
+from plain_grpo.engine.generation import make_sampler
+from plain_grpo.errors import UserError
+from plain_grpo.files import read_json
 from plain_grpo.run.eval_statistics import rate_difference
 from plain_grpo.run.folder import read_log
 from plain_grpo.run.held_out import Scores, by_problem, interval
 from plain_grpo.run.state import load_model, start
 from plain_grpo.tasks.tokenized import load_environment
-
-from evaluation import EvalConfig
 from rewards import is_correct
 from rollout import sampling_at
 
 
 @dataclass
 class Flags:
-    evaluation: str = "runs/test"  # the --output_dir of evaluation.py
+    evaluation: str = "runs/test"  # the --output_dir of grpo-evaluate
     tokens: int = 768  # the long budget
 
 
 def measures(rows: list[dict]) -> Scores:
-    """As evaluation.py's, from the lines of samples.jsonl."""
+    """As grpo-evaluate's, from the lines of samples.jsonl."""
     return dict(
         strict=[is_correct(row["completion"], row["answer"]) for row in rows],
         lenient=[is_correct(row["completion"], row["answer"], strict=not row["finished"]) for row in rows],
@@ -45,7 +44,7 @@ def measures(rows: list[dict]) -> Scores:
 def continue_answers(flags: Flags) -> None:
     folder = Path(flags.evaluation)
     if not (folder / "evaluation.json").is_file():
-        raise UserError(f"{folder} has no evaluation.json. Run evaluation.py with --output_dir {folder} first.")
+        raise UserError(f"{folder} has no evaluation.json. Run grpo-evaluate with --output_dir {folder} first.")
     settings = read_json(folder / "evaluation.json")["settings"]
     names, short = settings["model"], settings["max_completion_length"]
     if flags.tokens <= short:
@@ -63,9 +62,9 @@ def continue_answers(flags: Flags) -> None:
 
     longer = replace(cfg, max_completion_length=flags.tokens)
     fitted, model = load_model(longer, env, device, backend, "sampler", ("sample",))
-    greedy = replace(sampling_at(0, env, fitted), max_new_tokens=flags.tokens - short)
+    greedy = replace(sampling_at(0, env.tokenizer, fitted), max_new_tokens=flags.tokens - short)
     prompts = [row["prompt_ids"] + row["completion_ids"] for row in cut_off]
-    rests = sample(make_sampler(model, fitted, env.longest_prompt), prompts, [[0]] * len(prompts), greedy)
+    rests = make_sampler(model, fitted, env.longest_prompt, None).generate(prompts, [[0]] * len(prompts), greedy)
     for row, (rest,) in zip(cut_off, rests):
         ids = row["completion_ids"] + rest.ids
         text = env.tokenizer.decode([i for i in ids if i not in env.tokenizer.stop_ids])

@@ -1,6 +1,6 @@
 """Far off-policy, which surrogate holds up: clip, clip-higher, GSPO or CISPO?"""
 
-import plots
+from plain_grpo.run.curves import new_figure
 from studies.harness import Study, curves, launch, train_copy
 
 SURROGATES: dict[str, dict] = {
@@ -16,7 +16,7 @@ REGIMES: dict[str, dict] = {
 
 
 def study(s: Study) -> None:
-    figure, axes = plots.new_figure(2, 3)
+    figure, axes = new_figure(2, 3)
     for row, (regime, schedule) in enumerate(REGIMES.items()):
         print(regime)
         common = schedule | dict(beta=0.0, num_generations=32, max_steps=s.steps(schedule["max_steps"]))

@@ -5,15 +5,13 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from plain_grpo import cli
-from plain_grpo.engine.microbatches import batch_logprobs
-from plain_grpo.kernels.experts import Mixture
-from plain_grpo.run.metrics import step_metrics
-from plain_grpo.run.state import Run
-
-import plots
 import toy_copy_task
 import train
+from plain_grpo import cli
+from plain_grpo.engine.experts import Mixture
+from plain_grpo.run.curves import new_figure
+from plain_grpo.run.metrics import step_metrics
+from plain_grpo.run.state import Run
 from rollout import Rollout
 from studies.harness import Rows, Study, column, curves, launch, new_run, summary
 
@@ -35,7 +33,7 @@ def spread(run: Run, rollout: Rollout) -> float | None:
     trained = [c for c in rollout.completions if c.old is not None]
     if not trained:
         return None
-    logp, _, mask = batch_logprobs(run.learner.policy, trained, run.cfg)
+    logp, _, mask = run.policy.logprobs(trained, run.cfg.temperature)
     return float(np.std(logp[mask].numpy() - np.concatenate([c.old for c in trained if c.old is not None])))
 
 
@@ -54,7 +52,7 @@ def train_mixture(flags: dict, seed: int) -> Rows:
 def study(s: Study) -> None:
     common = dict(beta=0.0, num_generations=32, minibatches=2, num_iterations=4, max_steps=s.steps(30))
     results = s.over_seeds(train_mixture, {name: flags | common for name, flags in VARIANTS.items()})
-    figure, axes = plots.new_figure(1, 3)
+    figure, axes = new_figure(1, 3)
     print("the last ten steps")
     curves(axes, results, PANELS)
     print("the first ten steps")

@@ -6,10 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 from torch import Tensor, nn
 
-from plain_grpo.engine.packing import pack, pad
-from plain_grpo.kernels.attention import packed_attention
-
-from model import GPT, Sample
+from model import GPT, Sample, pack, packed_attention, pad
 
 
 class ScalarHead(nn.Module):

@@ -1,11 +1,11 @@
 import os
+import shutil
 
 import pytest
 import torch
 
-from plain_grpo.run import curves
-
 import tiny
+from plain_grpo.run import curves
 
 
 @pytest.fixture(autouse=True)
@@ -15,7 +15,6 @@ def isolated(tmp_path, monkeypatch, request):
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(tiny.ROOT), str(tiny.ROOT / "tests")]))
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     torch.set_num_threads(1)
-    monkeypatch.setattr("model.TOY_SIZE", 0)  # tiny models must take the path that real ones do
     if not request.node.get_closest_marker("gpu"):
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     elif not torch.cuda.is_available():
@@ -33,6 +32,24 @@ def with_curves():
 def checkpoints(tmp_path_factory):
     families = [*tiny.FAMILIES, *tiny.MORE_FAMILIES]
     return {family: tiny.save_checkpoint(tmp_path_factory.mktemp(family), family) for family in families}
+
+
+@pytest.fixture(scope="session")
+def smol(tmp_path_factory):
+    """The real SmolLM2 in a folder, by way of transformers, whose download asks less of a hub's mirror than ours."""
+    from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
+
+    folder = tmp_path_factory.mktemp("smol")
+    AutoModelForCausalLM.from_pretrained(tiny.SMOL).save_pretrained(folder)
+    PreTrainedTokenizerFast.from_pretrained(tiny.SMOL).save_pretrained(folder)
+    yield str(folder)
+    shutil.rmtree(folder)
+
+
+@pytest.fixture(params=["smol", "gpt2"])
+def real_model(request):
+    """One as a folder, and one by its id on the hub."""
+    return request.getfixturevalue("smol") if request.param == "smol" else tiny.GPT2
 
 
 @pytest.fixture(params=tiny.FAMILIES)

@@ -6,16 +6,15 @@ from pathlib import Path
 
 import torch
 
-from plain_grpo.base import parallel
-from plain_grpo.engine import sharding
-
 import tiny
 import train
+from plain_grpo import parallel
+from plain_grpo.engine import sharding
 
 
 def two_steps(flags):
     run, gradients = tiny.make_run(**flags), []
-    trained, sum_gradients = [p for p in run.learner.policy.parameters() if p.requires_grad], train.sum_gradients
+    trained, sum_gradients = [p for p in run.policy.parameters() if p.requires_grad], train.sum_gradients
 
     def recording(*args):
         sum_gradients(*args)

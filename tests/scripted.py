@@ -5,10 +5,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from plain_grpo.engine import generation
-
 import model as gpt
 import tiny
+from plain_grpo.engine import generation
 
 QWEN_TOKENS = ["<|im_start|>", "<|im_end|>", "<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>"]
 

@@ -11,13 +11,11 @@ from pathlib import Path
 import pytest
 import torch
 
-from plain_grpo import cli
-from plain_grpo.base import interrupt
+from model import Layout, allocate_slots, packed_attention
+from plain_grpo import cli, interrupt
 from plain_grpo.engine import pretrained, weights
 from plain_grpo.run import state
 from plain_grpo.tasks.tokenized import load_environment
-
-from model import GPT, allocate_slots, generate
 
 ROOT = Path(__file__).parent.parent
 FAMILIES = ("gpt2", "llama", "qwen2", "qwen3")
@@ -33,6 +31,7 @@ MORE_FAMILIES = {  # each with the settings that set it apart
     ),
 }
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GPT2 = "openai-community/gpt2"
 CHAT = "{% for m in messages %}[{{ m.role[0] }}]{{ m.content }}{% endfor %}{% if add_generation_prompt %}[a]{% endif %}"
 EOS, BOS, THINK, AB = 257, 258, 259, 256  # then </think>; ids below 256 are bytes
 N_IDS, VOCAB = 261, 272
@@ -87,7 +86,9 @@ def edit_json(path, **changes):
 
 def ours(folder, dtype=torch.float32, backend="plain"):
     checkpoint = pretrained.open_checkpoint(str(folder))
-    return weights.load(GPT(checkpoint.config, dtype, backend), pretrained.read_weights(checkpoint))
+    model = pretrained.skeleton(checkpoint.config).to_empty(device="cpu")
+    model.dtype, model.backend = dtype, backend
+    return weights.load(model, pretrained.read_weights(checkpoint))
 
 
 def theirs(folder):
@@ -97,16 +98,14 @@ def theirs(folder):
 
 
 def logits(model, ids):
-    from plain_grpo.kernels.attention import Layout, packed_attention
-
     layout = Layout([(len(ids), [])], model.device)
     return model(torch.tensor(ids).to(model.device), layout.positions(), packed_attention(layout, model.backend))
 
 
-def sample(model, prompts, sampling, n=3, slots=4, **kwargs):
+def sample(model, prompts, sampling, n=3, slots=4):
     seeds = [[100 * p + g for g in range(n)] for p in range(len(prompts))]
     cache = allocate_slots(model, slots, max(map(len, prompts)), sampling.max_new_tokens, sampling.top_k)
-    return [s for group in generate(model, prompts, seeds, sampling, cache, **kwargs) for s in group]
+    return [s for group in model.generate(prompts, seeds, sampling, cache) for s in group]
 
 
 def make_run(task=None, /, **flags):
@@ -128,10 +127,10 @@ def signal_at_update(monkeypatch, updates, number):
 
     step = train.optimizer_step
 
-    def sabotaged(learner, cfg):
-        if learner.updates == updates:
+    def sabotaged(run):
+        if run.updates == updates:
             os.kill(os.getpid(), number)
-        return step(learner, cfg)
+        return step(run)
 
     monkeypatch.setattr(train, "optimizer_step", sabotaged)
 

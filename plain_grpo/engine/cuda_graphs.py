@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from model import GPT, Sampling, Slots, decode_step
+from plain_grpo.errors import UserError
 
 STEPS_PER_CHECK = 8  # the host waits for the device, to collect finished rows, only this often
 SHORTEST_SPAN = 256
@@ -45,7 +46,7 @@ class Graphs:
 
     slots: Slots
     replays: dict[tuple[int, int, Sampling], Callable[[], None]] = field(default_factory=dict)
-    merged: dict[Any, Tensor] = field(default_factory=dict, kw_only=True)  # LoRA's merged weights, which they read too
+    merged: dict[Any, Tensor] = field(default_factory=dict)  # LoRA's merged weights, which they read too
 
     @cached_property
     def pool(self) -> Any:
@@ -61,8 +62,9 @@ class Graphs:
             view = slots.first(rows, span)
             try:
                 self.replays[key] = capture(lambda: decode_step(model, view, sampling), self.pool)
-            except RuntimeError as error:
-                error.add_note("This happened while capturing a CUDA graph. --no-cuda_graphs decodes without them.")
+            except torch.OutOfMemoryError:
                 raise
+            except RuntimeError as error:  # there is no going on: torch may have left its allocator in capture mode
+                raise UserError(f"capturing a CUDA graph failed. Pass --no-cuda_graphs.\n({error!s:.2000})") from error
         for _ in range(STEPS_PER_CHECK):
             self.replays[key]()

@@ -5,10 +5,9 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from plain_grpo.base.errors import UserError
-from plain_grpo.kernels.experts import Mixture
-
 from model import GPTConfig
+from plain_grpo.engine.experts import Mixture
+from plain_grpo.errors import UserError
 
 
 def require(hf: dict, key: str, *allowed: Any) -> None:

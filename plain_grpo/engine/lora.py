@@ -1,18 +1,20 @@
 """--lora_rank: freeze the model, and train W + (alpha / rank) B A on every matrix of its blocks (Hu et al. 2021)."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
+from model import GPT, Linear, Sample
+from plain_grpo.engine import extend
 from plain_grpo.engine.pretrained import hf_modules
-
-from model import GPT, Linear
 
 
 class Adapter(nn.Module):
@@ -34,12 +36,22 @@ class Adapter(nn.Module):
         return self.alpha / self.rank * torch.cat([b_part @ a_part for a_part, b_part in pairs])
 
 
-def add_adapters(model: GPT, rank: int, alpha: float) -> None:
-    """model.Linear.forward adds what its adapter gives."""
+class AdaptedLinear(Linear):
+    lora: Adapter
+
+    def product(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        """The adapter's output goes in as a bias, so that the sum is rounded once. Added later, bf16 would lose it."""
+        if self.lora.on:
+            bias = self.lora(x) if bias is None else self.lora(x) + bias
+        return super().product(x, weight, bias)
+
+
+def add_lora(model: GPT, rank: int, alpha: float) -> None:
     model.requires_grad_(False)
     for name, linear in list(model.blocks.named_modules(prefix="blocks")):
         if isinstance(linear, Linear):
             parts = {part: rows or linear.out_features for part, rows in hf_modules(name, model.config).items()}
+            extend(linear, AdaptedLinear)
             linear.lora = Adapter(linear.in_features, parts, rank, alpha)
 
 
@@ -57,7 +69,6 @@ def initial_weights(model: GPT, seed: int) -> Iterator[tuple[str, Tensor]]:
 
 @contextmanager
 def disabled(model: GPT) -> Iterator[GPT]:
-    """The base model, which is the reference, at no cost in memory."""
     try:
         for adapter in adapters(model).values():
             adapter.on = False
@@ -67,8 +78,19 @@ def disabled(model: GPT) -> Iterator[GPT]:
             adapter.on = True
 
 
+@dataclass
+class Base:
+    """The reference, at no cost in memory: the policy with its adapters off."""
+
+    policy: GPT
+
+    def logprobs(self, samples: Sequence[Sample], temperature: float = 1.0) -> tuple[Tensor, Tensor, Tensor]:
+        with disabled(self.policy):  # a reference picks its own experts, so it gets no routes
+            return self.policy.logprobs([replace(s, routes=None) for s in samples], temperature)
+
+
 @torch.no_grad()
-def merged_weight(linear: Linear, dtype: torch.dtype) -> Tensor:
+def merged_weight(linear: Any, dtype: torch.dtype) -> Tensor:
     """The adapter is rounded to `dtype` first, as it is in a forward pass and on its way to a sampling rank."""
     a, b = (p.to(dtype).float() for p in (linear.lora.a, linear.lora.b))
     return linear.lora.matrix(a, b).add_(linear.weight).to(dtype)

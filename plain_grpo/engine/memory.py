@@ -9,15 +9,12 @@ from pathlib import Path
 
 import torch
 
-from plain_grpo.base import parallel
+from model import PREFILL_TOKENS, QUERY_BLOCK, GPTConfig, chunk_size
+from plain_grpo import parallel
 from plain_grpo.config import Config
 from plain_grpo.engine import lora
 from plain_grpo.engine.generation import keeps_cache, needs_copy
 from plain_grpo.engine.pretrained import skeleton
-from plain_grpo.kernels.attention import QUERY_BLOCK
-from plain_grpo.kernels.logprobs import chunk_size
-
-from model import PREFILL_TOKENS, GPTConfig
 
 GB = 1e9
 USABLE = 0.85  # of a device's memory; the rest is for fragmentation
@@ -58,7 +55,7 @@ def plan(
     base, *blocks = (sum(p.numel() for p in m.parameters()) for m in (model, *model.blocks))
     experts = sum(p.numel() for p in model.parameters() if p.ndim == 3)
     if cfg.lora_rank:
-        lora.add_adapters(model, cfg.lora_rank, 1.0)
+        lora.add_lora(model, cfg.lora_rank, 1.0)
     trained = sum(p.numel() for p in model.parameters() if p.requires_grad)
     shards, head, length = ranks if cfg.fsdp else 1, c.vocab_size * c.width, prompt + cfg.max_completion_length
     frozen = base * (4 if shards > 1 else low) if cfg.lora_rank else 0

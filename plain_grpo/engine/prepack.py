@@ -5,7 +5,7 @@ than double the number of operations, unless they are added into the weights.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -13,48 +13,68 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from plain_grpo.engine import lora
-from plain_grpo.kernels.experts import Experts
-
 from model import GPT, Linear
+from plain_grpo.engine import extend, lora
+from plain_grpo.engine.experts import Experts
 
 MIN_WEIGHTS = 2**17  # below this, oneDNN's cost for each call outweighs the gain
 _MIN_EXPERT_ROWS = 8  # with fewer, reading the weight is all of the cost
 
 
-def _by_onednn(packed: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise.default(x, packed, bias, "none", [], "")
+class PackedLinear(Linear):
+    packed: Callable  # F.linear with the weight left out
+
+    def product(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        if weight is not self.weight:  # an edited Linear.forward has made another, of which there is no copy
+            return super().product(x, weight, bias)
+        return self.packed(x, bias=bias)
 
 
-# torch.compile takes oneDNN's operator only with a constant weight. It leaves one of our own alone.
-_OPERATOR = "plain_grpo::packed_linear"
-torch.library.define(_OPERATOR, "(Tensor packed, Tensor? bias, Tensor x) -> Tensor")
-torch.library.impl(_OPERATOR, "CompositeExplicitAutograd", _by_onednn)
-torch.library.impl(_OPERATOR, "Meta", lambda packed, bias, x: x.new_empty(x.shape[0], packed.shape[0]))
+class PackedHead(GPT):
+    packed: Callable
+
+    def head_product(self, hidden: Tensor, weight: Tensor) -> Tensor:
+        if weight is not self.head_weight:
+            return super().head_product(hidden, weight)
+        return self.packed(hidden.float())
 
 
-def _packed_linear(packed: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
-    if torch.compiler.is_compiling():
-        return torch.ops.plain_grpo.packed_linear(packed, bias, x)
-    return _by_onednn(packed, bias, x)
+@contextmanager
+def prepacked(model: GPT, rows: int, merged: dict[Any, Tensor] | None = None) -> Iterator[None]:
+    """Inside, the model's products use packed copies of the weights, wherever oneDNN can be used.
+
+    With `merged`, they have the adapters added in. That dict keeps such copies at one address from call to call.
+    """
+    packs = _usable(model)
+    with ExitStack() as undo:
+        for module in model.blocks.modules():
+            if isinstance(module, Linear):
+                weight = module.weight if merged is None else lora.merged_weight(module, model.dtype)
+                if packs and weight.numel() >= MIN_WEIGHTS:
+                    undo.enter_context(_using(module, PackedLinear, _packed(weight, rows)))
+                elif merged is not None:
+                    weight = merged.setdefault(module, weight).copy_(weight)
+                    undo.enter_context(_using(module, PackedLinear, partial(F.linear, weight=weight)))
+            elif isinstance(module, Experts) and packs:
+                worth_a_copy = model.dtype == torch.bfloat16 and module.down[0].numel() >= MIN_WEIGHTS
+                module.linear = _packed_experts(module, rows) if worth_a_copy else _expert_product
+                undo.callback(setattr, module, "linear", F.linear)
+        if packs and model.head_weight.numel() >= MIN_WEIGHTS:
+            undo.enter_context(_using(model, PackedHead, _packed(model.head_weight.float(), rows)))
+        if merged is not None:
+            undo.enter_context(lora.disabled(model))
+        yield
 
 
-def product(weight: Tensor, bias: Tensor | None, rows: int) -> Callable[[Tensor], Tensor]:
-    return partial(_packed_linear, torch.ops.mkldnn._reorder_linear_weight(weight.detach(), rows), bias)
-
-
-def _expert_product(x: Tensor, weight: Tensor) -> Tensor:
-    """In fp32, a packed copy of the experts would take too much memory. oneDNN is the faster even without one."""
-    if len(x) < _MIN_EXPERT_ROWS or weight.numel() < MIN_WEIGHTS:
-        return F.linear(x, weight)
-    return _by_onednn(weight, None, x)
-
-
-def _packed_experts(experts: Experts, rows: int) -> Callable[[Tensor, Tensor], Tensor]:
-    """In bf16, the experts and their packed copy together take no more than the experts in fp32."""
-    each = max(rows * experts.mixture.active // experts.mixture.experts, 2)
-    by_address = {weight.data_ptr(): product(weight, None, each) for weight in (*experts.up, *experts.down)}
-    return lambda x, weight: by_address[weight.data_ptr()](x)
+@contextmanager
+def _using(module: Any, feature: type, packed: Callable) -> Iterator[None]:
+    before, module.packed = type(module), packed
+    extend(module, feature)
+    try:
+        yield
+    finally:
+        module.__class__ = before
+        del module.packed
 
 
 def _usable(model: GPT) -> bool:
@@ -64,36 +84,38 @@ def _usable(model: GPT) -> bool:
     return bf16 or model.dtype == torch.float32
 
 
-@contextmanager
-def prepacked(model: GPT, rows: int, merged: dict[Any, Tensor] | None = None) -> Iterator[None]:
-    """Inside, the model's products use packed copies of the weights, wherever oneDNN can be used.
+def _by_onednn(packed: Tensor, x: Tensor, bias: Tensor | None = None) -> Tensor:
+    if bias is not None and bias.ndim == 2:  # an adapter's output, with a row for each of x's
+        return torch.ops.mkldnn._linear_pointwise.binary(x, bias, packed, None, "add")
+    return torch.ops.mkldnn._linear_pointwise.default(x, packed, bias, "none", [], "")
 
-    With `merged`, they have the adapters added in. That dict keeps such copies at one address from call to call.
-    """
-    linears = [m for m in model.blocks.modules() if isinstance(m, Linear)]
-    mixtures = [m for m in model.blocks.modules() if isinstance(m, Experts)]
-    packs = _usable(model)
-    try:
-        for linear in linears:
-            weight = linear.weight if merged is None else lora.merged_weight(linear, model.dtype)
-            if packs and weight.numel() >= MIN_WEIGHTS:
-                linear.prepacked = product(weight, linear.bias, rows)
-            elif merged is not None:
-                linear.prepacked = partial(
-                    F.linear, weight=merged.setdefault(linear, weight).copy_(weight), bias=linear.bias
-                )
-        if packs:
-            if model.head_weight.numel() >= MIN_WEIGHTS:
-                head = product(model.head_weight.float(), None, rows)
-                model.prepacked_head = lambda hidden: head(hidden.float())
-            for experts in mixtures:
-                worth_a_copy = model.dtype == torch.bfloat16 and experts.down[0].numel() >= MIN_WEIGHTS
-                experts.linear = _packed_experts(experts, rows) if worth_a_copy else _expert_product
-        with nullcontext() if merged is None else lora.disabled(model):
-            yield
-    finally:
-        model.prepacked_head = None
-        for linear in linears:
-            linear.prepacked = None
-        for experts in mixtures:
-            experts.linear = F.linear
+
+# torch.compile takes oneDNN's operator only with a constant weight. It leaves one of our own alone.
+_OPERATOR = "plain_grpo::packed_linear"
+torch.library.define(_OPERATOR, "(Tensor packed, Tensor x, Tensor? bias) -> Tensor")
+torch.library.impl(_OPERATOR, "CompositeExplicitAutograd", _by_onednn)
+torch.library.impl(_OPERATOR, "Meta", lambda packed, x, bias: x.new_empty(x.shape[0], packed.shape[0]))
+
+
+def _packed_linear(packed: Tensor, x: Tensor, bias: Tensor | None = None) -> Tensor:
+    if torch.compiler.is_compiling():
+        return torch.ops.plain_grpo.packed_linear(packed, x, bias)
+    return _by_onednn(packed, x, bias)
+
+
+def _packed(weight: Tensor, rows: int) -> Callable:
+    return partial(_packed_linear, torch.ops.mkldnn._reorder_linear_weight(weight.detach(), rows))
+
+
+def _expert_product(x: Tensor, weight: Tensor) -> Tensor:
+    """In fp32, a packed copy of the experts would take too much memory. oneDNN is the faster even without one."""
+    if len(x) < _MIN_EXPERT_ROWS or weight.numel() < MIN_WEIGHTS:
+        return F.linear(x, weight)
+    return _by_onednn(weight, x)
+
+
+def _packed_experts(experts: Experts, rows: int) -> Callable[[Tensor, Tensor], Tensor]:
+    """In bf16, the experts and their packed copy together take no more than the experts in fp32."""
+    each = max(rows * experts.mixture.active // experts.mixture.experts, 2)
+    by_address = {weight.data_ptr(): _packed(weight, each) for weight in (*experts.up, *experts.down)}
+    return lambda x, weight: by_address[weight.data_ptr()](x)

@@ -14,12 +14,12 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from plain_grpo.base.errors import UserError
-from plain_grpo.base.files import read_json
-from plain_grpo.engine import families
-from plain_grpo.engine.families import require, scratch_config
-
 from model import GPT, GPTConfig
+from plain_grpo.engine import families
+from plain_grpo.engine.experts import add_experts
+from plain_grpo.engine.families import require, scratch_config
+from plain_grpo.errors import UserError
+from plain_grpo.files import read_json
 
 TOKENIZER_FILES = [
     "tokenizer*",
@@ -121,17 +121,6 @@ def read_config(folder: Path) -> GPTConfig:
         raise UserError(f"{folder / 'config.json'} has no {error}.") from error
 
 
-# These two are only for programs that import them.
-
-
-def gpt2_config(hf: dict) -> GPTConfig:
-    return families.gpt2(hf)
-
-
-def llama_config(hf: dict) -> GPTConfig:
-    return families.FAMILIES.get(hf["model_type"], families.llama)(hf)
-
-
 def hf_modules(module: str, c: GPTConfig) -> dict[str, int | None]:
     """Their modules for one of ours, each with its share of our rows where several are fused."""
     names = GPT2_NAMES if c.gpt2 else LLAMA_NAMES
@@ -207,8 +196,12 @@ def digest(model: str) -> str:
 
 
 def skeleton(config: GPTConfig) -> GPT:
+    """The model with no memory behind its weights."""
     with torch.device("meta"):
-        return GPT(config)
+        model = GPT(config)
+        if config.mixture:
+            add_experts(model)
+    return model
 
 
 def read_weights(checkpoint: Checkpoint) -> Iterator[tuple[str, Tensor]]:

@@ -10,13 +10,12 @@ from pathlib import Path
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from plain_grpo.base.errors import UserError
-from plain_grpo.base.files import RUN_MARK, read_json
+from model import GPTConfig
 from plain_grpo.config_files import run_settings
 from plain_grpo.engine import lora, pretrained
 from plain_grpo.engine.weights import Weights, random_weights
-
-from model import GPTConfig
+from plain_grpo.errors import UserError
+from plain_grpo.files import RUN_MARK, read_json
 
 NOTE = "plain_grpo.json"  # in an exported model: the step that it is from
 _NAME = re.compile(r"step-(\d{8,})(?:\+\d{4,})?")
@@ -139,7 +138,7 @@ def open_weights(model: str, architecture: GPTConfig) -> tuple[GPTConfig, Weight
             raise UserError(f"{checkpoint} holds adapters for {state['model']}, whose weights have changed since.")
         config, base = open_weights(state["model"], architecture)
     skeleton = pretrained.skeleton(config)
-    lora.add_adapters(skeleton, state["lora_rank"], state["lora_alpha"] or state["lora_rank"])
+    lora.add_lora(skeleton, state["lora_rank"], state["lora_alpha"] or state["lora_rank"])
     adapters = lora.adapters(skeleton)
 
     def merged(name: str, weight: Tensor) -> Tensor:

@@ -1,37 +1,40 @@
-"""Hold each fast path against the plain one before trusting it: kernels vary by card, driver and version."""
+"""Hold each fast path against the plain one before trusting it.
 
-from collections.abc import Callable
+Kernels vary by card, driver and version. And a fork may have edited model.py in a way that a fast path cannot follow.
+"""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
 from itertools import count
 from typing import Any
 
 import torch
 
-from plain_grpo.base import parallel
-from plain_grpo.base.errors import warn_of_fallback
+from model import GPT, GPTConfig, Sample, Sampling, Slots, allocate_slots, decode_eagerly, pad, token_logprobs
+from plain_grpo import parallel
 from plain_grpo.config import Config
 from plain_grpo.engine import lora, weights
 from plain_grpo.engine.cuda_graphs import SHORTEST_SPAN, Graphs
+from plain_grpo.engine.experts import Mixture, can_fuse, with_routes
 from plain_grpo.engine.generation import needs_copy
-from plain_grpo.engine.packing import pad, token_logprobs
 from plain_grpo.engine.prepack import prepacked
-from plain_grpo.kernels.experts import Mixture, can_fuse
-from plain_grpo.kernels.fusing import Compiler, as_written
-
-from model import GPT, GPTConfig, Sample, Sampling, Slots, allocate_slots, decode_eagerly, generate
+from plain_grpo.engine.pretrained import skeleton
+from plain_grpo.errors import UserError
 
 TOLERANCE = 0.05  # relative: above bf16's rounding on this probe, and far below what a wrong mask does
-FALLBACK = {"flash": "torch", "torch": "plain"}
 PROMPTS = [[1 + (7 * i + n) % 250 for i in range(n)] for n in (1, 19, 150)]
 
 
-def probe_model(config: GPTConfig, dtype: torch.dtype, device: torch.device) -> GPT:
+def probe_model(config: GPTConfig, dtype: torch.dtype, device: torch.device, width: int = 128) -> GPT:
     """Two layers with the real model's heads."""
-    small = replace(config, layers=2, width=128, mlp_width=128, vocab_size=256, n_ids=256, context=256)
+    small = replace(config, layers=2, width=width, mlp_width=width, vocab_size=256, n_ids=256, context=256)
     if config.mixture:  # every token takes every expert, or rounding would send the two paths different ways
-        small = replace(small, mixture=Mixture(experts=4, active=4, width=128))
-    return weights.load(GPT(small, dtype).to(device), weights.random_weights(small, seed=0))
+        small = replace(small, mixture=Mixture(experts=4, active=4, width=width))
+    model = skeleton(small).to_empty(device=device)
+    model.dtype = dtype
+    return weights.load(model, weights.random_weights(small, seed=0))
 
 
 def compare(what: str, fast: torch.Tensor, plain: torch.Tensor, scale: torch.Tensor) -> None:
@@ -49,13 +52,14 @@ def probe_samples(model: GPT, sampling: Sampling, slots: Slots, step: Callable[.
         step(*args)
 
     seeds = [list(range(4 * p, 4 * p + 4)) for p in range(len(PROMPTS))]
-    return [s for group in generate(model, PROMPTS, seeds, sampling, slots, decode) for s in group]
+    return [s for group in model.generate(PROMPTS, seeds, sampling, slots, decode) for s in group]
 
 
 def check(model: GPT, backend: str, graphs: bool) -> None:
     """Sample by the fast path, then score those samples by both, forward and backward."""
     weights.use_backend(model, backend, model.device)
     slots = allocate_slots(model, 10, SHORTEST_SPAN, 24, top_k=20)  # so long that graphs see a slice, as in a run
+    slots = with_routes(slots, model)
     step = Graphs(slots).decode if graphs else decode_eagerly
     sampling = Sampling(24, stop_ids=tuple(range(12)))
     if graphs:  # these two use other kernels, which must be fit to capture too
@@ -93,76 +97,122 @@ def check_compiled(config: GPTConfig, cfg: Config, device: torch.device, backend
     weights.load(policy, weights.random_weights(small, seed=0))
     weights.load(policy, lora.initial_weights(policy, seed=0))
     weights.copy_weights(policy, copy)
-    compiler = Compiler()
-    weights.use_fused(copy, compiler)
-    weights.use_fused(policy, compiler)
 
     sampler = copy if has_copy else policy
     sampling = Sampling(8, (), cfg.temperature, cfg.top_k, cfg.top_p if cfg.top_k else 1.0)
-    slots = allocate_slots(sampler, 10, max(map(len, PROMPTS)), 8, cfg.top_k)
+    slots = with_routes(allocate_slots(sampler, 10, max(map(len, PROMPTS)), 8, cfg.top_k), sampler)
     prompts = [[i % config.n_ids for i in prompt] for prompt in PROMPTS]
     seeds = [list(range(4 * p, 4 * p + 4)) for p in range(len(prompts))]
     decode = Graphs(slots).decode if device.type == "cuda" and cfg.cuda_graphs else decode_eagerly
     with prepacked(sampler, 10, {} if cfg.lora_rank and cfg.merge_lora is not False else None):
-        samples = [s for group in generate(sampler, prompts, seeds, sampling, slots, decode) for s in group]
+        samples = [s for group in sampler.generate(prompts, seeds, sampling, slots, decode) for s in group]
 
     def scores(model: GPT, with_entropy: bool = False) -> torch.Tensor:
         logp, entropy, mask = token_logprobs(model, samples, cfg.temperature or 1.0, with_entropy)
         return (logp + entropy)[mask]
 
-    def gradient() -> torch.Tensor:
-        trained = [p for p in policy.parameters() if p.requires_grad]
+    def gradient(model: GPT) -> torch.Tensor:
+        trained = [p for p in model.parameters() if p.requires_grad]
         return torch.cat(
-            [g.flatten() for g in torch.autograd.grad(scores(policy, cfg.entropy_coef != 0).sum(), trained)]
+            [g.flatten() for g in torch.autograd.grad(scores(model, cfg.entropy_coef != 0).sum(), trained)]
         )
 
     fast = {"the sampler's log-probs": torch.cat([torch.from_numpy(s.logp) for s in samples]).to(device)}
-    fast_gradient = gradient() if trains else None
+    fast_gradient = gradient(policy) if trains else None
     with torch.no_grad():
         if trains and (cfg.minibatches * cfg.num_iterations > 1 or cfg.kl_in_reward):
             fast["the old log-probs"] = scores(policy)
         if trains and cfg.beta:
             with lora.disabled(policy):
                 fast["the reference's log-probs"] = scores(policy if cfg.lora_rank else copy)
-        weights.use_fused(policy, as_written)
-        plain = scores(policy)
-    if compiler.failed:
-        raise RuntimeError("torch.compile does not work here")
+        eager = weights.empty_model(small, replace(cfg, compile=False), device, backend, "policy")
+        weights.copy_weights(policy, eager)
+        plain = scores(eager)
     for what, logp in fast.items():  # under a small top-k the log-probs hardly differ, hence the least scale
         compare(what, logp, plain, (plain - plain.mean()).abs().clamp(min=0.5))
     if fast_gradient is not None:
-        compare("gradients", fast_gradient, plain_gradient := gradient(), plain_gradient)
+        compare("gradients", fast_gradient, plain_gradient := gradient(eager), plain_gradient)
 
 
-def compiles(config: GPTConfig, cfg: Config, device: torch.device, backend: str, trains: bool) -> bool:
-    """Whether to use --compile, on all ranks."""
-    parallel.say("compiling, which takes a minute or so unless torch has the kernels in its cache")
-    attempt = partial(check_compiled, config, cfg, device, backend, trains)
-    return all(parallel.gather(passes(attempt, "--compile", "eager code")))
+def check_edits(config: GPTConfig, cfg: Config) -> Config:
+    """Whether all paths follow model.py as it now stands. It runs on the CPU in fp32, so that small changes show."""
+    cpu, prompts, greedy = torch.device("cpu"), [[1, 2, 3, 4, 5], [6]], Sampling(3, (), temperature=0)
+    model = probe_model(config, torch.float32, cpu, width=16)
+
+    def sampled() -> tuple[list[Sample], torch.Tensor]:
+        samples = [group[0] for group in model.generate(prompts, [[0], [0]], greedy)]
+        return samples, pad([s.logp for s in samples])
+
+    def differ(a: torch.Tensor, b: torch.Tensor) -> bool:
+        return not torch.allclose(a, b, atol=1e-4)
+
+    samples, by_sampler = sampled()
+    with torch.no_grad():
+        if differ(by_sampler, token_logprobs(model, samples)[0]):
+            parallel.warn(
+                "the sampler and the trainer do not compute the same model. An edit to model.py has reached only one "
+                "of packed_attention and cached_attention, or of GPT.logits and ChunkedHead"
+            )
+    if not cfg.lora_rank:
+        return cfg
+
+    lora.add_lora(model, rank=2, alpha=2)
+    generator = torch.Generator().manual_seed(0)
+    for adapter in lora.adapters(model).values():
+        for p in adapter.to_empty(device=cpu).parameters():
+            p.data.normal_(std=0.2, generator=generator)
+    _, apart = sampled()
+    if not differ(apart, by_sampler):
+        raise UserError("--lora_rank adds its adapters in Linear.product, which Linear.forward in model.py must call.")
+    with prepacked(model, len(prompts), merged={}):
+        _, merged = sampled()
+    if differ(merged, apart):
+        parallel.warn("Linear.forward in model.py changes the weight, so the sampler cannot merge the adapters into it")
+        return replace(cfg, merge_lora=False)
+    return cfg
 
 
-def passes(attempt: Callable[[], None], name: str, instead: str) -> bool:
-    try:
-        attempt()
-    except Exception as error:  # whatever went wrong, a slower path may still be right
-        warn_of_fallback(f"{name} FAILED ITS SELF-CHECK: {error!r}", instead)
-        return False
-    return True
-
-
-def trusted(
+def check_gpu(
     config: GPTConfig, dtype: torch.dtype, device: torch.device, backend: str, graphs: bool
 ) -> tuple[str, bool]:
     """The attention backend to use, and whether to use CUDA graphs."""
     model = probe_model(config, dtype, device)
-    while backend in FALLBACK:
-        if passes(lambda: check(model, backend, False), f"{backend} attention", f"{FALLBACK[backend]} attention"):  # noqa: B023
-            break
-        backend = FALLBACK[backend]
+    try:
+        if backend != "plain":
+            check(model, backend, False)
+    except Exception as error:  # whatever went wrong, the plain path may still be right
+        # On every rank, and hard to miss: the run goes on, but more slowly.
+        message = f"{backend} attention FAILED ITS SELF-CHECK: {error!r}\nWARNING: falling back to plain attention"
+        print(f"\nWARNING: {message}\n", file=sys.stderr)
+        backend = "plain"
     if graphs and config.mixture and not (backend != "plain" and can_fuse(config.mixture, config.width, device, dtype)):
         parallel.say(
             "notice: a CUDA graph can hold experts only in bfloat16, at compute capability 9 or 10 and with torch 2.10 "
             "or later, so decoding is eager"
         )
         return backend, False
-    return backend, graphs and passes(lambda: check(model, backend, True), "decoding by CUDA graph", "eager decoding")
+    if graphs:
+        with _or_pass("--no-cuda_graphs", "decoding by CUDA graph"):
+            check(model, backend, True)
+    return backend, graphs
+
+
+@contextmanager
+def _or_pass(flag: str, what: str) -> Iterator[None]:
+    try:
+        yield
+    except ArithmeticError as error:
+        raise UserError(f"{what} failed its self-check: {error}. Pass {flag}.") from error
+
+
+def checked(config: GPTConfig, cfg: Config, device: torch.device, backend: str, trains: bool) -> tuple[Config, str]:
+    """All the checks of a start. Returns the settings and the attention backend to go on with."""
+    cfg = check_edits(config, cfg)
+    if device.type == "cuda":
+        backend, graphs = check_gpu(config, getattr(torch, cfg.dtype), device, backend, cfg.cuda_graphs)
+        cfg = replace(cfg, cuda_graphs=all(parallel.gather(graphs)))  # it shapes the batches, which ranks must agree on
+    if cfg.compile:
+        parallel.say("compiling, which takes a minute or so unless torch has the kernels in its cache")
+        with _or_pass("--no-compile", "--compile"):
+            check_compiled(config, cfg, device, backend, trains)
+    return cfg, backend

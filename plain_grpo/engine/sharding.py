@@ -1,6 +1,6 @@
 """--fsdp: FSDP2 splits every weight by rows over the ranks, and with it its gradient and its Adam state.
 
-A sharded model's forward and backward are collectives, so all ranks must make the same calls (see microbatches.py).
+A sharded model's forward and backward are collectives, so all ranks must make the same calls (see train.my_turns).
 """
 
 from typing import Any
@@ -8,9 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from plain_grpo.base import parallel
-
 from model import GPT
+from plain_grpo import parallel
+from plain_grpo.config import Config
+
+
+def is_sharded(cfg: Config, ranks: int | None = None) -> bool:
+    """In this job, or in one of `ranks` processes."""
+    return cfg.fsdp and (ranks or parallel.world()) > 1
 
 
 def shard(model: GPT, device: torch.device) -> None:

@@ -11,9 +11,8 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from plain_grpo.engine import cuda_graphs
-
 from model import Sample, Slots
+from plain_grpo.engine import cuda_graphs
 
 _LONGEST_MATCH = 128  # bytes
 
@@ -51,4 +50,7 @@ class StopTexts:
             return s
         n = self.end(s.ids)
         kept = None if s.kept is None else s.kept[:n]
-        return replace(s, ids=s.ids[:n], finished=True, logp=s.logp[:n], entropy=s.entropy[:n], kept=kept)
+        routes = s.routes and s.routes.first(n)
+        return replace(
+            s, ids=s.ids[:n], finished=True, logp=s.logp[:n], entropy=s.entropy[:n], kept=kept, routes=routes
+        )

@@ -4,18 +4,19 @@ A model is laid out on the meta device and then filled tensor by tensor, so a sh
 """
 
 from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
-from plain_grpo.base import parallel
+from model import GPT, RECOMPUTE, Attend, Block, GPTConfig
+from plain_grpo import parallel
 from plain_grpo.config import Config
-from plain_grpo.engine import lora, sharding
+from plain_grpo.engine import extend, lora, sharding
+from plain_grpo.engine.compiling import compile_model
+from plain_grpo.engine.experts import Experts, MixtureGPT, can_fuse
 from plain_grpo.engine.pretrained import skeleton
-from plain_grpo.kernels.experts import Experts, can_fuse
-from plain_grpo.kernels.fusing import Compiler, Fused
-
-from model import GPT, GPTConfig
 
 Weights = Iterable[tuple[str, Tensor]]
 
@@ -36,11 +37,6 @@ def random_weights(config: GPTConfig, seed: int) -> Weights:
             yield name, torch.full(p.shape, float(name.endswith("weight")))
 
 
-def is_sharded(cfg: Config, ranks: int | None = None) -> bool:
-    """In this job, or in one of `ranks` processes."""
-    return cfg.fsdp and (ranks or parallel.world()) > 1
-
-
 def use_backend(model: GPT, backend: str, device: torch.device) -> None:
     """The plain backend is plain in the experts too."""
     model.backend = backend
@@ -49,15 +45,11 @@ def use_backend(model: GPT, backend: str, device: torch.device) -> None:
             module.fused = backend != "plain" and can_fuse(module.mixture, model.config.width, device, model.dtype)
 
 
-def use_fused(model: GPT, fused: Fused) -> None:
-    """The sizes of the experts' products depend on the routes, so their half of a block cannot be compiled."""
+class RecomputedBlock(Block):
+    """--gradient_checkpointing: store only the block's input, and run the block again in the backward pass."""
 
-    def first_half_only(half: Callable) -> Callable:
-        return half if half.__name__ == "_after_attention" else fused(half)
-
-    model.fused = fused
-    for block in model.blocks:
-        block.fused = fused if block.experts is None else first_half_only  # type: ignore[assignment]
+    def forward(self, x: Tensor, rope: Any, attend: Attend, route: Callable | None = None) -> Tensor:
+        return checkpoint(super().forward, x, rope, attend, route, **RECOMPUTE)
 
 
 def empty_model(config: GPTConfig, cfg: Config, device: torch.device, backend: str, role: str) -> GPT:
@@ -66,17 +58,19 @@ def empty_model(config: GPTConfig, cfg: Config, device: torch.device, backend: s
     model.dtype = getattr(torch, cfg.dtype)
     use_backend(model, backend, device)
     if cfg.compile:
-        use_fused(model, Compiler())
-    sharded = is_sharded(cfg) and role != "sampler"
+        compile_model(model)
+    sharded = sharding.is_sharded(cfg) and role != "sampler"
     if role != "policy" or (cfg.lora_rank and not sharded):
         model.to(model.dtype)
     if cfg.lora_rank:
-        lora.add_adapters(model, cfg.lora_rank, cfg.lora_alpha or cfg.lora_rank)
+        lora.add_lora(model, cfg.lora_rank, cfg.lora_alpha or cfg.lora_rank)
+    if isinstance(model, MixtureGPT) and role == "policy":
+        model.replay = cfg.routing_replay
     if role != "policy":
         model.requires_grad_(False)
     elif cfg.gradient_checkpointing:
         for block in model.blocks:
-            block.recompute = True  # type: ignore[assignment]
+            extend(block, RecomputedBlock)
     if sharded:
         sharding.shard(model, device)
     return model.to_empty(device=device)

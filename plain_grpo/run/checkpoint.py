@@ -24,18 +24,16 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
-from plain_grpo.base import interrupt, parallel
-from plain_grpo.base.errors import UserError
-from plain_grpo.base.files import read_json
-from plain_grpo.completion import Completion
+from plain_grpo import interrupt, parallel
 from plain_grpo.config import Config
-from plain_grpo.engine import memory, routing, run_models, sharding, weights
-from plain_grpo.run.folder import LOGS, atomic_folder, cut_log, flush, holds_a_run, log_sizes, set_logs_aside
-from plain_grpo.run.resumption import MAY_CHANGE as MAY_CHANGE
+from plain_grpo.engine import experts, memory, run_models, sharding, weights
+from plain_grpo.errors import UserError
+from plain_grpo.files import flush, read_json
+from plain_grpo.run.folder import LOGS, atomic_folder, cut_log, holds_a_run, log_sizes, set_logs_aside
 from plain_grpo.run.resumption import check_same_run
+from plain_grpo.run.rollouts import Lag
 from plain_grpo.run.state import Run
-
-from rollout import Rollout
+from rollout import Completion, Rollout
 
 FORMAT = 1
 ADAM = ("step", "exp_avg", "exp_avg_sq")
@@ -45,25 +43,24 @@ ARRAYS = dict.fromkeys(("logp", "entropy", "advantage", "old", "ref"), np.float3
 
 def counters(run: Run) -> dict[str, Any]:
     """Each counter's name, and the object that holds it."""
-    return (
-        dict.fromkeys(("step", "cursor", "tokens", "seconds"), run)
-        | dict.fromkeys(("updates", "skipped", "skipped_in_a_row"), run.learner)
-        | {"version": run.sampler}
-    )
+    of_the_run = ("step", "cursor", "tokens", "seconds", "updates", "skipped", "skipped_in_a_row")
+    return dict.fromkeys(of_the_run, run) | {"version": run.sampler}
+
+
+def _has_own_reference(run: Run) -> bool:
+    """--reference_model and LoRA's base never change, and are read from their own folders."""
+    return run.reference is not None and not run.cfg.reference_model and not run.cfg.lora_rank
 
 
 def tensor_files(run: Run) -> Iterator[tuple[str, weights.Weights]]:
-    policy, state = run.learner.policy, run.learner.optimizer.state
+    policy, state = run.policy, run.optimizer.state
     yield "policy", weights.read(policy, trained_only=True)
     for key in ADAM:
         yield f"adam_{key}", ((n, sharding.whole(state[p][key])) for n, p in policy.named_parameters() if p in state)
-    if run.reference and not run.cfg.reference_model:  # that one never changes, and is read from its own folder
+    if _has_own_reference(run):
         yield "reference", weights.read(run.reference)
-    if run.sampler.lag:
-        if (stale := run.sampler.lag.stale_weights()) is not None:
-            yield "sampler", stale
-    elif run.sampler.version != run.step or (run.rollout and run.sampler.model is not policy):
-        yield "sampler", weights.read(run.sampler.model)
+    if (stale := run.sampler.to_save(policy, run.step, in_an_update=run.rollout is not None)) is not None:
+        yield "sampler", stale
 
 
 def saved(folder: Path) -> list[Path]:
@@ -104,9 +101,9 @@ def wait_for_the_last(run: Run) -> None:
 
 
 def _snapshot_fits(run: Run) -> bool:
-    policy = run.learner.policy
+    policy = run.policy
     size = sum(12 * p.numel() for p in policy.parameters() if p.requires_grad)
-    copies = bool(run.reference) + (run.cfg.sampler_refresh_every > 1)
+    copies = _has_own_reference(run) + (run.cfg.sampler_refresh_every > 1)
     size += copies * policy.dtype.itemsize * sum(p.numel() for p in policy.parameters())
     return size < _SNAPSHOT_SHARE[policy.device.type] * memory.capacity(torch.device("cpu")) * parallel.local_world()
 
@@ -116,8 +113,9 @@ def _texts(run: Run, folder: Path) -> dict[str, str]:
     texts = {}
     if run.rollout:
         texts["rollout.json"] = json.dumps(asdict(run.rollout), default=_for_json)
-    if run.sampler.lag:
-        ahead = {step: asdict(rollout) for step, rollout in run.sampler.lag.to_save().items()}
+    if isinstance(run.roll_out, Lag):
+        begun = run.step + (run.rollout is not None)
+        ahead = {step: asdict(rollout) for step, rollout in run.roll_out.ahead.items() if step > begun}
         texts["ahead.json"] = json.dumps(ahead, default=_for_json)
     state = dict(format=FORMAT, settings=asdict(run.cfg), fingerprint=run.env.fingerprint, working_dir=os.getcwd())
     state["notes"] = run.env.notes
@@ -155,7 +153,7 @@ def _write_or_stop(path: Path, files: list[tuple[str, dict]], texts: dict[str, s
 
 def _for_json(x: object) -> list | str:
     if isinstance(x, np.ndarray):
-        return routing.as_text(x) if x.ndim == 3 else x.tolist()
+        return experts.as_text(x) if x.ndim == 3 else x.tolist()
     return str(x)
 
 
@@ -237,7 +235,7 @@ def restore(run: Run, folder: Path, path: Path | None) -> None:
 
 
 def load(run: Run, path: Path) -> dict[str, int]:
-    state, policy = read_json(path / "state.json"), run.learner.policy
+    state, policy = read_json(path / "state.json"), run.policy
     for name, holder in counters(run).items():
         setattr(holder, name, state["counters"][name])
     run.env.notes = state.get("notes", {})
@@ -247,16 +245,13 @@ def load(run: Run, path: Path) -> dict[str, int]:
         for name, tensor in read_file(path / f"adam_{key}.safetensors"):
             p = parameters[name]
             value = torch.empty((), device=p.device) if key == "step" else torch.empty_like(p)
-            run.learner.optimizer.state[p][key] = value.copy_(sharding.like(value, tensor))
-    if run.reference and not run.cfg.reference_model:
+            run.optimizer.state[p][key] = value.copy_(sharding.like(value, tensor))
+    if _has_own_reference(run):
         weights.load(run.reference, read_file(path / "reference.safetensors"))
     stale = path / "sampler.safetensors"
-    for_sampler = read_file(stale) if stale.exists() else weights.read(policy)
-    if run.sampler.lag:
-        run.sampler.lag.restore(for_sampler)
-        run.sampler.lag.ahead = {int(step): _rollout(data) for step, data in read_json(path / "ahead.json").items()}
-    elif run.sampler.model is not policy:
-        weights.load(run.sampler.model, for_sampler)
+    run.sampler.restore(policy, read_file(stale) if stale.exists() else weights.read(policy))
+    if isinstance(run.roll_out, Lag):
+        run.roll_out.ahead.update({int(step): _rollout(data) for step, data in read_json(path / "ahead.json").items()})
     if (path / "rollout.json").exists():
         run.rollout = _rollout(read_json(path / "rollout.json"))
     parallel.say(f"resumed from {path}")
@@ -271,7 +266,8 @@ def _rollout(data: dict) -> Rollout:
 
 
 def completion(data: dict) -> Completion:
+    data.pop("for_rewards", None)  # some checkpoints have this key, and it is always empty
     data |= {name: np.array(data[name], dtype) for name, dtype in ARRAYS.items() if data.get(name) is not None}
     if data.get("routes"):
-        data["routes"] = routing.from_json(data["routes"])
+        data["routes"] = experts.from_json(data["routes"])
     return Completion(**data)

@@ -1,14 +1,20 @@
 """Drawing the curves of runs from their metrics.jsonl."""
 
+import os
+import subprocess
+import sys
 from collections import defaultdict
 from collections.abc import Collection, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from plain_grpo.base.errors import UserError
-from plain_grpo.base.files import read_json, write_then_rename
+from plain_grpo import parallel
+from plain_grpo.errors import UserError
+from plain_grpo.files import read_json, write_then_rename
 from plain_grpo.run.folder import read_log
 from plain_grpo.run.resumption import MAY_CHANGE
 
@@ -131,3 +137,41 @@ def _draw(ax: Any, seeds: list[dict], name: str, label: str | None, style: dict[
     if len(seeds) > 1:
         ax.fill_between(x, y.min(0), y.max(0), color=style["color"], alpha=0.15, linewidth=0)
     ax.plot(x, y.mean(0), marker="o" if len(x) < 15 else None, markersize=3, label=label, **style)
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# Redrawing curves.png while a run goes on. It takes seconds of pure Python, so a thread would stall the run too.
+
+
+@dataclass
+class Drawing:
+    """A process that draws whenever it is sent a byte. It ends with its input, so it never outlives the run."""
+
+    folder: Path
+    _process: subprocess.Popen | None = None
+
+    def redraw(self) -> None:
+        if self._process is None:
+            line = [sys.executable, "-P", "-m", __name__, str(self.folder)]
+            path = os.pathsep.join([str(Path(__file__).parents[2]), *filter(None, sys.path)])
+            env = os.environ | {"PYTHONPATH": path, "OMP_NUM_THREADS": "1"}
+            pipes: dict = dict(stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, bufsize=0)
+            self._process = subprocess.Popen(line, env=env, start_new_session=True, **pipes)  # Ctrl-C is not for it
+        assert self._process.stdin
+        try:
+            self._process.stdin.write(b".")
+        except OSError:
+            parallel.warn(f"the process that draws {self.folder / 'curves.png'} has ended. Another takes over.")
+            self.close()
+
+    def close(self) -> None:
+        if self._process:
+            self._process.kill()
+            with suppress(OSError), self._process:
+                self._process = None
+            (self.folder / ".curves.png").unlink(missing_ok=True)
+
+
+if __name__ == "__main__":
+    while os.read(0, 4096):  # requests that came during a drawing count as one
+        draw_runs([Path(sys.argv[1])], Path(sys.argv[1], "curves.png"))

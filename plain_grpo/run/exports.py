@@ -6,16 +6,15 @@ from typing import Any
 
 from torch import Tensor
 
-from plain_grpo.base import parallel
-from plain_grpo.base.errors import UserError
-from plain_grpo.base.files import read_json
+from model import GPT
+from plain_grpo import parallel
 from plain_grpo.config import Config
 from plain_grpo.engine import lora, pretrained, run_models, weights
+from plain_grpo.errors import UserError
+from plain_grpo.files import read_json
 from plain_grpo.run.folder import atomic_folder
 from plain_grpo.tasks.tokenized import Environment, initial_weights
-from plain_grpo.text.tokenizer import read_chat_template
-
-from model import GPT
+from plain_grpo.tasks.tokenizer import read_chat_template
 
 
 def export(policy: GPT, env: Environment, cfg: Config, folder: Path, step: int) -> None:

@@ -17,14 +17,13 @@ from typing import Any
 import filelock
 from safetensors import SafetensorError
 
-from plain_grpo.base import parallel
-from plain_grpo.base.errors import UserError
-from plain_grpo.base.files import RUN_MARK, write_then_rename
-from plain_grpo.base.files import flush as flush
-from plain_grpo.base.own_modules import ROOT
+from plain_grpo import parallel
 from plain_grpo.config_files import overridden, run_settings
 from plain_grpo.engine import run_models
+from plain_grpo.errors import UserError
+from plain_grpo.files import RUN_MARK, write_then_rename
 
+ROOT = Path(__file__).resolve().parents[2]  # the checkout, or site-packages
 FORMAT = 1  # of config.json and the logs
 LOGS = ("metrics.jsonl", "samples.jsonl", "eval_samples.jsonl")
 RESULTS = ("checkpoint", "model", "adapter", "best", "evaluation.json", "accepted.jsonl")

@@ -4,19 +4,21 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from pathlib import Path
 
 import torch
 
-from plain_grpo.base import interrupt, parallel
-from plain_grpo.base.errors import UserError
+from plain_grpo import interrupt, parallel
 from plain_grpo.checks import check_training, notices
 from plain_grpo.config import Config
-from plain_grpo.run import checkpoint
+from plain_grpo.errors import UserError
+from plain_grpo.run import checkpoint, exports
 from plain_grpo.run.folder import claim
 from plain_grpo.run.report import Report, open_report
-from plain_grpo.run.state import Run, export, make_run, start
+from plain_grpo.run.rollouts import Lag
+from plain_grpo.run.state import Run, start
 from plain_grpo.run.trackers import check_installed
-from plain_grpo.tasks.tokenized import NO_REWARD, Environment
+from plain_grpo.tasks.tokenized import Environment
 
 
 def start_training(cfg: Config) -> tuple[Config, torch.device, str]:
@@ -44,13 +46,11 @@ def with_length(cfg: Config, env: Environment) -> Config:
 
 @contextmanager
 def open_run(
-    cfg: Config, env: Environment, device: torch.device, backend: str, samples: bool, make: Callable = make_run
+    cfg: Config, env: Environment, make_run: Callable[[], Run], make_optimizer: Callable
 ) -> Iterator[tuple[Run, Report]]:
     """Take the folder, and load or resume the model. When the block ends, export it."""
     if not env.train:
         raise UserError("there is nothing to train on. Pass --data.")
-    if samples and not env.rewards:
-        raise UserError(NO_REWARD)
     if cfg.keep_best and not env.test:
         raise UserError("--keep_best needs held-out problems, and there are none. Pass --eval_data.")
     if cfg.eval_every and not env.test:
@@ -59,14 +59,17 @@ def open_run(
         parallel.say("notice: no effect from --routing_replay: the model has no experts")
     if cfg.lora_rank and env.architecture.mixture:
         parallel.say("notice: LoRA adapts the attention and any dense MLPs. The experts and their routers stay frozen")
-    with claim(cfg.output_dir, cfg.task, cfg.resume) as folder:
+    with claim(cfg.output_dir, Path(cfg.task).stem, cfg.resume) as folder:
         saved = parallel.on_main(lambda: checkpoint.find(folder, cfg, env.fingerprint))
-        run = make(cfg, env, device, backend, samples)
+        run = make_run()
+        run.optimizer = make_optimizer(run.policy, run.cfg)
         checkpoint.restore(run, folder, saved)
         with open_report(run, folder) as report, interrupt.deferred():
             with _saving_on_a_stop(run, report):
+                if run.rollout and isinstance(run.roll_out, Lag):  # it may have stopped before the next one came in
+                    run.roll_out.draw_the_next(run.step + 1, run.cursor, run.rollout)
                 yield run, report
-            export(run.learner.policy, env, run.cfg, folder, run.step)
+            exports.export(run.policy, env, run.cfg, folder, run.step)
     parallel.say(f"done: the model is in {folder / 'model'}, and the curves in {folder / 'curves.png'}")
 
 
@@ -79,12 +82,10 @@ def _saving_on_a_stop(run: Run, report: Report) -> Iterator[None]:
         moved_in = run.step + 1
 
     def save() -> None:
-        if run.learner.early_sum:
-            run.learner.early_sum.abandon()
         checkpoint.save(run, report.folder)
         parallel.say(f"saved at step {run.step}. To go on, add: --resume --output_dir {report.folder}")
 
-    hook = run.learner.optimizer.register_step_pre_hook(note_the_step)
+    hook = run.optimizer.register_step_pre_hook(note_the_step)
     try:
         yield
     except interrupt.Interrupted:
@@ -93,7 +94,7 @@ def _saving_on_a_stop(run: Run, report: Report) -> Iterator[None]:
     except (Exception, KeyboardInterrupt) as error:
         # Saving takes all ranks, and a state from which the run can go on: not one from the middle of an update.
         together = parallel.world() == 1 or isinstance(error, interrupt.Failed)
-        between_steps = moved_in <= run.step == report.logged and not run.learner.skipped_in_a_row
+        between_steps = moved_in <= run.step == report.logged and not run.skipped_in_a_row
         whole = between_steps or isinstance(error, interrupt.Failed)
         in_a_hurry = isinstance(error, KeyboardInterrupt) and interrupt.pending()
         if together and whole and not in_a_hurry and (run.step or run.rollout):

@@ -6,12 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from plain_grpo.base import parallel
-from plain_grpo.completion import Completion
+from plain_grpo import parallel
 from plain_grpo.engine import memory
 from plain_grpo.run.state import Run
-
-from rollout import Rollout, is_tied
+from rollout import Completion, Rollout, is_tied
 
 EPISODE_MEASURES: dict[str, Callable[[Completion], float]] = {
     "turns": lambda c: len(c.turns),
@@ -75,16 +73,16 @@ def step_metrics(run: Run, rollout: Rollout) -> dict[str, Any]:
         "loss": mean(update.get("loss", 0.0) for update in rollout.updates),
         "grad_norm": rollout.updates[0]["grad_norm"],
         "learning_rate": rollout.updates[0]["learning_rate"],
-        "skipped_updates": run.learner.skipped,
+        "skipped_updates": run.skipped,
         "completion_tokens": tokens,
         "total_tokens": run.tokens,
         **{f"time/{phase}": seconds for phase, seconds in rollout.seconds.items()},
         "time/step": sum(rollout.seconds.values()),
         "time/total": run.seconds,
         "tokens_per_second": tokens / sum(rollout.seconds.values()),
-        "peak_memory_gb": max(parallel.gather(memory.measured_peak(run.learner.policy.device))) / memory.GB,
+        "peak_memory_gb": max(parallel.gather(memory.measured_peak(run.policy.device))) / memory.GB,
     }
-    return finite(row | (run.sampler.lag.measured(row) if run.sampler.lag else {}))
+    return finite(row | (run.overlap.measured(row) if run.overlap else {}))
 
 
 def finite(row: dict[str, Any]) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""--sampler_ranks N: lag.py's algorithm, with the last N ranks drawing the next rollout while the others learn.
+"""--sampler_ranks N: --sampler_lag 1, with the last N ranks drawing the next rollout while the others learn.
 
 The training ranks run the usual loop, as if they were the whole job. The sampling ranks obey their orders:
 
@@ -16,26 +16,24 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from plain_grpo.base import interrupt, parallel
-from plain_grpo.base.errors import UserError
-from plain_grpo.completion import Group
+from model import GPT
+from plain_grpo import interrupt, parallel
 from plain_grpo.config import Config
 from plain_grpo.engine import memory, weights
-from plain_grpo.engine.generation import Sampler, make_sampler, up_to_date, wants_routes
+from plain_grpo.engine.generation import Sampler, make_sampler, up_to_date
+from plain_grpo.errors import UserError
 from plain_grpo.run import held_out
-from plain_grpo.run.lag import Lag
-from plain_grpo.run.lifecycle import open_run
-from plain_grpo.run.report import Report
+from plain_grpo.run.rollouts import Lag, draw_rollout
 from plain_grpo.run.state import Run, load_model, make_run
-from plain_grpo.tasks.tokenized import Environment
-
-from rollout import roll_out
+from plain_grpo.tasks.tokenized import NO_REWARD, Environment
+from rollout import Group, Rollout
 
 _MESSAGE_SIZE = 2**27  # weights in one message, unless one tensor has more
 _STOPS = (interrupt.Interrupted, interrupt.Failed)  # all ranks of a side raise these together
@@ -140,8 +138,8 @@ def _stop_for(reason: tuple[int, str]) -> BaseException:
     return interrupt.Interrupted(number) if number else interrupt.Failed(message)
 
 
-def fit(cfg: Config, env: Environment, device: torch.device, backend: str, loop: Callable[[Run, Report], None]) -> Run:
-    """train.fit on two sides. A sampling rank's Run has no learner."""
+def fit(cfg: Config, env: Environment, device: torch.device, backend: str, run_to_the_end: Callable) -> Run:
+    """train.fit on two sides. A sampling rank's Run has no optimizer, and its policy is the sampler's copy."""
     ranks = list(range(parallel.world()))
     trainers, samplers = ranks[: -cfg.sampler_ranks], ranks[-cfg.sampler_ranks :]
 
@@ -149,25 +147,27 @@ def fit(cfg: Config, env: Environment, device: torch.device, backend: str, loop:
         return dist.new_group(members, parallel.TIMEOUT, backend)
 
     training, sampling, for_weights = group(trainers), group(samplers), group([0, *samplers])
-    for_gradients = group(trainers)
     orders, replies = group([0, *samplers], "gloo"), group([*trainers, samplers[0]], "gloo")
     samples = parallel.rank() in samplers
     out, back = (replies, orders) if samples else (orders, replies)
     link = _Link(samplers[0], out, back, for_weights, device, getattr(torch, cfg.dtype))
     interrupt.take_key()
     threading.Thread(target=link.listen, daemon=True).start()
-    with parallel.within(sampling if samples else training, None if samples else for_gradients):
-        return _serve(link, cfg, env, backend) if samples else _lead(link, cfg, env, backend, loop)
+    with parallel.within(sampling if samples else training):
+        return _serve(link, cfg, env, backend) if samples else _lead(link, cfg, env, backend, run_to_the_end)
 
 
 # ---------------------------------------------------------------------------------------------------------------------
 # The training side.
 
 
-def _lead(link: _Link, cfg: Config, env: Environment, backend: str, loop: Callable[[Run, Report], None]) -> Run:
-    def make(cfg: Config, env: Environment, device: torch.device, backend: str, samples: bool) -> Run:
-        run = make_run(cfg, env, device, backend, samples=False)
-        run.sampler.lag = _Remote(run, link=link)
+def _lead(link: _Link, cfg: Config, env: Environment, backend: str, run_to_the_end: Callable) -> Run:
+    def make() -> Run:
+        if not env.rewards:
+            raise UserError(NO_REWARD)
+        run = make_run(cfg, env, link.device, backend, samples=False)
+        run.sampler = run.overlap = remote = _Remote(run.policy, slots=0, link=link)
+        run.roll_out = _Overlapped(remote.draw, env, remote.ahead, remote=remote)
         run.cfg = replace(run.cfg, slots=link.receive(may_stop=False)[1])  # the sampling ranks chose them
         return run
 
@@ -179,8 +179,7 @@ def _lead(link: _Link, cfg: Config, env: Environment, backend: str, loop: Callab
             pass
 
     try:
-        with open_run(cfg, env, link.device, backend, True, make) as (run, report):
-            loop(run, report)
+        run = run_to_the_end(make)
     except (interrupt.Interrupted, UserError) as stop:
         if not isinstance(stop, _Lost) and (isinstance(stop, _STOPS) or parallel.world() == 1):
             end(stop)  # otherwise this rank may be alone with its fault, and the others learn of it by its exit
@@ -190,19 +189,26 @@ def _lead(link: _Link, cfg: Config, env: Environment, backend: str, loop: Callab
 
 
 @dataclass
-class _Remote(Lag):
+class _Remote(Sampler):
+    """The sampling ranks, as the training side sees them. It never generates here."""
+
     link: _Link = field(kw_only=True)
+    ahead: dict[int, Rollout] = field(default_factory=dict)  # the rollouts that have come in, by step
     _drawing: int | None = None  # the step whose rollout is on order
     _ordered_at: float = 0.0
     _seconds: dict[str, float] = field(default_factory=dict)
     _peak: float = 0.0  # of the sampling ranks' memory
 
-    def _start(self, step: int, cursor: int, env: Environment) -> None:
-        if self._drawing is None:
-            self.link.send("draw", step, cursor, env.notes, self.run.sampler.version)
-            self._drawing, self._ordered_at = step, parallel.now()
+    def order(self, step: int, cursor: int, notes: dict) -> None:
+        self.link.send("draw", step, cursor, notes, self.version)
+        self._drawing, self._ordered_at = step, parallel.now()
 
-    def _finish(self, may_stop: bool = True) -> None:
+    def draw(self, step: int, cursor: int, notes: dict) -> Rollout:
+        self.order(step, cursor, notes)
+        self._wait()
+        return self.ahead[step]
+
+    def _wait(self, may_stop: bool = True) -> None:
         if self._drawing is None:
             return
         ready_at = parallel.now()
@@ -216,46 +222,59 @@ class _Remote(Lag):
             self._seconds = dict(sample=sampling, trainers_waited=parallel.now() - ready_at)
             self._seconds["samplers_waited"] = max(training - sampling, 0.0)
 
-    def _trained(self) -> list[tuple[str, Tensor]]:
-        return [(name, p) for name, p in self.run.learner.policy.named_parameters() if p.requires_grad]
-
-    def _load(self, new: weights.Weights) -> None:
-        clock = parallel.now()
-        self._send(new, [name for name, _ in self._trained()])
-        self._seconds["hand_over"] = parallel.now() - clock
+    def follow(self, policy: GPT, step: int) -> None:
+        self._wait()
+        lap = parallel.stopwatch()
+        self._send(weights.read(policy, trained_only=True), list(_trained(policy)))
+        self.version, self._seconds["hand_over"] = step, lap()
 
     def _send(self, new: weights.Weights, names: list[str]) -> None:
         self.link.send("load", names)
         for _ in self.link.pass_weights(new, source=0):
             pass
 
-    def restore(self, saved: weights.Weights) -> None:
-        trained = dict(self._trained())
+    def to_save(self, policy: GPT, step: int, in_an_update: bool) -> weights.Weights | None:
+        """The sampling ranks' weights are needed if the policy has moved on, and the next rollout is not drawn."""
+        if not in_an_update:
+            return None
+        self._wait(may_stop=False)  # the sampling ranks have heard of the stop, and do not finish their rollout
+        if step + 2 in self.ahead:
+            return None
+        self.link.send("return", list(_trained(policy)))
+        returned = self.link.pass_weights(_trained(policy).items(), self.link.first_sampler)
+        return [(name, tensor.to("cpu", copy=True)) for name, tensor in returned]
+
+    def restore(self, policy: GPT, saved: weights.Weights) -> None:
+        trained = _trained(policy)
         for batch in _batches((name, tensor) for name, tensor in saved if name in trained):  # in the file's order
             self._send(batch, [name for name, _ in batch])
 
-    def stale_weights(self) -> weights.Weights | None:
-        if not (self.run.rollout and self.run.rollout.updates):
-            return None
-        self._finish(may_stop=False)  # the sampling ranks have heard of the stop, and do not finish their rollout
-        if self.run.step + 2 in self.ahead:
-            return None
-        self.link.send("return", [name for name, _ in self._trained()])
-        returned = self.link.pass_weights(self._trained(), self.link.first_sampler)
-        return [(name, tensor.to("cpu", copy=True)) for name, tensor in returned]
-
-    def sample_test(self, here: Callable[[], list[Group]]) -> list[Group]:
-        self.link.send("evaluate", self.run.step)
+    def sample_test(self, step: int) -> list[Group]:
+        self.link.send("evaluate", step)
         kind, content = self.link.receive()
         if kind == "stopped":
             raise _stop_for(content)
         return content
 
     def measured(self, row: dict[str, Any]) -> dict[str, Any]:
-        """The wait and the hand-over fall inside the step's update."""
+        """What to change in a step's line of the log. The wait and the hand-over fall inside the step's update."""
         seconds = {f"time/{name}": value for name, value in self._seconds.items()}
         update = row["time/update"] - seconds.get("time/trainers_waited", 0) - seconds["time/hand_over"]
         return seconds | {"time/update": update, "peak_memory_gb": max(row["peak_memory_gb"], self._peak / memory.GB)}
+
+
+@dataclass
+class _Overlapped(Lag):
+    """The next rollout is only ordered. It is waited for when the weights are handed over."""
+
+    remote: _Remote = field(kw_only=True)
+
+    def start(self, step: int, cursor: int, notes: dict) -> None:
+        self.remote.order(step, cursor, notes)
+
+
+def _trained(policy: GPT) -> dict[str, Tensor]:
+    return {name: p for name, p in policy.named_parameters() if p.requires_grad}
 
 
 # ---------------------------------------------------------------------------------------------------------------------
@@ -265,8 +284,7 @@ class _Remote(Lag):
 def _serve(link: _Link, cfg: Config, env: Environment, backend: str) -> Run:
     with parallel.speaking():
         cfg, model = load_model(cfg, env, link.device, backend, "sampler", ("sample",))
-    sampler = make_sampler(model, cfg, env.longest_prompt)
-    sampler.keeps_routes = wants_routes(cfg)
+    sampler = make_sampler(model, cfg, env.longest_prompt, env.stop_texts, trains=True)
     link.send("ready", cfg.slots)
     parameters = dict(model.named_parameters())
 
@@ -296,12 +314,13 @@ def _serve(link: _Link, cfg: Config, env: Environment, backend: str) -> Run:
     link.send("end")
     if content[0]:
         raise stop or _stop_for(content[0])
-    return Run(cfg, env, None, None, sampler, step=cfg.max_steps)  # type: ignore[arg-type]
+    return Run(cfg, env, model, None, sampler, partial(draw_rollout, sampler, env, cfg), step=cfg.max_steps)
 
 
 def _draw(sampler: Sampler, env: Environment, cfg: Config, step: int, cursor: int, notes: dict, version: int) -> tuple:
-    env.notes, sampler.version = notes, version
-    rollout = roll_out(sampler, env, cfg, step, cursor)
+    sampler.version, lap = version, parallel.stopwatch()
+    rollout = draw_rollout(sampler, env, cfg, step, cursor, notes)
+    rollout.seconds["sample"] = lap()
     return rollout, max(parallel.gather(memory.measured_peak(sampler.model.device)))
 
 

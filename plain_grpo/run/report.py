@@ -10,18 +10,17 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from plain_grpo.base import parallel
+from plain_grpo import parallel
 from plain_grpo.checks import notices
-from plain_grpo.completion import Group
 from plain_grpo.config import Config
-from plain_grpo.run import curves, verdict
-from plain_grpo.run.drawing import Drawing
+from plain_grpo.run import curves
+from plain_grpo.run.curves import Drawing
 from plain_grpo.run.folder import append, read_log, write_config
+from plain_grpo.run.held_out import describe_rewards, disagreement
 from plain_grpo.run.metrics import mean, sample_row
 from plain_grpo.run.state import Run
 from plain_grpo.run.trackers import Tracker, open_tracker
-
-from rollout import Rollout, is_tied
+from rollout import Group, Rollout, is_tied
 
 WINDOW = 5  # steps that a warning looks back on
 _GROUPS_TRACKED = 4  # of a step's, at most this many go to the trackers
@@ -38,7 +37,7 @@ class Report:
     evaluated: int = -1  # the last step that has an evaluation
     warned: set[str] = field(default_factory=set)
     shown: dict[str, float] = field(default_factory=dict)
-    logged: int = field(default=0, kw_only=True)  # the last step whose lines are all in the logs
+    logged: int = 0  # the last step whose lines are all in the logs
 
     @cached_property
     def _drawing(self) -> Drawing:
@@ -62,7 +61,7 @@ def open_report(run: Run, folder: Path) -> Iterator[Report]:
     report.evaluated = parallel.on_main(begin)
     parallel.say(f"writing to {folder}; {len(run.env.train)} problems to train on, {len(run.env.test)} to evaluate on")
     if run.env.rewards:
-        parallel.say(verdict.describe(run.env))
+        parallel.say(describe_rewards(run.env))
     parallel.say(f"--- the first prompt, as the model sees it\n{run.env.train[0].text}\n---")
     try:
         yield report
@@ -120,7 +119,7 @@ def log_step(report: Report, row: dict[str, Any], rollout: Rollout) -> None:
         for tracker in report.trackers if groups else []:
             tracker.log_text(step, "\n\n".join(map(_in_full, groups[:_GROUPS_TRACKED])))
         unchecked = report.evaluated < 0 and "verdict" not in report.warned  # an evaluation checks it too
-        if unchecked and (message := verdict.disagreement([c for group in sampled for c in group], cfg)):
+        if unchecked and (message := disagreement([c for group in sampled for c in group], cfg)):
             report.warned.add("verdict")
             parallel.warn(message)
         if due(report, "progress") or step == cfg.max_steps:

@@ -1,24 +1,23 @@
 """Everything that a run holds, and how it is put together."""
 
 import os
-from dataclasses import dataclass, field, replace
-from pathlib import Path
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
 from threading import Thread
+from typing import Any
 
 import torch
 
-from plain_grpo.base import parallel
-from plain_grpo.base.errors import UserError, out_of_memory
+from model import GPT, choose_backend
+from plain_grpo import parallel
 from plain_grpo.config import C, Config
 from plain_grpo.engine import lora, memory, run_models, selfcheck, weights
-from plain_grpo.engine.generation import Sampler, make_sampler, needs_copy, wants_routes
-from plain_grpo.engine.learner import Learner, make_learner
-from plain_grpo.kernels.attention import choose_backend
-from plain_grpo.run import exports, resumption
-from plain_grpo.run.lag import Lag
-from plain_grpo.tasks.tokenized import Environment, initial_weights
-
-from model import GPT
+from plain_grpo.engine.generation import Sampler, make_sampler, needs_copy
+from plain_grpo.errors import UserError, out_of_memory
+from plain_grpo.run import resumption
+from plain_grpo.run.rollouts import Lag, draw_rollout
+from plain_grpo.tasks.tokenized import NO_REWARD, Environment, initial_weights
 from rollout import Rollout
 
 REMEDY = "Add --fsdp or --lora_rank, or choose a smaller --model."
@@ -28,24 +27,22 @@ REMEDY = "Add --fsdp or --lora_rank, or choose a smaller --model."
 class Run:
     cfg: Config
     env: Environment
-    learner: Learner
-    reference: GPT | None  # None at beta 0, and with LoRA, where it is the policy with its adapters off
+    policy: GPT
+    reference: Any  # a model, or None at beta 0. With LoRA it is the policy with its adapters off
     sampler: Sampler
+    roll_out: Callable[[int, int], Rollout]  # (step, cursor). rollouts.py puts it together
+    optimizer: Any = None  # train.py makes it
     step: int = 0  # rollouts trained on
     cursor: int = 0  # prompts drawn
     tokens: int = 0  # tokens generated
     seconds: float = 0.0  # spent in steps
+    updates: int = 0  # optimizer steps taken
+    skipped: int = 0  # and not taken, because the gradient was not finite
+    skipped_in_a_row: int = 0
     rollout: Rollout | None = None  # one that is sampled, but not yet done with
-    saving: Thread | None = field(default=None, kw_only=True, repr=False)  # on rank 0, it writes the last checkpoint
-    verdict_doubted: bool = field(default=False, kw_only=True)  # that warning comes once
-
-    def count(self, done: Rollout) -> Rollout:
-        self.step, self.rollout = self.step + 1, None
-        self.cursor += done.prompts_used
-        self.env.notes.update(done.notes)
-        self.tokens += sum(c.length for c in done.generated)
-        self.seconds += sum(done.seconds.values())
-        return done
+    overlap: Any = None  # with --sampler_ranks, the line to the sampling ranks
+    saving: Thread | None = None  # on rank 0, it writes the last checkpoint
+    verdict_doubted: bool = False  # that warning comes once
 
 
 def start(cfg: C) -> tuple[C, torch.device, str]:
@@ -68,11 +65,7 @@ def load_model(
 ) -> tuple[Config, GPT]:
     """The model in its `role`, and the settings with memory fitted for the `phases` that will run."""
     architecture, initial = initial_weights(cfg, env)
-    if device.type == "cuda":
-        backend, graphs = selfcheck.trusted(architecture, getattr(torch, cfg.dtype), device, backend, cfg.cuda_graphs)
-        cfg = replace(cfg, cuda_graphs=all(parallel.gather(graphs)))  # it shapes the batches, which ranks must agree on
-    if cfg.compile:
-        cfg = replace(cfg, compile=selfcheck.compiles(architecture, cfg, device, backend, "update" in phases))
+    cfg, backend = selfcheck.checked(architecture, cfg, device, backend, "update" in phases)
     reference = env.reference if "update" in phases else None
     cfg = memory.fit(cfg, architecture, env.longest_prompt, len(env.test), device, phases, reference)
     with out_of_memory("loading the model", REMEDY):
@@ -84,6 +77,8 @@ def make_run(cfg: Config, env: Environment, device: torch.device, backend: str, 
     """`samples` is off for a supervised run without evaluations, which needs no memory for a sampler."""
     if cfg.sampler_ranks and not parallel.side():
         raise UserError("--sampler_ranks needs train.train. In a loop of your own, --sampler_lag 1 gives the same run.")
+    if samples and not env.rewards:
+        raise UserError(NO_REWARD)
     cfg, policy = load_model(cfg, env, device, backend, "policy", ("sample", "update") if samples else ("update",))
 
     def copy(role: str) -> GPT:
@@ -91,25 +86,17 @@ def make_run(cfg: Config, env: Environment, device: torch.device, backend: str, 
             empty = weights.empty_model(policy.config, cfg, device, policy.backend, role)
             return weights.load(empty, weights.read(policy))
 
-    reference = None
+    reference: Any = None
     if cfg.reference_model and env.reference:
         architecture, fixed = run_models.open_weights(cfg.reference_model, env.reference)
         with out_of_memory("loading --reference_model", "Add --fsdp, or choose a smaller one."):
             empty = weights.empty_model(architecture, replace(cfg, lora_rank=0), device, policy.backend, "reference")
             reference = weights.load(empty, fixed)
-    elif cfg.beta and not cfg.lora_rank:
-        reference = copy("reference")
+    elif cfg.beta:
+        reference = lora.Base(policy) if cfg.lora_rank else copy("reference")
     sampler = Sampler(policy, slots=1)
     if samples:
         model = copy("sampler") if needs_copy(cfg, parallel.world()) else policy
-        sampler = make_sampler(model, cfg, env.longest_prompt)
-        sampler.keeps_routes = wants_routes(cfg)
-    run = Run(cfg, env, make_learner(policy, cfg), reference, sampler)
-    if cfg.sampler_lag:
-        sampler.lag = Lag(run)
-    return run
-
-
-def export(policy: GPT, env: Environment, cfg: Config, folder: Path, step: int | None = None) -> None:
-    """model/ for transformers, and with LoRA adapter/ for PEFT."""
-    exports.export(policy, env, cfg, folder, cfg.max_steps if step is None else step)
+        sampler = make_sampler(model, cfg, env.longest_prompt, env.stop_texts, trains=True)
+    roll_out = partial(draw_rollout, sampler, env, cfg)
+    return Run(cfg, env, policy, reference, sampler, Lag(roll_out, env) if cfg.sampler_lag else roll_out)

@@ -5,18 +5,18 @@ import importlib.util
 import textwrap
 import uuid
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from plain_grpo.base.errors import UserError
+from plain_grpo.errors import UserError
 
 
 @dataclass
 class Tracker:
     log: Callable[[dict[str, Any]], None]
     close: Callable[[], None]
-    log_text: Callable[[int, str], None] = field(default=lambda step, text: None, kw_only=True)
+    log_text: Callable[[int, str], None]
 
 
 def check_installed(names: list[str]) -> None:

@@ -1,5 +1,1 @@
-"""Rows to prompts, and completions to rewards."""
-
-from plain_grpo.base.own_modules import refuse_hidden
-
-refuse_hidden("grpo", "model", "rewards", "task")
+"""From files to prompts and rewards: reading data, tokenizers, comparing answers, users' code and episodes."""

@@ -5,17 +5,16 @@ import re
 from contextlib import redirect_stderr, redirect_stdout
 from dataclasses import fields, replace
 
-from plain_grpo.base.errors import UserError
-from plain_grpo.base.parallel import say, warn
 from plain_grpo.config import Config
 from plain_grpo.config_files import run_settings
 from plain_grpo.engine import run_models
+from plain_grpo.errors import UserError
+from plain_grpo.parallel import say, warn
+from plain_grpo.tasks import answers
 from plain_grpo.tasks.file_task import NEED_AN_ANSWER
-from plain_grpo.text import answers
-from plain_grpo.text.data_files import Row
-
-from rewards import BUILT_IN
-from task import task_module
+from plain_grpo.tasks.user_code import load_task
+from rewards import BUILT_IN, gold_answer, single
+from rollout import Row
 
 _PLAIN_NUMBER = re.compile(r"-?\d+(?:[./]\d+)?")
 _ROUNDED = re.compile(r"\d\.\d+E\+\d")  # as a spreadsheet shows a long number, whose last digits are then lost
@@ -29,7 +28,7 @@ def check_answers(rows: list[Row], cfg: Config) -> None:
     odd, numbers, nulls = [], 0, 0
     for number, row in enumerate(rows, 1):
         answer, place = row.get("answer"), getattr(row, "place", f"row {number}")
-        value = answers.single(answer)
+        value = single(answer)
         if value is None or isinstance(value, list | dict):
             if built_in:
                 raise UserError(
@@ -39,7 +38,7 @@ def check_answers(rows: list[Row], cfg: Config) -> None:
         elif _is_number(str(value)):
             numbers += 1
         else:
-            odd.append((place, answers.gold_answer(value)))
+            odd.append((place, gold_answer(value)))
 
     if nulls:
         say(f"notice: {nulls} of {len(rows)} rows have no answer, and the rewards get None for them")
@@ -59,7 +58,7 @@ def check_answers(rows: list[Row], cfg: Config) -> None:
 def _is_number(answer: str) -> bool:
     if _PLAIN_NUMBER.fullmatch(answer):
         return True
-    gold = answers.gold_answer(answer)
+    gold = gold_answer(answer)
     return bool(_PLAIN_NUMBER.fullmatch(answers.normalize(gold) or "")) and not _ROUNDED.search(gold)
 
 
@@ -90,7 +89,7 @@ def warn_of_earlier_training(model: str | None, test: list[Row], split: str) -> 
         cfg = replace(Config(**{f.name: run[f.name] for f in fields(Config) if f.name in run}), reward_funcs=[])
         try:
             with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):  # that run has said it all
-                trained_on = task_module(cfg.task).load(cfg).train
+                trained_on = load_task(cfg).train
         except UserError:
             say(
                 f"notice: {run['data']} cannot be read, so it is not known whether {folder} trained on held-out prompts"

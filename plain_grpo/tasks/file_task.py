@@ -5,14 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from plain_grpo.base.errors import UserError
-from plain_grpo.base.parallel import say
 from plain_grpo.config import Config, as_list
-from plain_grpo.text import data_sources
-from plain_grpo.text.columns import cell_at
-from plain_grpo.text.data_files import Row, make_rows
-
-from task import Task
+from plain_grpo.errors import UserError
+from plain_grpo.parallel import say
+from plain_grpo.tasks import data_sources
+from plain_grpo.tasks.data_files import cell_at, make_rows
+from rollout import Row, Task
 
 NEED_AN_ANSWER = {"correct", "last_number", "math"}  # built-in rewards
 _PUBLISHED_ANSWERS = ("reward_model.ground_truth", "final_answer", "messages.-1.content")  # verl, OlympiadBench, chats

@@ -9,11 +9,10 @@ from typing import Any
 
 import torch
 
-from plain_grpo.base.errors import UserError
 from plain_grpo.config import Config
+from plain_grpo.errors import UserError
 from plain_grpo.tasks import file_task
-
-from task import Task
+from rollout import Task
 
 URL = (
     "https://raw.githubusercontent.com/openai/grade-school-math/"

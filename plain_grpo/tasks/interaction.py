@@ -3,13 +3,13 @@
 from collections.abc import Callable
 from functools import partial
 
-from plain_grpo.base.errors import UserError
 from plain_grpo.config import Config
-from plain_grpo.tasks import side_by_side
-from plain_grpo.tasks.episode import Episode, Partner, Reply
-from plain_grpo.tasks.user_code import accepted, find_function, missing_arguments, own_copy
-from plain_grpo.text import calculator
-from plain_grpo.text.messages import checked_message
+from plain_grpo.errors import UserError
+from plain_grpo.tasks import arithmetic
+from plain_grpo.tasks.data_files import checked_message
+from plain_grpo.tasks.episodes import Episode, Partner, Reply
+from plain_grpo.tasks.user_code import TimeLimit, call_within, find_function, missing_arguments, own_copy
+from rollout import accepted
 
 _ARGUMENTS = {"prompt", "completion", "turn"}
 
@@ -17,7 +17,7 @@ _ARGUMENTS = {"prompt", "completion", "turn"}
 def load(cfg: Config, columns: set[str] | None) -> Partner:
     """`columns` are those that all rows have, if that is known."""
     if cfg.interaction == "calculator":
-        return Partner("the calculator", _calculate, pauses_at=calculator.OPEN_SUM)
+        return Partner("the calculator", _calculate, pauses_at=arithmetic.OPEN_SUM)
     name, function = find_function(cfg.interaction or "", "interaction")
     if columns is not None and (missing := missing_arguments(function, _ARGUMENTS | columns)):
         raise UserError(
@@ -35,8 +35,8 @@ def load(cfg: Config, columns: set[str] | None) -> Partner:
     def reply(episode: Episode, ask: Callable) -> Reply:
         episode.calls += 1
         try:
-            return _checked(side_by_side.call(ask, cfg.tool_timeout, cfg.tool_threads), name)
-        except side_by_side.TimeLimit as error:
+            return _checked(call_within(ask, cfg.tool_timeout, cfg.tool_threads), name)
+        except TimeLimit as error:
             raise UserError(f"the interaction {name} gave {error}. Raise --tool_timeout.") from None
 
     return Partner(f"the interaction {name}", respond)
@@ -52,12 +52,12 @@ def _checked(reply: object, name: str) -> Reply:
 
 
 def _calculate(episode: Episode) -> Reply:
-    found = calculator.OPEN_SUM.search(turn := episode.turns[-1])
+    found = arithmetic.OPEN_SUM.search(turn := episode.turns[-1])
     if not found:
         return None
     if turn[found.end() :].strip():  # its last token went past the = sign, so the model is writing the result itself
         return ""
-    result = calculator.calculate(found[1])
+    result = arithmetic.calculate(found[1])
     episode.calls += 1
     episode.failures += result is None
     return f"{result or 'error'}>>"

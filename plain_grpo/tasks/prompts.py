@@ -1,21 +1,16 @@
-"""From rows to token ids: templates, the context limit, and the order in which prompts come up."""
+"""From rows to token ids: templates and the context limit."""
 
 import json
 import os
 import re
 from contextlib import suppress
-from dataclasses import dataclass, field
-from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from plain_grpo.base.errors import UserError
-from plain_grpo.base.parallel import warn
 from plain_grpo.config import Config
-from plain_grpo.text.data_files import Row
-from plain_grpo.text.tokenizer import Tokenizer
+from plain_grpo.errors import UserError
+from plain_grpo.parallel import warn
+from rollout import Problem, Row, Tokenizer
 
 TEMPLATES = {
     "none": "{question}",
@@ -24,14 +19,6 @@ TEMPLATES = {
     "<answer> </answer> tags.",
 }
 SLOT = re.compile(r"\{(?:question|prompt|problem)\}")  # every other brace, in a template or a question, is text
-
-
-@dataclass
-class Problem:
-    row: Row  # its "prompt" has the template and the system prompt applied
-    text: str  # exactly as the model sees it
-    ids: list[int]
-    messages: list[dict] = field(default_factory=list, kw_only=True)  # what the chat template got, if there is one
 
 
 def read_template(name: str) -> str:
@@ -45,11 +32,6 @@ def read_template(name: str) -> str:
             "nor a text or file with {question} in it."
         )
     return template
-
-
-def render(prompt: str | list[dict], template: str, system: str | None, tokenizer: Tokenizer) -> tuple[str | list, str]:
-    """The prompt as rewards get it, and as the model does. Only for programs that import it."""
-    return _render(prompt, _conversation(prompt, template, system), tokenizer, {})
 
 
 def _conversation(prompt: str | list[dict], template: str, system: str | None) -> list[dict]:
@@ -139,13 +121,3 @@ def _problem(row: Row, template: str, cfg: Config, tokenizer: Tokenizer) -> Prob
         if getattr(row, "stored_answer", None) is not None:
             changes["answer"] = row.stored_answer  # type: ignore[attr-defined]
     return Problem(row | changes, text, [], messages=messages if tokenizer.chat else [])
-
-
-@lru_cache(maxsize=2)
-def shuffled(size: int, seed: int, epoch: int) -> np.ndarray:
-    return np.random.default_rng([seed, epoch]).permutation(size)
-
-
-def data_order(size: int, seed: int, cursor: int, count: int) -> list[int]:
-    """Places cursor to cursor + count of an endless run of shuffled epochs. There is no generator state to save."""
-    return [int(shuffled(size, seed, i // size)[i % size]) for i in range(cursor, cursor + count)]

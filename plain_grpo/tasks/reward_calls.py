@@ -1,4 +1,4 @@
-"""Finding the functions that --reward_funcs names, and calling them as TRL does, so that TRL's work unchanged."""
+"""Finding the functions that --reward_funcs names, and guarding the calls of those that are a user's code."""
 
 import asyncio
 import inspect
@@ -6,45 +6,26 @@ import math
 import os
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from plain_grpo.base import interrupt
-from plain_grpo.base.errors import UserError
+from plain_grpo import interrupt
 from plain_grpo.checks import check_choice, suggest
-from plain_grpo.completion import Group, Steps
 from plain_grpo.config import Config
-from plain_grpo.tasks.user_code import (
-    accepted,
-    boundary,
-    explain,
-    find_function,
-    missing_arguments,
-    names_a_function,
-    own_copy,
-)
-from plain_grpo.tasks.user_code import import_file as import_file
-from plain_grpo.text import algebra
-from plain_grpo.text.data_files import REWARD_ARGUMENTS, Row
-
+from plain_grpo.errors import UserError
+from plain_grpo.tasks.answers import check_math_verify
+from plain_grpo.tasks.arithmetic import arithmetic_steps
+from plain_grpo.tasks.data_files import REWARD_ARGUMENTS
+from plain_grpo.tasks.user_code import boundary, explain, find_function, missing_arguments, names_a_function, own_copy
 from rewards import BUILT_IN
+from rollout import Reward, Steps, accepted
 
-
-@dataclass
-class Reward:
-    name: str
-    function: Callable
-    weight: float
-
-
-@dataclass
-class TrainerState:
-    global_step: int  # steps completed
-    max_steps: int
+NAMED_REWARDS = BUILT_IN | {"arithmetic_steps": arithmetic_steps}
+_OUR_MODULES = ("rewards", "toy_copy_task")
 
 
 def load_rewards(cfg: Config, own: dict[str, Callable], columns: set[str], device: torch.device) -> list[Reward]:
@@ -54,7 +35,7 @@ def load_rewards(cfg: Config, own: dict[str, Callable], columns: set[str], devic
         raise UserError(f"--reward_weights has {len(weights)} values for the rewards {' '.join(cfg.reward_funcs)}.")
     rewards: list[Reward] = []
     for spec, weight in zip(cfg.reward_funcs, weights):
-        name, function = find(spec, BUILT_IN | own, device)
+        name, function = find(spec, NAMED_REWARDS | own, device)
         if missing := missing_arguments(function, REWARD_ARGUMENTS | columns):
             raise UserError(
                 f"the reward {spec} needs `{missing[0]}`, which is not a column of the data "
@@ -62,14 +43,16 @@ def load_rewards(cfg: Config, own: dict[str, Callable], columns: set[str], devic
                 "--answer_column names the answer's column."
             )
         taken = any(reward.name == name for reward in rewards)
-        rewards.append(Reward(f"{name}_{len(rewards) + 1}" if taken else name, function, weight))
+        reward = Reward(f"{name}_{len(rewards) + 1}" if taken else name, function, weight)
+        ours = getattr(function, "__module__", None) in _OUR_MODULES
+        rewards.append(reward if ours and not cfg.plays_episodes else guarded(reward))
     return rewards
 
 
 def find(spec: str, named: dict[str, Callable], device: torch.device) -> tuple[str, Callable]:
     if spec in named:
         if named[spec] is BUILT_IN["math"]:
-            algebra.check_installed()
+            check_math_verify()
         return spec, named[spec]
     if names_a_function(spec):
         return find_function(spec, "reward")
@@ -84,14 +67,34 @@ def find(spec: str, named: dict[str, Callable], device: torch.device) -> tuple[s
 
 
 def choose_verdict(cfg: Config, rewards: list[Reward]) -> str | None:
-    """The name of the reward that decides what is right. --accuracy_reward may give it as --reward_funcs does."""
+    """Mark the reward that decides what is right, and return its name."""
     names = [reward.name for reward in rewards]
-    if not names or cfg.accuracy_reward is None:
-        return names[0] if names else None
-    if cfg.accuracy_reward in cfg.reward_funcs:
-        return names[cfg.reward_funcs.index(cfg.accuracy_reward)]
-    check_choice("accuracy_reward", cfg.accuracy_reward, names)
-    return cfg.accuracy_reward
+    if not names:
+        return None
+    if cfg.accuracy_reward is None:
+        chosen = 0
+    elif cfg.accuracy_reward in cfg.reward_funcs:  # it may be named as --reward_funcs names it
+        chosen = cfg.reward_funcs.index(cfg.accuracy_reward)
+    else:
+        check_choice("accuracy_reward", cfg.accuracy_reward, names)
+        chosen = names.index(cfg.accuracy_reward)
+    rewards[chosen].decides = True
+    return names[chosen]
+
+
+def guarded(reward: Reward) -> Reward:
+    """The same, with its values checked. A fault stops all ranks, and names the function and the sample."""
+
+    def function(**arguments: Any) -> list[float | Steps | None]:
+        interrupt.poll()
+        try:
+            return _call(reward, arguments)
+        except interrupt.Failed:  # another rank's, which a reward model has met while it polled
+            raise
+        except UserError as error:
+            interrupt.fail(error)
+
+    return replace(reward, function=function)
 
 
 @cache
@@ -99,60 +102,15 @@ def event_loop() -> asyncio.AbstractEventLoop:
     return asyncio.new_event_loop()  # one for the whole run: an async client stays bound to the loop that it first met
 
 
-def arguments(completions: Group, rows: list[Row], seeds: list[int], state: TrainerState) -> dict[str, Any]:
-    """All that a function may ask for: the data's columns, and REWARD_ARGUMENTS."""
-
-    def log_metric(name: str, value: float) -> None:
-        for c in completions:
-            c.metrics[name] = float(value)
-
-    def log_extra(column: str, values: list) -> None:
-        for c, value in zip(completions, values):
-            c.extra[column] = value
-
-    def reply(text: str, row: Row) -> str | list[dict]:
-        return text if isinstance(row["prompt"], str) else [{"role": "assistant", "content": text}]
-
-    columns = dict.fromkeys(column for row in rows for column in row)
-    usual = {column: [row.get(column) for row in rows] for column in columns} | dict(
-        prompts=[row["prompt"] for row in rows],
-        completions=[reply(c.text, row) for c, row in zip(completions, rows)],
-        completion_ids=[list(c.ids) for c in completions],
-        finished=[c.finished for c in completions],
-        rendered_prompts=[c.prompt for c in completions],
-        random_seeds=seeds,
-        trainer_state=state,
-        log_metric=log_metric,
-        log_extra=log_extra,
-    )
-    # c.for_rewards is emptied, since it may hold a user's objects, which can neither go to other ranks nor be saved.
-    names = list(completions[0].for_rewards) if completions else []
-    of_episodes = {name: [c.for_rewards[name] for c in completions] for name in names}
-    for c in completions:
-        c.for_rewards = {}
-    return usual | of_episodes
-
-
 def invoke(function: Callable, arguments: dict[str, Any]) -> Any:
     """With only what its signature accepts, and with copies, since a function may change what it is given."""
-    if "own_texts" in arguments and function in BUILT_IN.values():
+    if "own_texts" in arguments and function in NAMED_REWARDS.values():
         # In an episode, a tool's output must not pass for the model's answer. But a step's offset is in the whole text.
-        texts = "whole_texts" if function is BUILT_IN["arithmetic_steps"] else "own_texts"
+        texts = "whole_texts" if function is arithmetic_steps else "own_texts"
         arguments = arguments | {"completions": arguments[texts]}
     given = accepted(function, arguments)
     result = function(**{k: list(v) if k == "environments" else own_copy(v) for k, v in given.items()})
     return event_loop().run_until_complete(result) if inspect.isawaitable(result) else result
-
-
-def call(reward: Reward, arguments: dict[str, Any]) -> list[float | Steps | None]:
-    """One checked value for each completion. A fault stops all ranks, and names the function and the sample."""
-    interrupt.poll()
-    try:
-        return _call(reward, arguments)
-    except interrupt.Failed:  # another rank's, which a reward model has met while it polled
-        raise
-    except UserError as error:
-        interrupt.fail(error)
 
 
 def _call(reward: Reward, arguments: dict[str, Any]) -> list[float | Steps | None]:

@@ -4,9 +4,9 @@ from collections.abc import Callable
 
 import torch
 
-from plain_grpo.base import interrupt
-from plain_grpo.base.errors import UserError
-from plain_grpo.base.parallel import warn
+from plain_grpo import interrupt
+from plain_grpo.errors import UserError
+from plain_grpo.parallel import warn
 
 
 def load_reward_model(name: str, device: torch.device) -> Callable:

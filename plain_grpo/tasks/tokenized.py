@@ -1,6 +1,5 @@
 """A task made ready for one model: prompts as ids, rewards as functions. It is all checked before any weight loads."""
 
-import bisect
 import copy
 import hashlib
 import json
@@ -11,24 +10,23 @@ from pathlib import Path
 
 import torch
 
-from plain_grpo.base.errors import UserError
-from plain_grpo.base.parallel import rank, warn, world
+from model import GPTConfig
 from plain_grpo.checks import check_episodes
-from plain_grpo.completion import Completion
 from plain_grpo.config import Config
 from plain_grpo.engine import pretrained, run_models
 from plain_grpo.engine.stop_texts import StopTexts
 from plain_grpo.engine.weights import Weights, random_weights
-from plain_grpo.tasks import data_checks, episode, interaction, tools
-from plain_grpo.tasks.episode import Partner
-from plain_grpo.tasks.prompts import Problem, make_problems
-from plain_grpo.tasks.reward_calls import Reward, choose_verdict, load_rewards
-from plain_grpo.text.data_files import Row
-from plain_grpo.text.messages import checked_prompt
-from plain_grpo.text.tokenizer import Tokenizer, load_tokenizer
-
-from model import GPTConfig, Sample
-from task import Task, task_module
+from plain_grpo.errors import UserError
+from plain_grpo.parallel import rank, warn, world
+from plain_grpo.selection import find_selection
+from plain_grpo.tasks import data_checks, interaction, tools
+from plain_grpo.tasks.data_files import checked_prompt
+from plain_grpo.tasks.episodes import EPISODE_ARGUMENTS, Partner
+from plain_grpo.tasks.prompts import make_problems
+from plain_grpo.tasks.reward_calls import choose_verdict, guarded, load_rewards
+from plain_grpo.tasks.tokenizer import load_tokenizer
+from plain_grpo.tasks.user_code import load_task
+from rollout import Problem, Reward, Row, Task, Tokenizer
 
 NO_REWARD = "there is no reward. Pass --reward_funcs, or give the environment a method `get_reward`."
 
@@ -42,26 +40,20 @@ class Environment:
     architecture: GPTConfig
     folder: Path | None  # where the tokenizer came from; None if it is the task's own
     fingerprint: dict[str, str]  # of the data, so that --resume can tell if it changed
-    stop_texts: StopTexts | None = field(default=None, kw_only=True)
-    verdict: str | None = field(default=None, kw_only=True)  # the name of the reward that decides what is right
-    partner: Partner | None = field(default=None, kw_only=True)  # in episodes, what answers the model between turns
-    reference: GPTConfig | None = field(default=None, kw_only=True)  # the architecture of --reference_model
-    notes: dict[str, dict] = field(default_factory=dict, kw_only=True)  # what --selection has noted of each prompt
+    stop_texts: StopTexts | None = None
+    verdict: str | None = None  # the name of the reward that decides what is right
+    partner: Partner | None = None  # in episodes, what answers the model between turns
+    reference: GPTConfig | None = None  # the architecture of --reference_model
+    notes: dict[str, dict] = field(default_factory=dict)  # what --selection has noted of each prompt
 
     @property
     def longest_prompt(self) -> int:
         return max(len(problem.ids) for problem in self.train + self.test)
 
-    def completion(self, sample: Sample, group: int, problem: Problem) -> Completion:
-        """With its text, which leaves out a stop token, and keeps a stop text."""
-        text = self.tokenizer.decode([i for i in sample.ids if i not in self.tokenizer.stop_ids])
-        about = dict(group=group, prompt=problem.text, answer=problem.row.get("answer"), verdict=self.verdict)
-        return Completion.from_sample(sample, text=text, **about)
-
 
 def load_environment(cfg: Config, device: torch.device, task: Task | None = None, trains: bool = True) -> Environment:
     """Without `trains`, the training prompts are not tokenised, and the environment has none."""
-    task = task or task_module(cfg.task).load(cfg)
+    task = task or load_task(cfg)
     train, test = _rows(task.train, "train"), _rows(task.test, "test") if cfg.eval_every else []
     if not isinstance(cfg.eval_data, list):  # each of several has been cut already
         test = test[: cfg.eval_size]
@@ -77,7 +69,10 @@ def load_environment(cfg: Config, device: torch.device, task: Task | None = None
     data_checks.check_answers(used, cfg)
 
     env = model_environment(cfg, task, columns)
-    rewards += [Reward(name, function, 1.0) for name, function in (env.partner.rewards if env.partner else {}).items()]
+    if env.partner:
+        rewards += [guarded(Reward(name, function)) for name, function in env.partner.rewards.items()]
+    if cfg.selection:
+        find_selection(cfg.selection)  # so that a wrong name shows now
     if cfg.environment_factory and cfg.eval_every and not rewards:
         raise UserError(NO_REWARD)
     env.rewards, env.verdict = rewards, choose_verdict(cfg, rewards)
@@ -101,7 +96,7 @@ def load_environment(cfg: Config, device: torch.device, task: Task | None = None
 def _episode_arguments(cfg: Config) -> set[str]:
     if not cfg.plays_episodes:
         return set()
-    return episode.REWARD_ARGUMENTS | ({"environments"} if cfg.environment_factory else set())
+    return EPISODE_ARGUMENTS | ({"environments"} if cfg.environment_factory else set())
 
 
 def _reference_architecture(cfg: Config, task: Task, env: Environment) -> GPTConfig:
@@ -166,11 +161,6 @@ def model_environment(cfg: Config, task: Task, columns: set[str] | None = None) 
     return env
 
 
-def check_answers(problems: list[Problem]) -> None:
-    """Only for programs that import it."""
-    data_checks.check_answers([problem.row for problem in problems], Config(reward_funcs=["correct"]))
-
-
 def digest(values: Iterable) -> str:
     sha = hashlib.sha256()
     for value in values:
@@ -187,15 +177,3 @@ def initial_weights(cfg: Config, env: Environment) -> tuple[GPTConfig, Weights]:
     if not cfg.model:
         return env.architecture, random_weights(env.architecture, cfg.seed)
     return run_models.open_weights(cfg.model, env.architecture)
-
-
-def token_at(offset: int, c: Completion, env: Environment) -> int:
-    """The token that completes c.text[:offset]. A step that runs to the end of the text includes the stop token."""
-
-    def covers(token: int) -> bool:
-        return env.tokenizer.decode(c.ids[: token + 1]).startswith(c.text[:offset])
-
-    if offset == len(c.text):
-        return c.length - 1
-    token = bisect.bisect_left(range(len(c.ids) - 1), True, key=covers)
-    return token if c.mask is None else int(c.mask[: token + 1].sum()) - 1  # counted among the model's own

@@ -1,16 +1,16 @@
 """--tools: the model calls Python functions by name, as under TRL, and their results come back as messages."""
 
+import inspect
+import json
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from plain_grpo.base.errors import UserError
 from plain_grpo.config import Config
-from plain_grpo.tasks import environment_factory, side_by_side
-from plain_grpo.tasks.episode import Episode, Partner, Reply
-from plain_grpo.tasks.user_code import find_function, own_copy
-from plain_grpo.text.tokenizer import Tokenizer
-from plain_grpo.text.tool_calls import read_turn
+from plain_grpo.errors import UserError
+from plain_grpo.tasks.episodes import Episode, Partner, Reply
+from plain_grpo.tasks.user_code import awaited, call_within, explain, find_function, own_copy
+from rollout import Tokenizer, accepted
 
 
 def load(cfg: Config, tokenizer: Tokenizer) -> Partner:
@@ -18,13 +18,14 @@ def load(cfg: Config, tokenizer: Tokenizer) -> Partner:
     partner = Partner("the tools", lambda episode: None)
     methods: list[Callable] = []
     if cfg.environment_factory:
-        partner, methods = environment_factory.load(cfg.environment_factory)
+        partner, methods = _load_factory(cfg.environment_factory)
     partner.schemas = [_schema(function) for function in functions + methods]
     names = [schema["function"]["name"] for schema in partner.schemas]
     if twice := [name for name in names if names.count(name) > 1]:
         raise UserError(f"two tools are named {twice[0]}. Rename one.")
     if names:
         _check_template(tokenizer, partner.schemas, cfg)
+        partner.read_turn = read_turn
 
     def respond(episode: Episode) -> Callable[[], Reply] | None:
         calls, limit = episode.messages[-1].get("tool_calls"), cfg.max_tool_calling_iterations
@@ -83,7 +84,7 @@ def _answer(episode: Episode, calls: list[dict], tools: dict[str, Callable], cfg
         try:
             if name not in tools:
                 raise ValueError(f"Tool {name} not found.")
-            text = _text(side_by_side.call(partial(tools[name], **arguments), cfg.tool_timeout, cfg.tool_threads))
+            text = _text(call_within(partial(tools[name], **arguments), cfg.tool_timeout, cfg.tool_threads))
         except (Exception, SystemExit) as error:
             episode.failures += 1
             text = str({"error": str(error)})
@@ -98,3 +99,67 @@ def _text(result: Any) -> str:
     if isinstance(result, list) and result and all(isinstance(p, dict) and p.get("type") == "text" for p in result):
         return "".join(str(part.get("text", "")) for part in result)
     return str(result)
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# --environment_factory, as in TRL: each episode has an object of its own, whose public methods are its tools.
+
+
+def _load_factory(spec: str) -> tuple[Partner, list[Callable]]:
+    """The partner, which has yet to be given its `respond`, and the tools of one object that is made to look at."""
+    name, factory = find_function(spec, "environment")
+    try:
+        probe = factory()
+    except (Exception, SystemExit) as error:
+        raise UserError(f"the environment {name} could not be made: {explain(error)}") from error
+    public = [method for method, _ in inspect.getmembers(type(probe), inspect.isfunction) if not method.startswith("_")]
+    if "reset" not in public:
+        raise UserError(f"the environment {name} has no method `reset`, which gets the columns of an episode's row.")
+
+    def begin(episode: Episode) -> str | None:
+        episode.environment = factory()
+        reset = episode.environment.reset
+        observation = awaited(reset(**own_copy(accepted(reset, episode.problem.row))))
+        if not isinstance(observation, str | None):
+            raise UserError(f"{name}.reset returned {observation!r:.100}, which is neither None nor text.")
+        return observation
+
+    partner = Partner(f"the environment {name}", lambda episode: None, begin)
+    if "get_reward" in public:
+        partner.rewards[type(probe).__name__] = _own_reward
+    return partner, [getattr(probe, method) for method in public if method not in ("reset", "get_reward")]
+
+
+def _own_reward(environments: list) -> list:
+    return [awaited(environment.get_reward()) for environment in environments]
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# Tool calls as Qwen writes them: <tool_call>{"name": "add", "arguments": {"a": 1}}</tool_call>.
+
+
+def read_turn(text: str, thinking: bool = False) -> dict[str, Any]:
+    """An assistant's turn as a message. `thinking` says that the prompt has opened a <think>.
+
+    A call inside the reasoning is no call, and a turn with a malformed call is plain text.
+    """
+    message: dict[str, Any] = {"role": "assistant", "content": text}
+    if thinking or text.lstrip().startswith("<think>"):
+        reasoning, _, text = text.lstrip().removeprefix("<think>").partition("</think>")
+        message["content"] = text.strip()
+        if reasoning.strip():
+            message["reasoning_content"] = reasoning.strip()
+
+    content, *blocks = text.split("<tool_call>")
+    calls = []
+    for block in blocks:
+        body, closed, _ = block.partition("</tool_call>")
+        try:
+            call = json.loads(body)
+        except (ValueError, RecursionError):
+            return message
+        if not closed or not isinstance(call, dict) or not isinstance(call.get("name"), str):
+            return message
+        function = {"name": call["name"], "arguments": call.get("arguments", {})}
+        calls.append({"type": "function", "function": function})
+    return message | {"content": content.strip(), "tool_calls": calls} if calls else message

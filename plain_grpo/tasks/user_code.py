@@ -1,29 +1,59 @@
 """The boundary around a user's code: importing it and calling it, so that it behaves as it does outside a run."""
 
 import ast
+import asyncio
 import copy
+import ctypes
 import importlib
 import importlib.util
 import inspect
 import os
 import sys
+import threading
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
+from concurrent import futures
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
-from plain_grpo.base import by_path, interrupt
-from plain_grpo.base.errors import UserError
-from plain_grpo.base.own_modules import ROOT, origin
-from plain_grpo.checks import suggest
-from plain_grpo.config import FunctionName
+from plain_grpo import interrupt
+from plain_grpo.checks import check_copy_task, suggest
+from plain_grpo.config import Config, FunctionName
+from plain_grpo.errors import UserError
+from plain_grpo.tasks import by_path
+from rollout import Task
 
-_ALIASES = ("cli", "run", "environment", "config", "data")  # in our root, but never imported by us
+TASKS = {  # those that --task takes by name: the module that defines each
+    "copy": "toy_copy_task",
+    "gsm8k": "plain_grpo.tasks.gsm8k_task",
+    "file": "plain_grpo.tasks.file_task",
+}
+
+
+def task_module(name: str) -> ModuleType:
+    """A task's file has two functions: `defaults(cfg)`, which gives its own settings, and `load(cfg)`, its Task."""
+    if name in TASKS:
+        return importlib.import_module(TASKS[name])
+    if not name.endswith(".py"):
+        raise UserError(f"--task {name} is not one of {', '.join(TASKS)}, nor a FILE.py.{suggest(name, TASKS)}")
+    module = import_file(Path(name).expanduser().resolve(), "task")
+    if missing := [function for function in ("defaults", "load") if not callable(getattr(module, function, None))]:
+        raise UserError(f"the task file {name} has no function {missing[0]}(cfg). toy_copy_task.py is an example.")
+    return module
+
+
+def load_task(cfg: Config) -> Task:
+    if cfg.task == "copy":
+        check_copy_task(cfg)
+    task = task_module(cfg.task).load(cfg)
+    if not isinstance(task, Task):
+        raise UserError(f"`load` in {cfg.task} returned {task!r:.100}, and not a rollout.Task.")
+    return task
 
 
 def names_a_function(spec: str) -> bool:
@@ -49,13 +79,6 @@ def find_function(spec: str, kind: str) -> tuple[str, Callable]:
     if not callable(getattr(module, name, None)):
         raise UserError(f"{path} has no function {name}.{suggest(name, vars(module))}")
     return name, getattr(module, name)
-
-
-def accepted(function: Callable, arguments: dict[str, Any]) -> dict[str, Any]:
-    """Those of the keyword arguments that its signature takes."""
-    parameters = inspect.signature(function).parameters
-    takes_all = any(p.kind == p.VAR_KEYWORD for p in parameters.values())
-    return {name: value for name, value in arguments.items() if takes_all or name in parameters}
 
 
 def missing_arguments(function: Callable, available: set[str]) -> list[str]:
@@ -94,20 +117,20 @@ def _reach_neighbours(path: Path) -> None:
     hidden = {name: other for name, file in files.items() if (other := origin(name)) not in (None, file.resolve())}
     # A file that imports its own name, as a user's rewards.py may, can only mean the other one.
     wanted = sorted(hidden.keys() & _imported_from(path, files) - {path.stem})
-    if not wanted:
-        return
-    if not all(_is_unused_alias(name, other) for name, other in hidden.items()):
-        name = min(wanted, key=lambda name: _is_unused_alias(name, hidden[name]))
+    if wanted:
         raise UserError(
-            f"{path} imports `{name}`, and would get {hidden[name]} in place of its neighbour {files[name]}. "
-            "Rename the neighbour."
+            f"{path} imports `{wanted[0]}`, and would get {hidden[wanted[0]]} in place of its neighbour "
+            f"{files[wanted[0]]}. Rename the neighbour."
         )
-    sys.path.insert(0, str(folder))
 
 
-def _is_unused_alias(name: str, file: Path | None) -> bool:
-    ours = (name in _ALIASES and file == ROOT / f"{name}.py") or file == ROOT / "compat" / f"{name}.py"
-    return ours and name not in sys.modules
+def origin(name: str) -> Path | None:
+    """The file that `import name` would give. It is not imported, so a user's file is not run."""
+    if name in sys.modules:
+        found = getattr(sys.modules[name], "__file__", None)
+    else:
+        found = getattr(importlib.util.find_spec(name), "origin", None)
+    return Path(found).resolve() if found and Path(found).is_file() else None
 
 
 def _imported_from(path: Path, neighbours: dict[str, Path]) -> set[str]:
@@ -164,3 +187,85 @@ def restoring() -> Iterator[None]:
     finally:
         os.chdir(folder)
         sys.stdout, sys.stderr = streams
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# Running users' tools in threads while the sampler goes on, each call within a time limit.
+
+T = TypeVar("T")
+
+
+class TimeLimit(Exception):
+    pass
+
+
+def _in_a_thread(work: Callable[[], Any]) -> tuple[futures.Future, threading.Thread]:
+    """Not a pool's thread, for which Python would wait at its exit even if it hangs."""
+    future: futures.Future = futures.Future()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except BaseException as error:
+            future.set_exception(error)
+
+    thread = threading.Thread(target=run, daemon=True)
+    thread.start()
+    return future, thread
+
+
+def start_in_a_thread(work: Callable[[], T]) -> Callable[[], T]:
+    """Returns a function that waits for the result. A signal can stop the run during that wait."""
+    future, _ = _in_a_thread(work)
+
+    def wait() -> T:
+        while not futures.wait([future], 0.05).done:
+            interrupt.poll()
+        return future.result()
+
+    return wait
+
+
+def call_within(function: Callable[[], Any], seconds: float, in_a_thread: bool) -> Any:
+    """Its result, awaited if it is async. Without a thread, only an async function can be timed out."""
+    if not in_a_thread:
+        return awaited(function(), seconds)
+    future, thread = _in_a_thread(lambda: awaited(function(), seconds))
+    if not futures.wait([future], seconds).done:
+        # A thread cannot be killed. This ends a loop in Python, which would otherwise slow the rest of the run.
+        ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread.ident or 0), ctypes.py_object(SystemExit))
+        raise _too_slow(seconds)
+    return future.result()
+
+
+def _too_slow(seconds: float | None) -> TimeLimit:
+    return TimeLimit(f"no result within {seconds:g} s")
+
+
+@cache
+def _event_loop() -> asyncio.AbstractEventLoop:
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, daemon=True).start()
+    return loop
+
+
+_ONE_LOOP = threading.Lock()  # an async client stays bound to the loop that it first met
+
+
+def awaited(result: Any, seconds: float | None = None) -> Any:
+    if not inspect.isawaitable(result):
+        return result
+
+    async def finish(awaitable: Awaitable) -> tuple[Any, BaseException | None]:
+        try:
+            async with asyncio.timeout(seconds) as limit:
+                return await awaitable, None
+        except BaseException as error:  # a SystemExit would end the loop
+            return None, _too_slow(seconds) if limit.expired() else error
+
+    with _ONE_LOOP:
+        loop = _event_loop()
+    value, error = asyncio.run_coroutine_threadsafe(finish(result), loop).result()
+    if error:
+        raise error
+    return value

@@ -7,12 +7,11 @@ import numpy as np
 import pytest
 from pytest import approx
 
-from plain_grpo.base.errors import UserError
-from plain_grpo.completion import Completion
-from plain_grpo.run import eval_statistics, held_out
-
-import evaluation
 import tiny
+from plain_grpo.commands.evaluate import evaluate
+from plain_grpo.errors import UserError
+from plain_grpo.run import eval_statistics, held_out
+from rollout import Completion
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -26,6 +25,10 @@ def test_pass_at_k_and_best_of_k_are_means_over_all_subsets(seed):
         assert eval_statistics.best_of_k(ranks.tolist(), right.tolist(), k) == approx(np.mean(best))
     with pytest.raises(ValueError, match="at least 7"):
         eval_statistics.pass_at_k(6, 0, 7)
+
+
+def test_pass_at_k():
+    assert eval_statistics.pass_at_k(4, 1, 2) == 0.5
 
 
 def test_majority():
@@ -76,7 +79,7 @@ def test_comparing_a_run_with_its_start(text_flags, tmp_path, capsys):
     tiny.train(tmp_path / "run", **text_flags, eval_size=12, eval_generations=1)
     logged = [row for row in tiny.read_lines(tmp_path / "run" / "metrics.jsonl") if "eval/accuracy" in row]
     models = [text_flags["model"], "run"]
-    table = evaluation.evaluate(dict(model=models, num_generations=4, output_dir="out", device="cpu"))
+    table = evaluate(dict(model=models, num_generations=4, output_dir="out", device="cpu"))
     for model, row in zip(models, logged):
         assert (table[model]["greedy accuracy"][0], table[model]["greedy length"][0]) == approx(
             (row["eval/accuracy"], row["eval/length"])
@@ -92,11 +95,11 @@ def test_comparing_a_run_with_its_start(text_flags, tmp_path, capsys):
     assert all(word in out for word in ("strict", "lenient", "maj@4", "best-of-4", "tokens spent", "paired difference"))
     assert (tmp_path / "out" / "pass_at_k.png").exists()
     with pytest.raises(UserError, match="did not hold out"):
-        evaluation.evaluate(dict(model=["run"], eval_size=20))
+        evaluate(dict(model=["run"], eval_size=20))
     tiny.write_lines(text_flags["data"], [*tiny.read_lines(text_flags["data"]), {"question": "New?", "answer": 1}])
     with pytest.raises(UserError, match="did not hold out"):
-        evaluation.evaluate(dict(model=["run"]))
-    evaluation.evaluate(dict(model=["run"], eval_data=text_flags["data"], temperature=0.0, device="cpu"))
+        evaluate(dict(model=["run"]))
+    evaluate(dict(model=["run"], eval_data=text_flags["data"], temperature=0.0, device="cpu"))
     assert "\n31 problems" in capsys.readouterr().out
 
 
@@ -105,7 +108,7 @@ def test_under_torchrun(text_flags, tmp_path):
     flags = {k: text_flags[k] for k in ("data", "reward_funcs", "max_completion_length")} | dict(
         eval_size=5, device="cpu"
     )
-    evaluation.evaluate(flags | dict(model=[text_flags["model"]], output_dir="one"))
-    tiny.command("evaluation.py", ranks=2, model=text_flags["model"], output_dir="two", **flags)
+    evaluate(flags | dict(model=[text_flags["model"]], output_dir="one"))
+    tiny.command("plain_grpo.commands.evaluate", ranks=2, model=text_flags["model"], output_dir="two", **flags)
     one, two = (json.loads((tmp_path / name / "evaluation.json").read_text()) for name in ("one", "two"))
     assert (one["results"], one["problems"]) == (two["results"], 5)

@@ -9,13 +9,11 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from plain_grpo.base.errors import UserError
-
-import evaluation
-import sample
-import sft
 import tiny
-from rejection_sampling import rejection_sample
+from plain_grpo.commands import sample, sft
+from plain_grpo.commands.evaluate import evaluate
+from plain_grpo.commands.rejection_sample import rejection_sample
+from plain_grpo.errors import UserError
 from released.freeze import small_run
 
 CPU = dict(device="cpu")
@@ -34,7 +32,7 @@ def test_a_checkpoint_is_the_model_that_a_run_of_that_length_exports(kind, text_
     shutil.rmtree("long/model")  # as in a run that is still going
     tiny.train("copy", **task | dict(model="long/checkpoint/step-00000002"), max_steps=0)
     tiny.assert_near(weights("copy/model"), weights("short/model"), 1e-7)
-    table = evaluation.evaluate(CPU | dict(model=["short", "long/checkpoint/step-00000002", "long"]))
+    table = evaluate(CPU | dict(model=["short", "long/checkpoint/step-00000002", "long"]))
     assert table["short"] == table["long/checkpoint/step-00000002"]
     assert [label for label in table if "paired" in label][-1] == "paired difference: long" and len(table) == 5
 
@@ -51,7 +49,7 @@ def test_a_released_checkpoint_is_a_model():
     shutil.copytree(tiny.ROOT / "tests" / "released" / "5017691" / "stopped", "old")
     (checkpoint,) = Path("old/checkpoint").iterdir()
     run, saved = small_run("new", model=str(checkpoint), max_steps=0), load_file(checkpoint / "policy.safetensors")
-    assert all(torch.equal(p, saved[name]) for name, p in run.learner.policy.named_parameters())
+    assert all(torch.equal(p, saved[name]) for name, p in run.policy.named_parameters())
     with pytest.raises(UserError, match="another architecture"):  # that run had a smaller model than the toy task's
         tiny.train("other", model=str(checkpoint))
 
@@ -79,7 +77,7 @@ def test_sample_asks_as_the_run_did(text_flags):
     logged = tiny.read_lines("run/eval_samples.jsonl")[-3:]
     questions = [row["prompt"].removeprefix("[s]Be brief.[u]Q: ").removesuffix("[a]") for row in logged]
     Path(text_flags["data"]).unlink()
-    line = tiny.command_line("sample.py", model="run")
+    line = tiny.command_line("plain_grpo.commands.sample", model="run")
     piped = subprocess.run(line, input="\n".join(questions).encode(), capture_output=True, check=True)
     assert piped.stdout.decode() == "".join(row["completion"] + "\n" for row in logged)
     assert len(set(sample.load_answerer(CPU | dict(model="run", temperature=1.0, num_generations=3))("Hi"))) == 3

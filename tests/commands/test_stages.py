@@ -5,16 +5,15 @@ import json
 import pytest
 import torch
 
-from plain_grpo.base.errors import UserError
-from plain_grpo.completion import Completion
-from plain_grpo.engine import pretrained
-
-import evaluation
-import sft
 import tiny
 import train
 from examples import arithmetic
-from rejection_sampling import accepted, rejection_sample
+from plain_grpo.commands import sft
+from plain_grpo.commands.evaluate import evaluate
+from plain_grpo.commands.rejection_sample import accepted, rejection_sample
+from plain_grpo.engine import pretrained
+from plain_grpo.errors import UserError
+from rollout import Completion
 
 ROWS = [{"prompt": f"Say {i}.", "completion": f"{i}" + "!" * i, "answer": i} for i in range(6)]
 
@@ -28,11 +27,12 @@ def flags(checkpoints, tmp_path):
 def test_the_sft_gradient_is_transformers_with_the_prompt_masked(flags, monkeypatch):
     hf, got = tiny.theirs(flags["model"]), {}
 
-    def record(policy, cfg, early_sum):
-        for name, p in policy.named_parameters():
-            got.update(pretrained.to_hf(name, p.grad.clone(), policy.config))
+    def record(run, optimizer_step=train.optimizer_step):
+        for name, p in run.policy.named_parameters():
+            got.update(pretrained.to_hf(name, p.grad.clone(), run.policy.config))
+        return optimizer_step(run)
 
-    monkeypatch.setattr(train, "sum_gradients", record)
+    monkeypatch.setattr(train, "optimizer_step", record)
     encode = sft.fine_tune(flags | dict(output_dir="run", microbatch_tokens=30)).env.tokenizer.encode
     pairs = [encode([f"[u]{row['prompt']}[a]", row["completion"] + "<eos>"]) for row in ROWS]
     stack = lambda rows, fill: torch.nn.utils.rnn.pad_sequence([*map(torch.tensor, rows)], True, fill)  # noqa: E731
@@ -83,11 +83,11 @@ def test_rejection_sampling_says_when_it_kept_nothing(flags):
 def test_both_under_torchrun(flags, tmp_path):
     flags |= dict(learning_rate=0.01, max_steps=30)
     sft.fine_tune(flags | dict(output_dir="one"))
-    tiny.command("sft.py", ranks=2, **flags, fsdp=True, output_dir="two")
+    tiny.command("plain_grpo.commands.sft", ranks=2, **flags, fsdp=True, output_dir="two")
     one, two = ([row["sft_loss"] for row in tiny.read_lines(f"{name}/metrics.jsonl")] for name in ("one", "two"))
     assert two[:5] == pytest.approx(one[:5], rel=1e-4)
     sampling = dict(model="two", reward_funcs=["last_number"], device="cpu")
-    tiny.command("rejection_sampling.py", ranks=2, **sampling, output_dir="kept")
+    tiny.command("plain_grpo.commands.rejection_sample", ranks=2, **sampling, output_dir="kept")
     assert tiny.read_lines("kept/accepted.jsonl") == tiny.read_lines(rejection_sample(sampling))
 
 
@@ -127,7 +127,7 @@ def test_an_sft_run_on_conversations_is_evaluated_on_its_own_slice(shape, flags)
 
     data = tiny.write_lines("chats.jsonl", [{"messages": messages(i), "answer": i} for i in range(8)])
     sft.fine_tune(flags | dict(data=data, eval_size=2, max_completion_length=20, output_dir="run"))
-    evaluation.evaluate(dict(model="run", temperature=0.0, device="cpu", output_dir="scores"))
+    evaluate(dict(model="run", temperature=0.0, device="cpu", output_dir="scores"))
     asked = [
         {row["prompt"] for row in tiny.read_lines(log)} for log in ("scores/samples.jsonl", "run/eval_samples.jsonl")
     ]

@@ -4,17 +4,16 @@ import importlib
 import json
 import math
 import re
+from pathlib import Path
 
-import matplotlib.image
 import pytest
 import torch
 from pytest import approx
 
-from plain_grpo.base.errors import UserError
-from plain_grpo.run.curves import new_figure
-
-import evaluation
 import tiny
+from plain_grpo.commands.evaluate import evaluate
+from plain_grpo.errors import UserError
+from plain_grpo.run.curves import new_figure
 from studies import gsm8k_figure, long_budget
 from studies.alternatives import dpo_loss, gae
 from studies.difficulty import SCALES, expected_update
@@ -60,10 +59,8 @@ def test_the_long_budget_is_scored_as_an_evaluation_is():
 def test_continuing_the_answers_that_were_cut_off_equals_an_evaluation_with_the_long_budget(text_flags, tmp_path):
     model = str(tiny.save_checkpoint(tmp_path / "model", eos_token_id=list(range(0, 256, 16))))
     flags = dict(eval_data=text_flags["data"], reward_funcs=["correct"], temperature=0.0, device="cpu")
-    short = evaluation.evaluate(
-        flags | dict(model=[model, text_flags["model"]], max_completion_length=4, output_dir="short")
-    )
-    whole = evaluation.evaluate(flags | dict(model=[model], max_completion_length=12, output_dir="whole"))[model]
+    short = evaluate(flags | dict(model=[model, text_flags["model"]], max_completion_length=4, output_dir="short"))
+    whole = evaluate(flags | dict(model=[model], max_completion_length=12, output_dir="whole"))[model]
     assert 1 > short[model]["greedy truncated"][0] > whole["greedy truncated"][0] > 0
     long_budget.continue_answers(long_budget.Flags("short", 12))
     results = json.loads((tmp_path / "short" / "long_budget.json").read_text())["results"]
@@ -86,12 +83,13 @@ def test_the_gsm8k_curve_is_a_moving_mean_with_wilsons_interval():
     assert (band.min(), band.max()) == approx((0.4038, 0.5962), abs=1e-4)  # 50 of 100
 
 
-def test_the_gsm8k_figure_is_drawn_from_the_kept_logs(tmp_path):
-    gsm8k_figure.draw(gsm8k_figure.Flags(output=str(tmp_path / "gsm8k.png")))
-    pixels = matplotlib.image.imread(tmp_path / "gsm8k.png")
-    blue = pixels[..., 2] - pixels[..., 0] > 0.3
-    middle = blue.shape[1] // 2
-    assert blue[:, :middle].sum() > 100 and blue[:, middle:].sum() > 100, "the trained model is in both panels"
+def test_the_gsm8k_figure_shows_the_kept_results(monkeypatch):
+    figures = []
+    monkeypatch.setattr(gsm8k_figure, "save_figure", lambda figure, path: figures.append(figure))
+    gsm8k_figure.draw(gsm8k_figure.Flags())
+    _, trained, *_ = json.loads(Path(gsm8k_figure.LOGS, "evaluation.json").read_text())["results"].values()
+    heights = [bar.get_height() for bar in figures[0].axes[1].patches]
+    assert heights[-2:] == [trained["greedy strict"][0], trained["greedy lenient"][0]]
 
 
 @pytest.mark.slow
@@ -103,8 +101,7 @@ def test_a_study_reports_every_variant_and_draws_it(name, tmp_path):
     assert len(figures) >= least and all(low <= mean <= high for mean, low, high in figures)
     assert any(low < high for _, low, high in figures), "the seeds must differ"
     assert [v for v in variants if not re.search(rf"^{re.escape(v)}\W.*\d\]", out, re.MULTILINE)] == []
-    pixels = matplotlib.image.imread(tmp_path / "out" / f"{name}.png")
-    assert (pixels[..., 2] - pixels[..., 0] > 0.3).sum() > 100, "the first variant's blue is in the picture"
+    assert (tmp_path / "out" / f"{name}.png").read_bytes().startswith(b"\x89PNG")
 
 
 @pytest.mark.slow

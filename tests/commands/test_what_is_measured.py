@@ -9,18 +9,17 @@ import numpy as np
 import pytest
 from pytest import approx
 
-from plain_grpo.base.errors import UserError
+import tiny
+import train
+from plain_grpo.commands import evaluate as command
+from plain_grpo.commands import sft
+from plain_grpo.errors import UserError
 from plain_grpo.run import eval_statistics
 from plain_grpo.tasks import tokenized
 
-import evaluation
-import sft
-import tiny
-import train
-
 
 def evaluate(*models, **flags):
-    return evaluation.evaluate(dict(model=list(models), device="cpu", output_dir=None) | flags)
+    return command.evaluate(dict(model=list(models), device="cpu", output_dir=None) | flags)
 
 
 def test_a_run_that_was_extended_and_stopped_is_scored_at_its_latest_step(monkeypatch, capsys):

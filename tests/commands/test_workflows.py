@@ -8,13 +8,11 @@ from pathlib import Path
 import pytest
 import torch
 
-from plain_grpo import cli
-
-import evaluation
-import sample
-import sft
 import tiny
 import train
+from plain_grpo import cli
+from plain_grpo.commands import sample, sft
+from plain_grpo.commands.evaluate import evaluate
 
 PAGE = "".join((tiny.ROOT / "docs" / name).read_text() for name in ("recipes.md", "trl_and_verl.md"))
 SUMS = [{"question": f"What is {i} + 2?", "answer": i + 2} for i in range(6)]
@@ -25,10 +23,10 @@ def from_the_manual(name):
     return tiny.user_file(name, re.search(rf"```\w+\n(# {name}\n.*?)```", PAGE, re.DOTALL)[1])
 
 
-@pytest.fixture(params=["tiny", pytest.param(tiny.SMOL, marks=[pytest.mark.slow, pytest.mark.xdist_group("real")])])
+@pytest.fixture(params=["tiny", pytest.param("smol", marks=[pytest.mark.slow, pytest.mark.xdist_group("real")])])
 def model(request, checkpoints):
     tiny.write_lines("problems.jsonl", SUMS)
-    return str(checkpoints["llama"]) if request.param == "tiny" else request.param
+    return str(checkpoints["llama"]) if request.param == "tiny" else request.getfixturevalue("smol")
 
 
 def test_a_script_in_trls_style(model):
@@ -40,10 +38,10 @@ def test_a_script_in_trls_style(model):
     steps = [row for row in tiny.read_lines("run/metrics.jsonl") if "reward" in row]
     assert len(steps) == 2 and len(run.env.rewards) == 5 and run.env.verdict == run.env.rewards[-1].name
     assert all(row["accuracy"] == row[f"rewards/{run.env.verdict}/mean"] / 2 for row in steps)
-    assert run.learner.optimizer.param_groups[0]["betas"] == (0.9, 0.99) and steps[0]["grad_norm"] > 0
+    assert run.optimizer.param_groups[0]["betas"] == (0.9, 0.99) and steps[0]["grad_norm"] > 0
 
 
-def test_r1_zero(model):
+def test_r1_zero(model, checkpoints):
     template = from_the_manual("r1_zero.yaml")
     # Neither model writes the tags by itself, so each is first taught to, and to ramble on after them.
     taught = [row | {"completion": f"ok</think><answer>{row['answer']}</answer> And more."} for row in SUMS]
@@ -51,7 +49,7 @@ def test_r1_zero(model):
     cold = dict(
         prompt_template=settings.prompt_template, chat_template="none", data=tiny.write_lines("sft.jsonl", taught)
     )
-    rate, steps = (3e-4, 8) if model == tiny.SMOL else (0.01, 80)
+    rate, steps = (0.01, 80) if model == str(checkpoints["llama"]) else (3e-4, 8)
     cold |= dict(model=model, learning_rate=rate, max_steps=steps, prompts_per_step=3, max_completion_length=48)
     sft.fine_tune(cold | dict(device="cpu", output_dir="cold"))
     shutil.rmtree("cold/checkpoint")
@@ -72,7 +70,7 @@ def test_compare_talk_and_load(model):
     flags |= dict(keep_best=True, eval_every=1, save_every=1, save_total_limit=2, export_dtype="bfloat16", eval_size=2)
     train.train(cli.resolve(flags | dict(output_dir="mine")))
     models = ["mine/checkpoint/step-00000001", "mine/best", "mine"]
-    evaluation.evaluate(dict(model=models, temperature=0.0, device="cpu", output_dir="scores"))
+    evaluate(dict(model=models, temperature=0.0, device="cpu", output_dir="scores"))
     best = json.loads(Path("mine/best/plain_grpo.json").read_text())["step"]
     assert json.loads(Path("scores/evaluation.json").read_text())["steps"] == [1, best, 2]
 

@@ -7,15 +7,13 @@ import numpy as np
 import pytest
 import torch
 
-from plain_grpo.base import interrupt
-from plain_grpo.base.errors import UserError
-from plain_grpo.completion import Completion
-from plain_grpo.config import Config
-from plain_grpo.selection import SELECTIONS
-
 import grpo
 import tiny
-from rollout import Rollout, minibatches
+from plain_grpo import interrupt
+from plain_grpo.config import Config
+from plain_grpo.errors import UserError
+from plain_grpo.selection import SELECTIONS
+from rollout import Completion, Rollout, minibatches
 
 
 def test_prompt_mean_weighs_every_group_alike_on_any_split():

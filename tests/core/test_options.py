@@ -6,11 +6,10 @@ from functools import cache
 import pytest
 import torch
 
-from plain_grpo.config import CHOICES
-
 import grpo
 import tiny
 import train
+from plain_grpo.config import CHOICES
 
 BASE = dict(
     prompts_per_step=4, num_generations=6, max_completion_length=5, num_iterations=3, learning_rate=0.01, beta=0.1,
@@ -48,7 +47,7 @@ def trained(**flags):
     run = tiny.make_run(**{k: list(v) if isinstance(v, tuple) else v for k, v in (BASE | flags).items()})
     for _ in range(2):
         train.step(run)
-    return torch.cat([p.detach().flatten() for p in run.learner.policy.parameters()])
+    return torch.cat([p.detach().flatten() for p in run.policy.parameters()])
 
 
 @pytest.mark.parametrize("name, value, context", OPTIONS, ids=lambda x: "" if isinstance(x, dict) else str(x))

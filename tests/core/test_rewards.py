@@ -6,12 +6,13 @@ from random import Random
 import pytest
 
 import tiny
-from rewards import BUILT_IN, DEFAULT_WEIGHTS, extract_answer, is_correct
+from plain_grpo.tasks.reward_calls import NAMED_REWARDS
+from rewards import DEFAULT_WEIGHTS, extract_answer, is_correct
 
 
 def reward(name, completion, **given):
     """One completion's reward, which must be the same for a string and for a message."""
-    function = BUILT_IN[name]
+    function = NAMED_REWARDS[name]
     row = dict(prompts="How many?", rendered_prompts="How many?", answer="18", finished=True, random_seeds=0) | given
     results = [
         function(**{key: [(row | {"completions": form})[key]] for key in inspect.signature(function).parameters})
@@ -167,7 +168,7 @@ def test_no_jumble_raises_and_extraction_is_stable():
     rng = Random(0)
     for _ in range(3000):
         text = "".join(rng.choices(pieces, k=rng.randrange(12)))
-        for name in BUILT_IN:
+        for name in NAMED_REWARDS:
             reward(name, text)
         found = extract_answer(text, strict=False)
         if found and re.fullmatch(r"-?[0-9]+(\.[0-9]+)?", found):
@@ -234,10 +235,10 @@ def test_language(prompt, text, share):
 
 
 def test_random_is_a_fair_coin_fixed_by_each_seed():
-    coins = BUILT_IN["random"](random_seeds=list(range(4000)))
+    coins = NAMED_REWARDS["random"](random_seeds=list(range(4000)))
     assert set(coins) == {0.0, 1.0}
     assert sum(coins) / 4000 == pytest.approx(0.5, abs=0.03)
-    assert BUILT_IN["random"](random_seeds=list(range(99, -1, -1))) == coins[99::-1]
+    assert NAMED_REWARDS["random"](random_seeds=list(range(99, -1, -1))) == coins[99::-1]
 
 
 STEPS = {
@@ -287,7 +288,7 @@ def test_reads_every_gsm8k_answer():
 
 
 def test_gsm8k_reference_steps_hold():
-    steps = BUILT_IN["arithmetic_steps"](completions=[row["answer"] for row in gsm8k("train")])
+    steps = NAMED_REWARDS["arithmetic_steps"](completions=[row["answer"] for row in gsm8k("train")])
     scores = [score for solution in steps for _, score in solution]
     assert len(scores) > 24_000
     assert sum(scores) / len(scores) > 0.998

@@ -5,14 +5,11 @@ import pytest
 import torch
 from pytest import approx
 
-from plain_grpo.completion import Completion
-from plain_grpo.engine.packing import token_logprobs
-from plain_grpo.run.metrics import step_metrics
-from plain_grpo.tasks.reward_calls import Reward
-
 import tiny
 import train
-from rollout import is_tied, roll_out, token_at
+from model import token_logprobs
+from plain_grpo.run.metrics import step_metrics
+from rollout import Completion, Reward, is_tied, token_at
 
 
 def stepped(reward=None, **flags):
@@ -32,7 +29,7 @@ def test_completions_differ_across_a_group_prompts_steps_and_seeds(text_flags):
     drawn = []
     for seed, step in [(0, 1), (0, 2), (1, 1)]:
         run = tiny.make_run(**text_flags, seed=seed, temperature=100.0)
-        drawn += [tuple(c.ids) for c in roll_out(run.sampler, run.env, run.cfg, step, 0).completions]
+        drawn += [tuple(c.ids) for c in run.roll_out(step, 0).completions]
     assert len(set(drawn)) == 36 and len({ids[0] for ids in drawn}) > 28
 
 
@@ -85,7 +82,7 @@ def test_filtered_completions_stay_in_the_logged_length():
 
 def test_remax_subtracts_the_greedy_reward_and_does_not_train_on_it():
     run, rollout = stepped(lambda completion_ids: [len(i) for i in completion_ids], algo="remax", num_generations=1)
-    fresh = tiny.make_run().learner.policy
+    fresh = tiny.make_run().policy
     for (c,), greedy in zip(rollout.groups, rollout.greedy, strict=True):
         assert c.advantage[0] == len(c.ids) - len(greedy.ids)
         best = tiny.logits(fresh, c.prompt_ids + greedy.ids[:-1])[:, :3].argmax(-1)
@@ -95,8 +92,8 @@ def test_remax_subtracts_the_greedy_reward_and_does_not_train_on_it():
 
 def test_kl_in_the_reward_is_the_k1_sum_before_the_baseline():
     run, _ = stepped(algo="rloo", beta=0.5, learning_rate=0.01)
-    before = tiny.make_run().learner.policy
-    before.load_state_dict(run.learner.policy.state_dict())
+    before = tiny.make_run().policy
+    before.load_state_dict(run.policy.state_dict())
     for group in train.step(run).groups:
         kl = (token_logprobs(before, group)[0] - token_logprobs(run.reference, group)[0]).sum(1).detach().numpy()
         shaped = np.array([c.reward for c in group]) - 0.5 * kl
@@ -117,7 +114,7 @@ def test_step_rewards_reach_the_tokens_up_to_their_end():
 def test_a_character_offset_finds_its_token(text_flags):
     env, text = tiny.make_run(**text_flags).env, "abé\nab"
     c = Completion([1], env.tokenizer.encode([text])[0] + [tiny.EOS], text=text)  # ab, two bytes, \n, ab, the stop
-    assert [token_at(offset, c, env) for offset in range(1, 7)] == [0, 0, 2, 3, 4, 5]
+    assert [token_at(offset, c, env.tokenizer) for offset in range(1, 7)] == [0, 0, 2, 3, 4, 5]
 
 
 def test_ties_are_judged_before_length_shaping():

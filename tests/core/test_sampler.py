@@ -9,13 +9,10 @@ import pytest
 import torch
 from pytest import approx
 
-from plain_grpo.engine import prepack
-from plain_grpo.engine.packing import pad, token_logprobs
-from plain_grpo.kernels.logprobs import log_softmax
-
 import model as gpt
 import tiny
-from model import Sampling, allocate_slots, generate
+from model import Sampling, allocate_slots, generate, pad, token_logprobs
+from plain_grpo.engine import prepack
 
 PROMPTS = [[5], [9, 8, 7, 6, 5, 4, 3], [1, 2, 3], list(range(20, 170))]
 STOPS = tuple(range(0, 272, 9))  # many, so that lengths are ragged
@@ -131,8 +128,11 @@ def test_a_stop_in_the_last_place_counts_and_any_stop_id_ends(checkpoints):
     assert {(len(s.ids), s.ids[-1]) for s in samples if s.finished} == {(1, 2), (1, 7), (2, 2), (2, 7)}
 
 
-def test_log_softmax_is_not_taken_in_bf16():
-    assert log_softmax(torch.zeros(1, 151_936, dtype=torch.bfloat16), 1, 151_936)[0, 0] == approx(-11.9312, abs=1e-4)
+def test_log_softmax_is_not_taken_in_bf16(checkpoints):
+    model = fixed_logits(checkpoints, [0.0] * 151_936).bfloat16()
+    model.dtype = torch.bfloat16
+    (s,) = tiny.sample(model, [[0]], Sampling(1, ()), n=1)
+    assert (s.logp[0], token_logprobs(model, [s])[0].item()) == approx((-11.9312, -11.9312), abs=1e-4)
 
 
 def test_a_prompt_that_does_not_fit_is_never_cut(checkpoints):

@@ -4,14 +4,13 @@ import numpy as np
 import pytest
 import torch
 
-from plain_grpo import cli
-from plain_grpo.completion import Completion
-from plain_grpo.engine.packing import pad, token_logprobs
-from plain_grpo.engine.pretrained import to_hf
-
 import grpo
 import tiny
 import train
+from model import pad, token_logprobs
+from plain_grpo import cli
+from plain_grpo.engine.pretrained import to_hf
+from rollout import Completion
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 WIDE = dict(epsilon=0.1, epsilon_high=0.28)

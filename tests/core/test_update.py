@@ -8,17 +8,15 @@ import pytest
 import torch
 from pytest import approx
 
-from plain_grpo.base.errors import UserError
-from plain_grpo.completion import Completion
-from plain_grpo.config import Config
-from plain_grpo.engine import microbatches, pretrained
-from plain_grpo.engine.packing import deal, packed_size, token_logprobs
-from plain_grpo.kernels import attention, logprobs
-
 import grpo
+import model as gpt
 import tiny
 import train
-from rollout import Rollout, minibatches, roll_out
+from model import token_logprobs
+from plain_grpo.config import Config
+from plain_grpo.engine import pretrained
+from plain_grpo.errors import UserError
+from rollout import Completion, Rollout, microbatches, minibatches, packed_size
 
 
 def completions(seed=0):
@@ -50,8 +48,8 @@ def our_gradient(model, batch, **settings):
 
 @pytest.mark.parametrize("settings", [{}, dict(beta=0.3, entropy_coef=0.2, temperature=0.7)], ids=str)
 def test_equals_a_padded_batch_through_transformers(checkpoint, settings, monkeypatch):
-    monkeypatch.setattr(logprobs, "CHUNK", 7 * tiny.VOCAB)
-    monkeypatch.setattr(attention, "QUERY_BLOCK", 16)
+    monkeypatch.setattr(gpt, "CHUNK", 7 * tiny.VOCAB)
+    monkeypatch.setattr(gpt, "QUERY_BLOCK", 16)
     model, hf, cfg = tiny.ours(checkpoint), tiny.theirs(checkpoint), Config(**settings)
     batch = near(model, cfg.temperature)
     rows = [torch.tensor(c.prompt_ids + c.ids) for c in batch]
@@ -77,8 +75,8 @@ def test_equals_a_padded_batch_through_transformers(checkpoint, settings, monkey
 @pytest.mark.parametrize("k", [0, 4])
 def test_the_chunked_head_equals_autograd(k, by_onednn, monkeypatch):
     if by_onednn:
-        monkeypatch.setattr(logprobs, "_ONEDNN_WEIGHTS", 0)
-    monkeypatch.setattr(logprobs, "CHUNK", 4 * 16)
+        monkeypatch.setattr(gpt, "ONEDNN_WEIGHTS", 0)
+    monkeypatch.setattr(gpt, "CHUNK", 4 * 16)
     torch.manual_seed(0)
     hidden, weight, upstream = (
         torch.randn(9, 5).requires_grad_(),
@@ -87,7 +85,7 @@ def test_the_chunked_head_equals_autograd(k, by_onednn, monkeypatch):
     )
     order = torch.rand(9, 10).argsort(1)
     ids, kept = order[:, 0], order[:, :k].masked_fill(torch.arange(k) > torch.arange(9)[:, None], -1)
-    got = logprobs.ChunkedHead.apply(hidden, weight, logprobs.Targets(ids, kept.int(), 0.7, 10, True))
+    got = gpt.ChunkedHead.apply(hidden, weight, gpt.Targets(ids, kept.int(), 0.7, gpt.Vocabulary(10), True))
     logits = (hidden @ weight.T)[:, :10] / 0.7
     allowed = (kept[..., None] == torch.arange(10)).any(1) | (k == 0)
     picked = logits.where(allowed, -math.inf).log_softmax(1)[range(9), ids]
@@ -117,7 +115,7 @@ def test_a_prompt_is_computed_once_and_a_tied_group_not_at_all(checkpoints):
 @pytest.mark.parametrize("flags, passes", [({}, 1), (dict(beta=0.1), 2), (dict(num_iterations=2), 3)], ids=str)
 def test_no_pass_is_made_that_is_not_needed(text_flags, flags, passes, monkeypatch):
     run, calls = tiny.make_run(**text_flags, **flags), []
-    monkeypatch.setattr(microbatches, "token_logprobs", lambda *args: calls.append(1) or token_logprobs(*args))
+    monkeypatch.setattr(gpt, "token_logprobs", lambda *args: calls.append(1) or token_logprobs(*args))
     train.step(run)
     assert len(calls) == passes and (run.reference is None) == ("beta" not in flags)
 
@@ -126,7 +124,7 @@ def test_no_pass_is_made_that_is_not_needed(text_flags, flags, passes, monkeypat
 def test_dealing_keeps_every_completion_and_the_budget(seed):
     batch = completions(seed)
     for ranks, budget in [(1, 1), (1, 60), (2, 60), (3, 1000), (20, 40)]:
-        dealt = deal(batch, ranks, budget)
+        dealt = microbatches(batch, ranks, budget)
         assert len(dealt) % ranks == 0 and sorted(id(c) for b in dealt for c in b) == sorted(map(id, batch))
         for b in dealt:
             size = sum(packed_size([c for c in b if c.group == g]) for g in {c.group for c in b})
@@ -145,11 +143,11 @@ def test_the_sampler_and_the_trainer_agree_after_updates(checkpoint, text_flags)
 @pytest.mark.parametrize("flags", [{}, dict(dtype="bfloat16"), dict(lora_rank=4), dict(lora_rank=4, dtype="bfloat16")])
 def test_the_sampler_follows_one_huge_update(text_flags, flags):
     run = tiny.make_run(**text_flags | flags | dict(learning_rate=0.1))
-    before = roll_out(run.sampler, run.env, run.cfg, 9, 0).completions
+    before = run.roll_out(9, 0).completions
     train.step(run)
-    after = roll_out(run.sampler, run.env, run.cfg, 9, 0).completions
+    after = run.roll_out(9, 0).completions
     gap = lambda batch: (  # noqa: E731
-        token_logprobs(run.learner.policy, batch)[0][:, 0] - torch.tensor([c.logp[0] for c in batch])
+        token_logprobs(run.policy, batch)[0][:, 0] - torch.tensor([c.logp[0] for c in batch])
     )
     assert gap(after).abs().max() < 0.1 < 0.5 < gap(before).abs().max()
 
@@ -157,11 +155,11 @@ def test_the_sampler_follows_one_huge_update(text_flags, flags):
 def test_bf16_does_not_swallow_small_updates(text_flags, tmp_path):
     folder = tiny.save_checkpoint(tmp_path / "bf16", dtype=torch.bfloat16)
     run = tiny.make_run(**text_flags | dict(model=str(folder), dtype="bfloat16", learning_rate=1e-6))
-    weight = run.learner.policy.blocks[0].up.weight
+    weight = run.policy.blocks[0].up.weight
     weight.data.fill_(0.02)
     for _ in range(100):
         weight.grad = torch.ones_like(weight)
-        train.optimizer_step(run.learner, run.cfg)
+        train.optimizer_step(run)
     assert 0.02 - weight[0, 0].item() == approx(1e-4, rel=0.01)
 
 
@@ -189,27 +187,26 @@ def test_the_optimizer_steps_when_everything_is_skipped():
     run = tiny.make_run(beta=0.0, num_iterations=1)
     train.step(run)
     run.env.rewards[0].function = lambda completions: [1.0] * len(completions)
-    before = run.learner.policy.head_weight.clone()
+    before = run.policy.head_weight.clone()
     (stats,) = train.step(run).updates
     assert stats["grad_norm"] == 0 and "tokens" not in stats
-    assert not torch.equal(before, run.learner.policy.head_weight), "Adam's momentum goes on"
+    assert not torch.equal(before, run.policy.head_weight), "Adam's momentum goes on"
 
 
 def test_a_gradient_that_is_not_finite_is_skipped_and_then_stops_the_run():
     run = tiny.make_run(num_iterations=1)
-    before = run.learner.policy.head_weight.clone()
-    run.learner.policy.norm.weight.register_hook(lambda g: g * math.nan)
+    before = run.policy.head_weight.clone()
+    run.policy.norm.weight.register_hook(lambda g: g * math.nan)
     for _ in range(4):
         train.step(run)
-    assert (run.learner.skipped, run.learner.updates) == (4, 0) and torch.equal(before, run.learner.policy.head_weight)
+    assert (run.skipped, run.updates) == (4, 0) and torch.equal(before, run.policy.head_weight)
     with pytest.raises(UserError, match="not finite 5 times"):
         train.step(run)
 
 
-@pytest.mark.parametrize(
-    "where, flag", [("microbatches.token_logprobs", "microbatch_tokens"), ("generation.generate", "slots")]
-)
+@pytest.mark.parametrize("where, flag", [("token_logprobs", "microbatch_tokens"), ("generate", "slots")])
 def test_out_of_memory_names_the_flag(where, flag, monkeypatch):
-    monkeypatch.setattr(f"plain_grpo.engine.{where}", lambda *args: torch.empty(2**60, dtype=torch.uint8))
+    run = tiny.make_run()
+    monkeypatch.setattr(gpt, where, lambda *args: torch.empty(2**60, dtype=torch.uint8))
     with pytest.raises(UserError, match=f"out of memory.*--{flag}"):
-        train.step(tiny.make_run())
+        train.step(run)

@@ -1,18 +1,16 @@
-"""--compile gives the eager result, compiles once, and falls back loudly."""
+"""--compile gives the eager result, compiles once, and stops if it cannot."""
 
 import subprocess
 
 import pytest
 import torch
 
-from plain_grpo.engine import selfcheck, weights
-from plain_grpo.engine.packing import pad, token_logprobs
-from plain_grpo.kernels import fusing
-
 import on_ranks
 import tiny
 import train
-from model import Sampling
+from model import Sampling, pad, token_logprobs
+from plain_grpo.engine import compiling
+from plain_grpo.errors import UserError
 
 pytestmark = pytest.mark.slow
 
@@ -20,7 +18,7 @@ pytestmark = pytest.mark.slow
 @pytest.fixture
 def graphs(monkeypatch):
     """Dynamo traces as ever, and its graphs are listed and run as they are, which needs no C++ compiler."""
-    traced, real, forget = [], torch.compile, fusing._compiled.cache_clear
+    traced, real, forget = [], torch.compile, compiling._compiled.cache_clear
 
     def backend(graph, inputs, **options):
         traced.append(graph)
@@ -35,14 +33,15 @@ def graphs(monkeypatch):
 @pytest.mark.parametrize("family", ["gpt2", "qwen3", "smollm3", "olmo2", "granitemoe"])
 def test_every_kind_of_block_traces(family, checkpoints, graphs):
     results = []
-    for fused in (fusing.as_written, compiler := fusing.Compiler()):
+    for compiled in (False, True):
         model = tiny.ours(checkpoints[family])
-        weights.use_fused(model, fused)
+        if compiled:
+            compiling.compile_model(model)
         samples = tiny.sample(model, [[5], [9, 8, 7, 6]], Sampling(6, tuple(range(30)), 0.8, top_k=40, top_p=0.9))
         logp, entropy, _ = token_logprobs(model, samples, 0.8, with_entropy=True)
         (logp + entropy).sum().backward()
         results.append(([s.ids for s in samples], pad([s.logp for s in samples]), tiny.gradient(model)))
-    assert graphs and not compiler.failed and results[0][0] == results[1][0]
+    assert graphs and results[0][0] == results[1][0]
     tiny.assert_near(results[1][1], results[0][1]), tiny.assert_near(results[1][2], results[0][2])
 
 
@@ -56,7 +55,7 @@ def test_every_kind_of_block_traces(family, checkpoints, graphs):
     ids=str,
 )
 def test_all_is_compiled_at_the_start_however_rows_and_lengths_vary(flags, text_flags, graphs, monkeypatch):
-    monkeypatch.setattr("plain_grpo.kernels.logprobs.CHUNK", 13 * tiny.VOCAB)
+    monkeypatch.setattr("model.CHUNK", 13 * tiny.VOCAB)
     varied = dict(stop=list("abcdefghijklmnopqrstuvwxyz"), slots=5, microbatch_tokens=70, max_completion_length=24)
     run = tiny.make_run(**text_flags | flags | varied, compile=True)
     at_the_start = len(graphs)
@@ -75,26 +74,6 @@ def test_compiled_steps_equal_eager_ones_on_any_split(text_flags):
         tiny.assert_near(torch.stack(compiled["gradients"]), torch.stack(eager["gradients"]))
 
 
-@pytest.mark.skipif(torch.cuda.is_available() or not torch.backends.mkldnn.is_available(), reason="for a CPU's oneDNN")
-@pytest.mark.xdist_group("inductor")
-def test_onednn_takes_the_products_of_both_passes_at_any_length(monkeypatch):
-    monkeypatch.setattr("plain_grpo.kernels._onednn_pass._is_faster", lambda: True)
-
-    def layer(x, weight):
-        return (x @ weight.T).tanh()
-
-    compiled, random = fusing.Compiler()(layer), torch.Generator().manual_seed(0)
-    for rows in (300, 257, 5):
-        inputs = [(torch.randn(n, 256, generator=random) / 4).requires_grad_() for n in (rows, 320)]
-        with torch.profiler.profile() as profile:
-            y = compiled(*inputs)
-            gradients = torch.autograd.grad(y.square().sum(), inputs)
-        assert sum(event.name == "mkldnn::_linear_pointwise" for event in profile.events()) == 3
-        exact = layer(*(x.double() for x in inputs))
-        for ours, plain in zip((y, *gradients), (exact.float(), *torch.autograd.grad(exact.square().sum(), inputs))):
-            tiny.assert_near(ours, plain)
-
-
 @pytest.mark.xdist_group("inductor")
 def test_a_compiled_run_resumes_exactly_in_a_new_process_and_on_sharded_ranks(text_flags, tmp_path):
     flags = text_flags | dict(compile=True, device="cpu", eval_every=0, resume=True)
@@ -110,30 +89,19 @@ def test_a_compiled_run_resumes_exactly_in_a_new_process_and_on_sharded_ranks(te
     assert [row["grad_norm"] for row in ranks] == pytest.approx([row["grad_norm"] for row in whole], rel=1e-3)
 
 
-def test_a_wrong_kernel_fails_the_self_check(text_flags, monkeypatch, capsys):
+def test_a_wrong_kernel_fails_the_self_check(text_flags, monkeypatch):
     def wrong(function):
-        return (lambda *args: -function(*args)) if function.__name__ == "_gradient" else function
+        return (lambda *args: -function(*args)) if function.__name__ == "gradient" else function
 
-    monkeypatch.setattr(fusing, "_compiled", wrong)
-    run = tiny.make_run(**text_flags, compile=True)
-    assert not run.cfg.compile and run.learner.policy.fused is fusing.as_written
-    assert "--compile FAILED ITS SELF-CHECK: ArithmeticError" in capsys.readouterr().err
+    monkeypatch.setattr(compiling, "_compiled", wrong)
+    with pytest.raises(UserError, match=r"--compile failed its self-check: gradients differ.*--no-compile"):
+        tiny.make_run(**text_flags, compile=True)
 
 
-@pytest.mark.parametrize("working", [0, 4])
-def test_a_failure_after_the_self_check_falls_back_loudly(working, text_flags, graphs, monkeypatch, capsys):
-    """After four, it comes in the middle of a block that the backward pass computes again."""
-
+def test_a_compiler_that_fails_names_the_way_out(text_flags, graphs, monkeypatch):
     def breaks(graph, inputs):
-        if len(graphs) == working:
-            raise RuntimeError("no C++ compiler")
-        graphs.append(graph)
-        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+        raise RuntimeError("no C++ compiler")
 
-    monkeypatch.setattr(selfcheck, "compiles", lambda *args: True)
-    monkeypatch.setattr(fusing, "_compiled", torch._dynamo.optimize(breaks, nopython=True, dynamic=False))
-    flags = text_flags | dict(gradient_checkpointing=True, dtype="float32", sampler_refresh_every=2)
-    failed, eager = on_ranks.two_steps(flags | dict(compile=True)), on_ranks.two_steps(flags)
-    assert failed["samples"] == eager["samples"]
-    assert capsys.readouterr().err.count("--compile FAILED") == 2, "once for the sampler's copy, once for the policy"
-    tiny.assert_near(failed["gradients"][0], eager["gradients"][0])
+    monkeypatch.setattr(compiling, "_compiled", torch._dynamo.optimize(breaks, nopython=True, dynamic=False))
+    with pytest.raises(UserError, match=r"(?s)--no-compile.*no C\+\+ compiler"):
+        tiny.make_run(**text_flags, compile=True)

@@ -8,12 +8,10 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from plain_grpo.config import Config
-from plain_grpo.engine import memory, prepack, weights
-from plain_grpo.kernels import attention, logprobs
-
 import model as gpt
 import tiny
+from plain_grpo.config import Config
+from plain_grpo.engine import memory, prepack, weights
 
 QWEN = gpt.GPTConfig(151936, 151665, 32768, 24, 896, 14, 2, 64, 4864, qkv_bias=True)
 META = torch.device("meta")
@@ -46,13 +44,12 @@ class Counted(TorchDispatchMode):
 @pytest.fixture(autouse=True)
 def as_on_a_card(monkeypatch):
     """Two operators that a card has as one kernel each."""
-    product = logprobs.product
+    product = gpt.fp32_product
 
     def in_fp32(a, b):
         return torch.mm(a, b, out_dtype=torch.float32) if a.is_meta else product(a, b)
 
-    monkeypatch.setattr(logprobs, "product", in_fp32)
-    monkeypatch.setattr(gpt, "product", in_fp32)
+    monkeypatch.setattr(gpt, "fp32_product", in_fp32)
     monkeypatch.setattr(gpt.F, "rms_norm", lambda x, shape, weight, eps: x * weight)
 
 
@@ -82,9 +79,9 @@ def test_the_head_of_an_update_moves_under_80_gb():
     hidden = torch.empty(9376, QWEN.width, dtype=torch.bfloat16, device=META, requires_grad=True)
     head = torch.empty(QWEN.vocab_size, QWEN.width, device=META, requires_grad=True)
     ids = torch.empty(9376, dtype=torch.long, device=META)
-    targets = logprobs.Targets(ids, ids.new_empty(9376, 0), 1.0, QWEN.n_ids, False)
+    targets = gpt.Targets(ids, ids.new_empty(9376, 0), 1.0, gpt.Vocabulary(QWEN.n_ids), False)
     with Counted() as counted:
-        logprobs.ChunkedHead.apply(hidden, head.bfloat16(), targets)[:, 0].sum().backward()
+        gpt.ChunkedHead.apply(hidden, head.bfloat16(), targets)[:, 0].sum().backward()
     print(counted.bytes / 1e9, "GB")
     assert 12 * 9376 * QWEN.vocab_size < counted.bytes < 80e9
 
@@ -101,8 +98,8 @@ def test_bf16_on_a_cpu_casts_no_weight_in_decoding_and_only_the_logits_product_i
     assert counted.largest_cast < model.blocks[0].proj.weight.numel()
 
     hidden = torch.randn(9, 32).bfloat16().requires_grad_()
-    targets = logprobs.Targets(torch.arange(9), torch.zeros(9, 0), 1.0, tiny.N_IDS, False)
-    out = logprobs.ChunkedHead.apply(hidden, model.head_weight, targets)[:, 0]
+    targets = gpt.Targets(torch.arange(9), torch.zeros(9, 0), 1.0, gpt.Vocabulary(tiny.N_IDS), False)
+    out = gpt.ChunkedHead.apply(hidden, model.head_weight, targets)[:, 0]
     exact = (hidden.double() @ model.head_weight.double().T)[:, : tiny.N_IDS].log_softmax(-1).diagonal()
     tiny.assert_near(out, exact, 1e-6)
     with Counted() as counted:
@@ -113,7 +110,7 @@ def test_bf16_on_a_cpu_casts_no_weight_in_decoding_and_only_the_logits_product_i
 def test_the_attention_of_a_bf16_update_on_a_cpu_rounds_only_its_results():
     torch.manual_seed(0)
     q, k, v, upstream = (torch.randn(20, 2, 8).bfloat16().requires_grad_() for _ in range(4))
-    got = attention.packed_attention(attention.Layout([(20, [])], torch.device("cpu")), "plain")(0, q, k, v)
+    got = gpt.packed_attention(gpt.Layout([(20, [])], torch.device("cpu")), "plain")(0, q, k, v)
     scores = torch.einsum("qhd,khd->hqk", q.double(), k.double()) / 8**0.5
     probs = scores.masked_fill(torch.ones(20, 20).triu(1).bool(), -torch.inf).softmax(-1)
     exact = torch.einsum("hqk,khd->qhd", probs, v.double()).bfloat16()
@@ -128,11 +125,11 @@ def test_cudnn_is_off_during_our_attention_and_only_then(monkeypatch):
         seen.append(torch.backends.cuda.cudnn_sdp_enabled())
         return q
 
-    monkeypatch.setattr(attention.F, "scaled_dot_product_attention", sdpa)
+    monkeypatch.setattr(gpt.F, "scaled_dot_product_attention", sdpa)
     q = torch.empty(3, 2, 8, device=META)
-    attention.packed_attention(attention.Layout([(3, [])], META), "plain")(0, q, q, q)
+    gpt.packed_attention(gpt.Layout([(3, [])], META), "plain")(0, q, q, q)
     lengths = torch.empty(3, dtype=torch.long, device=META)
-    attention.cached_attention(torch.empty(3, 1, 2, 2, 5, 8, device=META), lengths, "plain")(0, q, q, q)
+    gpt.cached_attention(torch.empty(3, 1, 2, 2, 5, 8, device=META), lengths, "plain")(0, q, q, q)
     assert seen == [False, False] and torch.backends.cuda.cudnn_sdp_enabled()
 
 

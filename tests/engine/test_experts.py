@@ -10,16 +10,15 @@ import torch
 from pytest import approx
 from torch.utils.flop_counter import FlopCounterMode
 
-from plain_grpo.base import interrupt
-from plain_grpo.engine import cuda_graphs, generation, memory, prepack, pretrained, routing, selfcheck, weights
-from plain_grpo.engine.packing import token_logprobs
-from plain_grpo.kernels.experts import Experts, Mixture
-from plain_grpo.run.metrics import step_metrics
-
 import model as gpt
 import rollout
 import tiny
 import train
+from model import token_logprobs
+from plain_grpo import interrupt
+from plain_grpo.engine import cuda_graphs, generation, memory, prepack, pretrained, selfcheck, weights
+from plain_grpo.engine.experts import Experts, Mixture
+from plain_grpo.run.metrics import step_metrics
 
 
 @pytest.fixture(params=["qwen3_moe", "granitemoe"])
@@ -51,9 +50,9 @@ def their_pass(hf, c, forced=None):
 
 
 def prepared(run):
-    batch = rollout.roll_out(run.sampler, run.env, run.cfg, 1, 0)
+    batch = run.roll_out(1, 0)
     rollout.assign_advantages(batch, run.env.rewards, run.cfg)
-    train.record_old_and_ref(batch, run.learner.policy, run.reference, run.cfg)
+    train.record_old_and_ref(batch, run.policy, run.reference, run.cfg)
     return [c for c in batch.completions if c.advantage.any()]
 
 
@@ -75,7 +74,7 @@ def move_routers(policy, hf):
 def test_the_gradient_after_the_routers_have_moved_twice(flags, mode, more):
     """Once between sampling and the old pass, and once before the update, so that the three modes all differ."""
     run, hf = tiny.make_run(**flags, **more, routing_replay=mode, num_iterations=2), tiny.theirs(flags["model"])
-    policy, batch = run.learner.policy, rollout.roll_out(run.sampler, run.env, run.cfg, 1, 0)
+    policy, batch = run.policy, run.roll_out(1, 0)
     rollout.assign_advantages(batch, run.env.rewards, run.cfg)
     completions = [c for c in batch.completions if c.advantage.any()]
     sampled = [their_pass(hf, c)[1] for c in completions]
@@ -147,7 +146,7 @@ def test_packed_experts_in_bf16_equal_the_plain_ones(flags, monkeypatch):
         pytest.skip("oneDNN has no bf16 on this processor")
     monkeypatch.setattr(prepack, "MIN_WEIGHTS", 0)
     model = tiny.ours(flags["model"], torch.bfloat16).bfloat16()
-    mixtures = [block.experts for block in model.blocks if block.experts]
+    mixtures = [block.experts for block in model.blocks if hasattr(block, "experts")]
     x = torch.randn(40, 32, generator=torch.Generator().manual_seed(0)).bfloat16()
     plain = [experts(x, lambda chosen: chosen) for experts in mixtures]
     with prepack.prepacked(model, 4):
@@ -176,20 +175,26 @@ def test_padding_in_bf16_leaves_few_shapes_and_the_same_values_and_gradients():
 def test_a_fused_decode_step_and_its_recording_never_wait_for_the_device(flags):
     model = pretrained.skeleton(pretrained.read_config(pretrained.locate(flags["model"])))
     model.dtype = torch.bfloat16
-    slots = routing.with_routes(gpt.allocate_slots(model, 4, 10, 6), model)
-    recorder = routing.Recorder(model, gpt.decode_step, gpt.done_rows)
-    with torch.no_grad():
-        with pytest.raises(NotImplementedError, match="meta"):
-            recorder.decode(model, slots, gpt.Sampling(6, (1,)))
-        for block in model.blocks:
-            if block.experts:
-                block.experts.fused = True
-        recorder.decode(model, slots, gpt.Sampling(6, (1,)))
+
+    def one_step(model, slots, live, sampling):
+        gpt.decode_step(model, slots, sampling)
+        raise SystemExit  # the sampler would now ask the device which rows have ended
+
+    def generate():
+        model.generate([[5]], [[0, 1]], gpt.Sampling(6, (1,)), gpt.allocate_slots(model, 4, 10, 6), one_step)
+
+    with pytest.raises(NotImplementedError, match="meta"):
+        generate()
+    for module in model.modules():
+        if isinstance(module, Experts):
+            module.fused = True
+    with pytest.raises(SystemExit):
+        generate()
 
 
 def test_without_the_fused_kernel_decoding_is_eager_and_says_so(flags, capsys):
     config = tiny.ours(flags["model"]).config
-    assert selfcheck.trusted(config, torch.float32, torch.device("cpu"), "plain", True) == ("plain", False)
+    assert selfcheck.check_gpu(config, torch.float32, torch.device("cpu"), "plain", True) == ("plain", False)
     assert "decoding is eager" in capsys.readouterr().out
 
 
@@ -210,8 +215,8 @@ def test_on_policy_no_route_changes_and_evaluation_keeps_none(flags):
     run = tiny.make_run(**flags)
     row = step_metrics(run, train.step(run))
     assert row["routes_changed"] == 0 and row["logp_gap"] < 1e-5
-    with generation.up_to_date(run.sampler, run.learner.policy, run.step):
-        assert generation.sample(run.sampler, [[5]], [[0]], gpt.Sampling(2, ()))[0][0].routes is None
+    with generation.up_to_date(run.sampler, run.policy, run.step):
+        assert run.sampler.generate([[5]], [[0]], gpt.Sampling(2, ()))[0][0].routes is None
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
@@ -239,7 +244,7 @@ def test_the_plan_counts_what_a_mixture_keeps_for_backward(lora_rank, dtype):
 )
 @torch.no_grad()
 def test_the_real_granite():
-    from plain_grpo.text.tokenizer import load_tokenizer
+    from plain_grpo.tasks.tokenizer import load_tokenizer
 
     name = "ibm-granite/granite-3.1-1b-a400m-instruct"
     model, tokenizer = tiny.ours(name), load_tokenizer(pretrained.locate(name))

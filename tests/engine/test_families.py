@@ -3,12 +3,10 @@
 import pytest
 import torch
 
-from plain_grpo.base.errors import UserError
-from plain_grpo.engine import pretrained, weights
-from plain_grpo.engine.packing import token_logprobs
-
 import tiny
-from model import Sampling
+from model import Sampling, token_logprobs
+from plain_grpo.engine import pretrained, weights
+from plain_grpo.errors import UserError
 
 IDS = [(37 * i * i + 5) % 250 for i in range(60)]
 PROMPTS = [[5], IDS[:7], IDS[7:40]]
@@ -55,9 +53,9 @@ def test_the_cached_sampler_and_the_gradient(folder):
 def test_a_lora_run_loads_in_transformers_and_in_peft(folder, text_flags, tmp_path):
     with torch.enable_grad():
         run = tiny.train(tmp_path / "run", **text_flags | dict(model=str(folder), lora_rank=3, learning_rate=0.01))
-    assert_same_logits(run.learner.policy, tmp_path / "run" / "model")
+    assert_same_logits(run.policy, tmp_path / "run" / "model")
     adapted = pytest.importorskip("peft").PeftModel.from_pretrained(tiny.theirs(folder), tmp_path / "run" / "adapter")
-    expected = tiny.logits(run.learner.policy, IDS)
+    expected = tiny.logits(run.policy, IDS)
     torch.testing.assert_close(adapted(torch.tensor([IDS])).logits[0], expected, atol=1e-4, rtol=0)
     assert (expected - tiny.logits(tiny.ours(folder), IDS)).abs().max() > 0.01
 

@@ -9,16 +9,14 @@ from dataclasses import replace
 import pytest
 import torch
 
-from plain_grpo.bench import gpu_check
-from plain_grpo.engine import cuda_graphs, generation, pretrained, selfcheck
-from plain_grpo.engine.packing import pad, token_logprobs
-from plain_grpo.kernels import attention
-
 import flash_stand_in
 import model as gpt
 import tiny
 import train
-from model import Sampling
+from model import Sampling, pad, token_logprobs
+from plain_grpo.commands import gpu_check
+from plain_grpo.engine import cuda_graphs, pretrained, selfcheck
+from plain_grpo.errors import UserError
 
 CPU = torch.device("cpu")
 PROMPTS = [[5], [9, 8, 7, 6, 5, 4, 3], list(range(20, 60))]
@@ -32,14 +30,14 @@ def stand_ins(monkeypatch):
         return step
 
     monkeypatch.setitem(sys.modules, "flash_attn", flash_stand_in)
-    monkeypatch.setattr(attention, "torch_varlen", flash_stand_in.torch_varlen)
+    monkeypatch.setattr(gpt, "torch_varlen", flash_stand_in.torch_varlen)
     monkeypatch.setattr(cuda_graphs, "capture", capture)
 
 
-def assert_like_fp32(fast, checkpoint, **kwargs):
+def assert_like_fp32(fast, checkpoint):
     """The tolerances are bf16's."""
     plain = tiny.ours(checkpoint)
-    samples = tiny.sample(fast, PROMPTS, Sampling(12, STOPS), n=4, slots=5, **kwargs)
+    samples = tiny.sample(fast, PROMPTS, Sampling(12, STOPS), n=4, slots=5)
     (a, _, _), (b, _, _) = token_logprobs(fast, samples), token_logprobs(plain, samples)
     a.sum().backward(), b.sum().backward()
     tiny.assert_near(pad([s.logp for s in samples]), b, 0.01)
@@ -60,9 +58,9 @@ def test_the_stand_in_is_strict(checkpoints, stand_ins):
 def test_torchs_own_kernel_takes_our_arguments():
     q, k = (torch.empty(n, h, 16, device="meta", dtype=torch.bfloat16) for n, h in ((9, 4), (13, 2)))
     cu = torch.empty(3, device="meta", dtype=torch.int32)
-    assert attention.torch_varlen(q, k, k, cu, cu, 5, 7).shape == q.shape
+    assert gpt.torch_varlen(q, k, k, cu, cu, 5, 7).shape == q.shape
     names = [a.name for a in torch.ops.aten._flash_attention_forward.default._schema.arguments]
-    assert attention.torch_varlen(q[:2], k, k, cu, cu, 1, 7, cu[:2]).shape == q[:2].shape
+    assert gpt.torch_varlen(q[:2], k, k, cu, cu, 1, 7, cu[:2]).shape == q[:2].shape
     assert names[3:10] == ["cum_seq_q", "cum_seq_k", "max_q", "max_k", "dropout_p", "is_causal", "return_debug_mask"]
 
 
@@ -75,7 +73,7 @@ def test_torchs_own_kernel_takes_our_arguments():
 def test_the_choice_of_backend(device, capability, dtype, module, expected, monkeypatch):
     monkeypatch.setitem(sys.modules, "flash_attn", module)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
-    assert attention.choose_backend(torch.device(device), dtype)[0] == expected
+    assert gpt.choose_backend(torch.device(device), dtype)[0] == expected
 
 
 class OnlyMeta(torch.overrides.TorchFunctionMode):
@@ -125,7 +123,7 @@ def test_a_capture_that_fails_in_a_run_names_the_way_out(checkpoints, monkeypatc
     monkeypatch.setattr(cuda_graphs, "capture", refuse)
     model = tiny.ours(checkpoints["llama"])
     graphs = cuda_graphs.Graphs(gpt.allocate_slots(model, 2, 40, 4))
-    with pytest.raises(RuntimeError, match="--no-cuda_graphs"):
+    with pytest.raises(UserError, match="--no-cuda_graphs"):
         gpt.generate(model, [[5]], [[0]], Sampling(4, STOPS), graphs.slots, graphs.decode)
 
 
@@ -135,23 +133,6 @@ def test_torchs_kernel_needs_no_graph_for_each_length(checkpoints, stand_ins, mo
     graphs = cuda_graphs.Graphs(gpt.allocate_slots(model, 8, 40, 40))
     gpt.generate(model, [[5]], [[0, 1]], sampling, graphs.slots, graphs.decode)
     assert list(graphs.replays) == [(8, 80, sampling)]
-
-
-def test_a_capture_that_fails_later_falls_back_to_the_same_samples(checkpoints, monkeypatch, capsys):
-    def capture(step, pool):
-        step()
-        if len(graphs.replays) == 1:
-            raise RuntimeError("operation not permitted when stream is capturing")
-        return step
-
-    monkeypatch.setattr(cuda_graphs, "capture", capture)
-    model, seeds = tiny.ours(checkpoints["llama"]), [list(range(7 * p, 7 * p + 7)) for p in range(3)]
-    graphs = cuda_graphs.Graphs(gpt.allocate_slots(model, 21, 40, 60))
-    got, expected = (
-        [s.ids for group in generation.sample(sampler, PROMPTS, seeds, Sampling(60, STOPS)) for s in group]
-        for sampler in (generation.Sampler(model, 21, graphs), generation.Sampler(model, 21))
-    )
-    assert got == expected and capsys.readouterr().err.count("falling back to eager decoding") == 1
 
 
 @pytest.mark.parametrize("anew", [False, True])
@@ -165,7 +146,7 @@ def test_graphs_follow_merged_adapters_and_a_long_cache_is_let_go(anew, text_fla
 
     def watched(model, slots, sampling):
         caches.append(weakref.ref(slots.cache._base))
-        addresses.add(model.blocks[0].qkv.prepacked.keywords["weight"].data_ptr())
+        addresses.add(model.blocks[0].qkv.packed.keywords["weight"].data_ptr())
         gpt.decode_step(model, slots, sampling)
 
     monkeypatch.setattr(cuda_graphs, "decode_step", watched)
@@ -201,7 +182,7 @@ def test_gpu_check_rehearses_with_no_more_than_torch_and_transformers(tmp_path, 
 
 def test_gpu_check_tries_every_kernel_and_reports_a_wrong_one(checkpoints, stand_ins, monkeypatch, tmp_path):
     monkeypatch.setattr(gpu_check, "_has_graphs", lambda device: True)
-    monkeypatch.setattr(attention, "torch_varlen", lambda q, *args: 2 * flash_stand_in.torch_varlen(q, *args))
+    monkeypatch.setattr(gpt, "torch_varlen", lambda q, *args: 2 * flash_stand_in.torch_varlen(q, *args))
     report = gpu_check._Report(tmp_path / "report.txt")
     gpu_check._kernels(report, pretrained.read_config(checkpoints["qwen2"]), CPU, "flash")
     verdicts = re.findall(r"(?m)^(ok|FAILED) +(\w+) attention", report.path.read_text())
@@ -212,7 +193,7 @@ def test_gpu_check_tries_every_kernel_and_reports_a_wrong_one(checkpoints, stand
 
 def trusted(checkpoint):
     config = replace(pretrained.read_config(checkpoint), head_dim=64)
-    return selfcheck.trusted(config, torch.bfloat16, CPU, "flash", True)
+    return selfcheck.check_gpu(config, torch.bfloat16, CPU, "flash", True)
 
 
 def test_the_self_check_accepts_a_right_kernel(checkpoint, stand_ins, capsys):
@@ -228,32 +209,35 @@ def no_key_gradient(q, k, v, causal, attend=flash_stand_in.attend):
 
 
 @pytest.mark.parametrize(
-    "target, fault, expected",
-    [("flash_stand_in.attend", top_left, ("plain", True)), ("flash_stand_in.attend", no_key_gradient, ("plain", True)),
-     ("flash_stand_in.flash_attn_with_kvcache", lambda q, *a, **k: q, ("torch", True)),
-     ("plain_grpo.engine.cuda_graphs.capture", None, ("flash", False)),
-     ("plain_grpo.engine.cuda_graphs.capture", lambda step, pool: lambda: None, ("flash", False))],
-)  # fmt: skip
-def test_the_self_check_falls_back_loudly(target, fault, expected, checkpoints, stand_ins, monkeypatch, capsys):
-    monkeypatch.setattr(target, fault)
-    assert trusted(checkpoints["qwen2"]) == expected
+    "target, fault",
+    [("attend", top_left), ("attend", no_key_gradient), ("flash_attn_with_kvcache", lambda q, *a, **k: q)],
+)
+def test_wrong_attention_falls_back_loudly(target, fault, checkpoints, stand_ins, monkeypatch, capsys):
+    monkeypatch.setattr(flash_stand_in, target, fault)
+    assert trusted(checkpoints["qwen2"]) == ("plain", True)
     assert "FAILED ITS SELF-CHECK" in capsys.readouterr().err
+
+
+def test_a_graph_that_does_nothing_stops_the_run(checkpoints, stand_ins, monkeypatch):
+    monkeypatch.setattr(cuda_graphs, "capture", lambda step, pool: lambda: None)
+    with pytest.raises(UserError, match=r"does not advance.*--no-cuda_graphs"):
+        trusted(checkpoints["qwen2"])
 
 
 @pytest.mark.gpu
 def test_the_real_kernels_pass_the_self_check(checkpoint):
     device, config = torch.device("cuda"), replace(pretrained.read_config(checkpoint), head_dim=64)
     dtype = torch.bfloat16 if torch.cuda.get_device_capability() >= (8, 0) else torch.float32
-    best = attention.choose_backend(device, dtype)[0]
-    for backend in {best, selfcheck.FALLBACK.get(best, "plain")}:
-        assert selfcheck.trusted(config, dtype, device, backend, True) == (backend, True)
+    best = gpt.choose_backend(device, dtype)[0]
+    for backend in {best, "torch" if best == "flash" else "plain"}:
+        assert selfcheck.check_gpu(config, dtype, device, backend, True) == (backend, True)
         assert_like_fp32(tiny.ours(checkpoint, dtype, backend).to(device), checkpoint)
 
 
 @pytest.mark.gpu
 def test_plain_logits_have_a_gradient_in_bf16(checkpoints):
-    model, layout = tiny.ours(checkpoints["llama"], torch.bfloat16).cuda(), attention.Layout([(3, [])], "cuda")
-    logits = model(torch.tensor([5, 6, 7]).cuda(), layout.positions(), attention.packed_attention(layout, "plain"))
+    model, layout = tiny.ours(checkpoints["llama"], torch.bfloat16).cuda(), gpt.Layout([(3, [])], "cuda")
+    logits = model(torch.tensor([5, 6, 7]).cuda(), layout.positions(), gpt.packed_attention(layout, "plain"))
     logits.logsumexp(-1).sum().backward()
     assert logits.dtype == torch.float32 and model.head_weight.grad.any()
 

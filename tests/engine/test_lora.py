@@ -3,12 +3,11 @@
 import pytest
 import torch
 
-from plain_grpo.base.errors import UserError
-from plain_grpo.engine import lora
-from plain_grpo.engine.packing import token_logprobs
-
 import tiny
 import train
+from model import token_logprobs
+from plain_grpo.engine import lora
+from plain_grpo.errors import UserError
 
 IDS = list(range(10, 40))
 
@@ -29,7 +28,7 @@ def check_exports(policy, checkpoint, folder):
 
 def test_the_base_is_frozen_and_both_exports_load(checkpoint, text_flags, tmp_path):
     flags = dict(model=str(checkpoint), lora_rank=3, lora_alpha=6.0, learning_rate=0.01, weight_decay=0.1)
-    check_exports(tiny.train(tmp_path / "run", **text_flags | flags).learner.policy, checkpoint, tmp_path / "run")
+    check_exports(tiny.train(tmp_path / "run", **text_flags | flags).policy, checkpoint, tmp_path / "run")
 
 
 def test_bf16_does_not_round_the_exported_base_and_a_changed_base_is_refused(text_flags, tmp_path):
@@ -46,8 +45,10 @@ def test_the_reference_is_the_base(text_flags):
     run = tiny.make_run(**text_flags | dict(lora_rank=2, beta=0.1, learning_rate=0.01))
     train.step(run)
     c = train.step(run).completions[0]
-    base = tiny.make_run(**text_flags).learner.policy
-    assert run.reference is None and c.ref == pytest.approx(token_logprobs(base, [c])[0][0].tolist(), abs=1e-5)
+    base = tiny.make_run(**text_flags).policy
+    assert run.reference.policy is run.policy and c.ref == pytest.approx(
+        token_logprobs(base, [c])[0][0].tolist(), abs=1e-5
+    )
     assert abs(c.ref - c.logp).max() > 0.01
 
 
@@ -58,8 +59,8 @@ def test_checkpointing_keeps_less_and_gives_the_same_gradient(text_flags, flags)
         run = tiny.make_run(**text_flags | flags, gradient_checkpointing=checkpointing)
         batch, sizes = train.step(run).completions, []
         with torch.autograd.graph.saved_tensors_hooks(lambda x, sizes=sizes: sizes.append(x.numel()) or x, lambda x: x):
-            train.backward(run.learner.policy, batch, run.cfg)
-        gradients.append(tiny.gradient(run.learner.policy))
+            train.backward(run.policy, batch, run.cfg)
+        gradients.append(tiny.gradient(run.policy))
         kept.append(sum(sizes))
     tiny.assert_near(*gradients)
     assert kept[1] < kept[0] / 2

@@ -5,13 +5,12 @@ from dataclasses import replace
 import pytest
 import torch
 
-from plain_grpo.config import Config
-from plain_grpo.engine import memory
-from plain_grpo.engine.packing import fill
-from plain_grpo.engine.pretrained import skeleton
-
 import tiny
 from model import GPTConfig, Sample, allocate_slots
+from plain_grpo.config import Config
+from plain_grpo.engine import memory
+from plain_grpo.engine.pretrained import skeleton
+from rollout import fill
 
 SEVEN_B = GPTConfig(152064, 151665, 32768, 28, 3584, 28, 4, 128, 18944, tied=False, qkv_bias=True)
 GPU = Config(device="cuda", dtype="bfloat16", max_completion_length=512)
@@ -55,11 +54,13 @@ def test_a_long_prompt_is_computed_once_where_memory_allows():
 def test_the_benchmark_runs_on_every_side(tmp_path):
     pytest.importorskip("trl")
     model = tiny.save_checkpoint(tmp_path / "model")
-    out = tiny.command("bench.py", model=model, workloads=["long_tail"], peers=["trl", "generate"]).stdout
+    out = tiny.command(
+        "plain_grpo.commands.bench", model=model, workloads=["long_tail"], peers=["trl", "generate"]
+    ).stdout
     assert "ours / trl" in out and "ours / generate" in out and "peak memory" in out
 
 
 @pytest.mark.slow
 def test_the_benchmark_times_a_waiting_reward_with_and_without_overlap(checkpoints):
-    out = tiny.command("bench.py", model=checkpoints["llama"], workloads=["waiting_reward"]).stdout
+    out = tiny.command("plain_grpo.commands.bench", model=checkpoints["llama"], workloads=["waiting_reward"]).stdout
     assert "two ranks, in turns" in out and "two ranks, overlapped" in out

@@ -4,12 +4,11 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from plain_grpo.base.errors import UserError
-from plain_grpo.engine import pretrained, weights
-from plain_grpo.text.tokenizer import load_tokenizer
-
 import tiny
 from model import Sampling
+from plain_grpo.engine import pretrained, weights
+from plain_grpo.errors import UserError
+from plain_grpo.tasks.tokenizer import load_tokenizer
 
 IDS = [(37 * i * i + 5) % 250 for i in range(200)]
 LLAMA3 = dict(
@@ -103,19 +102,19 @@ def test_a_stored_head_stays_tied_only_if_it_is_a_copy(factor, tied, tmp_path):
 
 def test_a_trained_and_resumed_model_is_still_tied_and_loads(text_flags, tmp_path):
     tiny.train(tmp_path / "run", **text_flags, max_steps=1)
-    policy = tiny.train(tmp_path / "run", **text_flags, max_steps=2, resume=True).learner.policy
+    policy = tiny.train(tmp_path / "run", **text_flags, max_steps=2, resume=True).policy
     exported = tiny.theirs(tmp_path / "run" / "model")
     assert exported.lm_head.weight is exported.model.embed_tokens.weight
     assert_same_logits(policy, tmp_path / "run" / "model")
 
 
 def test_the_toy_model_exports_too(tmp_path):
-    assert_same_logits(tiny.train(tmp_path).learner.policy, tmp_path / "model", [4, 1, 1, 0, 2])
+    assert_same_logits(tiny.train(tmp_path).policy, tmp_path / "model", [4, 1, 1, 0, 2])
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [tiny.SMOL, "openai-community/gpt2"])
-def test_real_models(name):
+def test_real_models(real_model):
+    name = real_model
     model, folder = tiny.ours(name), pretrained.locate(name)
     ids = load_tokenizer(folder).encode(["Natalia sold 48 clips in April, and half as many in May. In all she sold"])[0]
     if model.config.gpt2:

@@ -13,11 +13,10 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from plain_grpo.run import checkpoint
-
 import grpo
 import on_ranks
 import tiny
+from plain_grpo.run import checkpoint
 
 TOY = dict(task="copy", prompts_per_step=3, num_generations=8, eval_generations=4, learning_rate=1e-4)
 PRESETS = {name: TOY | dict(algo=name, microbatch_tokens=30) for name in grpo.PRESETS if name != "bnpo"}

@@ -7,12 +7,11 @@ from pathlib import Path
 import pytest
 import torch
 
-from plain_grpo.base.interrupt import Interrupted
-from plain_grpo.config import Config
-from plain_grpo.engine.learner import learning_rate
-
 import tiny
 import train
+from plain_grpo.config import Config
+from plain_grpo.interrupt import Interrupted
+from train import learning_rate
 
 
 @pytest.mark.parametrize("kind", ["constant", "linear", "cosine"])
@@ -36,9 +35,9 @@ def test_a_schedule_resumes_exactly_and_follows_a_new_length(monkeypatch, capsys
     )
     tiny.train("whole", **flags)
     step = train.optimizer_step
-    stop = lambda learner: learner.updates == 4 and os.kill(os.getpid(), signal.SIGTERM)  # noqa: E731
+    stop = lambda run: run.updates == 4 and os.kill(os.getpid(), signal.SIGTERM)  # noqa: E731
     with monkeypatch.context() as patch, pytest.raises(Interrupted):
-        patch.setattr(train, "optimizer_step", lambda learner, cfg: stop(learner) or step(learner, cfg))
+        patch.setattr(train, "optimizer_step", lambda run: stop(run) or step(run))
         tiny.train("split", **flags)
     tiny.train("split", **flags, resume=True)
     assert tiny.results(Path("split")) == tiny.results(Path("whole")) and "new length" not in capsys.readouterr().out

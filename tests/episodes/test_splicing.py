@@ -9,20 +9,19 @@ import pytest
 import torch
 from pytest import approx
 
-from plain_grpo.base import interrupt
-from plain_grpo.base.errors import UserError
-from plain_grpo.engine import cuda_graphs
-from plain_grpo.engine.packing import token_logprobs
-from plain_grpo.run.metrics import step_metrics
-from plain_grpo.text.calculator import calculate
-
 import grpo
 import model as gpt
 import rollout
 import scripted
-import sft
 import tiny
 import train
+from model import token_logprobs
+from plain_grpo import interrupt
+from plain_grpo.commands import sft
+from plain_grpo.engine import cuda_graphs
+from plain_grpo.errors import UserError
+from plain_grpo.run.metrics import step_metrics
+from plain_grpo.tasks.arithmetic import calculate
 
 PARTNER = """
 import time
@@ -48,7 +47,7 @@ def flags(text_flags):
 
 
 def played(run):
-    batch = rollout.roll_out(run.sampler, run.env, run.cfg, 1, 0)
+    batch = run.roll_out(1, 0)
     return batch, batch.completions
 
 
@@ -70,7 +69,7 @@ def test_the_gradient_is_that_of_a_masked_batch_through_transformers(flags, sett
     other = tiny.save_checkpoint(tmp_path / "reference", "qwen3")
     settings = settings | ({"reference_model": str(other)} if "beta" in settings else {})
     run = tiny.make_run(**flags, **settings, num_iterations=2)
-    cfg, policy = run.cfg, run.learner.policy
+    cfg, policy = run.cfg, run.policy
     batch, completions = played(run)
     assert sum(not c.mask.all() for c in completions) > 6 and len({len(c.turns) for c in completions}) > 2
     rollout.assign_advantages(batch, run.env.rewards, replace(cfg, beta=0.0))
@@ -110,9 +109,9 @@ def test_any_split_and_replay_give_the_same_episodes_and_gradient(flags, slots, 
             run.sampler.graphs = cuda_graphs.Graphs(gpt.allocate_slots(run.sampler.model, slots, 60, 40, 60))
         batch, completions = played(run)
         rollout.assign_advantages(batch, run.env.rewards, run.cfg)
-        stats = train.backward(run.learner.policy, completions, run.cfg)
+        stats = train.backward(run.policy, completions, run.cfg)
         assert stats["logp_gap"] / stats["tokens"] < 1e-5
-        results.append(([(c.ids, c.mask.tolist(), c.finished) for c in completions], tiny.gradient(run.learner.policy)))
+        results.append(([(c.ids, c.mask.tolist(), c.finished) for c in completions], tiny.gradient(run.policy)))
     assert results[0][0] == results[1][0]
     tiny.assert_near(results[0][1], results[1][1])
 
@@ -194,7 +193,7 @@ def test_sft_has_the_ids_and_the_mask_that_playing_gives(text_flags, tmp_path, m
     (example,) = sft.make_examples(run.env, sft.SFTConfig(max_completion_length=60))
     assert (example.prompt_ids, example.ids, example.mask.tolist()) == (c.prompt_ids, c.ids, c.mask.tolist())
 
-    expected = -token_logprobs(run.learner.policy, [c])[0].mean().item()
+    expected = -token_logprobs(run.policy, [c])[0].mean().item()
     shared = {name: flags[name] for name in ("model", "data", "interaction", "max_completion_length")}
     sft.fine_tune(shared | dict(max_steps=1, prompts_per_step=1, output_dir="sft", device="cpu"))
     assert tiny.read_lines("sft/metrics.jsonl")[0]["sft_loss"] == approx(expected, rel=1e-5)

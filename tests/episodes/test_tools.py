@@ -6,14 +6,13 @@ import time
 
 import pytest
 
-from plain_grpo.base.errors import UserError
-from plain_grpo.engine import generation
-
 import model as gpt
-import rollout
 import scripted
-import sft
 import tiny
+from plain_grpo.commands import sft
+from plain_grpo.engine import generation
+from plain_grpo.errors import UserError
+from plain_grpo.tasks.episodes import sample_turns
 from scripted import call
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -74,7 +73,7 @@ def play(folder, tokenizer, texts, monkeypatch, **flags):
     row = {"prompt": PROMPT, "answer": 1} | flags.pop("row", {})
     common = dict(model=str(folder), data=tiny.write_lines("d.jsonl", [row]), reward_funcs=["random"], eval_every=0)
     run = tiny.make_run(**common | dict(prompts_per_step=1, num_generations=2, max_completion_length=400) | flags)
-    return rollout.roll_out(run.sampler, run.env, run.cfg, 1, 0).completions, run, steps
+    return run.roll_out(1, 0).completions, run, steps
 
 
 def by_trl(folder, tokenizer, texts, settings, **partner):
@@ -174,7 +173,7 @@ def test_other_rows_decode_during_a_call(one_qwen, monkeypatch):
             return lambda: log.append(("waited", len(steps)))
         return [] if len(ids) == 3 else None
 
-    generation.sample(sampler, [[5]], [[0, 1]], gpt.Sampling(20, (9,)), None, end_turn)
+    sample_turns(sampler, [[5]], [[0, 1]], gpt.Sampling(20, (9,)), end_turn)
     assert log[:3] == [(0, 3), (1, 3), (1, 11)] and log[3][0] == "waited"
 
 

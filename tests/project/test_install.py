@@ -8,12 +8,12 @@ from dataclasses import fields
 
 import pytest
 
-import bench
 import tiny
-from evaluation import EvalConfig
-from rejection_sampling import RejectionConfig
-from sample import SampleConfig
-from sft import SFTConfig
+from plain_grpo.commands import bench
+from plain_grpo.commands.evaluate import EvalConfig
+from plain_grpo.commands.rejection_sample import RejectionConfig
+from plain_grpo.commands.sample import SampleConfig
+from plain_grpo.commands.sft import SFTConfig
 
 PAGES = [tiny.ROOT / "README.md", *sorted((tiny.ROOT / "docs").glob("*.md"))]
 NOT_OURS = "standalone nproc_per_node nnodes rdzv_backend rdzv_endpoint rdzv_id max_restarts python build help"
@@ -38,7 +38,10 @@ def test_the_manuals_flags_links_and_files_exist(page):
     for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)", text):
         target = page.parent / name if name else page
         assert target.exists() and (not anchor or anchor in anchors(target)), f"{name}#{anchor}"
-    assert all((tiny.ROOT / name).exists() for name in set(re.findall(r"`([\w/]+\.py)`", text)) - {"countdown_task.py"})
+    assert all(
+        (tiny.ROOT / name).exists()
+        for name in set(re.findall(r"`([\w/]+\.py)`", text)) - {"countdown_task.py", "choosing.py"}
+    )
 
 
 def install(source, tmp_path, monkeypatch):
@@ -55,26 +58,15 @@ def solves_the_toy_task(*line):
 def test_the_wheel(tmp_path, monkeypatch):
     subprocess.run([sys.executable, "-m", "build", "--wheel", "--outdir", ".", tiny.ROOT], check=True)
     install(next(tmp_path.glob("*.whl")), tmp_path, monkeypatch)
-    assert not {"tests", "test_grpo.py", "studies", "compat"} & {path.name for path in (tmp_path / "site").iterdir()}
+    assert not {"tests", "test_grpo.py", "studies"} & {path.name for path in (tmp_path / "site").iterdir()}
     assert "device: 2 x cpu" in tiny.command("train", ranks=2, task="copy", max_steps=2).stdout
 
-    # A user's files with any of the former modules' names do not matter to the user's script.
-    former = [path.name for path in (tiny.ROOT / "compat").glob("*.py")]
-    for name in [*former, "cli.py", "run.py", "environment.py", "config.py", "data.py"]:
+    # A user's files with the names of our root modules do not matter to the commands.
+    for name in ("rollout.py", "toy_copy_task.py", "rewards.py", "model.py", "grpo.py", "train.py"):
         (tmp_path / name).write_text("raise SystemExit('the wrong file was imported')")
-    script = "import train\nfrom plain_grpo import cli\ntrain.train(cli.resolve({'max_steps': 1}))"
-    (tmp_path / "mine.py").write_text(script)
-    subprocess.run([sys.executable, "mine.py"], check=True)
-
-    # One with the name of a root module is named in the error, and still does not matter to the commands.
-    for name in ("rollout.py", "toy_copy_task.py", "task.py", "rewards.py", "model.py", "grpo.py"):
-        (tmp_path / name).write_text("mine = 1")
-        done = subprocess.run([sys.executable, "mine.py"], capture_output=True, text=True)
-        assert f"{tmp_path / name} hides plain-grpo's own" in done.stderr
-        (tmp_path / name).rename(tmp_path / f"{name}.later")
-    for path in tmp_path.glob("*.later"):
-        path.rename(path.with_suffix(""))
     assert solves_the_toy_task("site/bin/grpo-train")
+    for name in tomllib.loads((tiny.ROOT / "pyproject.toml").read_text())["project"]["scripts"]:
+        assert subprocess.check_output([f"site/bin/{name}", "--help"], text=True).startswith(f"usage: {name}")
 
 
 @pytest.mark.slow

@@ -1,79 +1,126 @@
-"""The root stays small, and imports point one way."""
+"""The core stands alone, a step runs in it, and an edit to it holds everywhere."""
 
 import ast
+import shutil
+import subprocess
+import sys
+import threading
+from collections import Counter
+from pathlib import Path
 
 import pytest
+import torch
+import torch.nn.functional as F
 
+import model
 import tiny
-
-ALIASES = {"cli", "run", "environment", "config", "data"}
-LAYERS = [  # a module may import from its own layer and from those above it in this list
-    "plain_grpo.base",
-    "plain_grpo.kernels plain_grpo.text",
-    "grpo model rewards",
-    "task",
-    "plain_grpo",
-    "plain_grpo.engine",
-    "plain_grpo.tasks toy_copy_task",
-    "rollout",
-    "plain_grpo.run",
-    "train",
-    "plain_grpo.bench sft rejection_sampling evaluation sample plots bench",
-    "studies examples",
-]
-LEVEL = {name: level for level, names in enumerate(LAYERS) for name in names.split()}
-FORMER_NAMES = ALIASES | {path.stem for path in (tiny.ROOT / "compat").glob("*.py")}
-SOURCES = [path for path in tiny.ROOT.glob("*.py") if path.stem not in {*ALIASES, "test_grpo"}]
-SOURCES += [path for folder in ("plain_grpo", "studies", "examples") for path in (tiny.ROOT / folder).rglob("*.py")]
+import train
+from plain_grpo.engine import prepack
+from plain_grpo.errors import UserError
 
 
-def level(module):
-    """None for what is not ours."""
-    parts = module.split(".")
-    return LEVEL.get(".".join(parts[:2]), LEVEL.get(parts[0]))
-
-
-def imports(path):
-    for node in ast.walk(ast.parse(path.read_text())):
-        if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            assert node.level == 0, "a relative import would escape this test"
-            yield from (f"{node.module}.{alias.name}" for alias in node.names)
-
-
-@pytest.mark.parametrize("path", sorted(SOURCES), ids=lambda path: str(path.relative_to(tiny.ROOT)))
-def test_imports_point_one_way_and_never_at_an_alias(path):
-    own = level(".".join(path.relative_to(tiny.ROOT).with_suffix("").parts))
-    assert own is not None, "give this file a layer"
-    assert [name for name in imports(path) if (level(name) or 0) > own] == []
-    assert [name for name in imports(path) if name.split(".")[0] in FORMER_NAMES] == []
-
-
-def test_the_root_is_small_and_the_readme_starts_from_its_six_files():
-    assert len(list(tiny.ROOT.glob("*.py"))) <= 19
-    section = (tiny.ROOT / "README.md").read_text().split("in reading order")[1].split("\n## ")[0]
-    listed = [line.split("`")[1] for line in section.splitlines() if line.startswith("| `")]
-    assert listed == ["train.py", "rollout.py", "grpo.py", "model.py", "rewards.py", "toy_copy_task.py"]
-
-
-def test_no_method_of_the_model_is_replaced_or_hooked(text_flags, monkeypatch):
-    """So an edit to model.py holds everywhere: in decoding, under LoRA and with gradient checkpointing."""
-    import model
-    import train
-
-    run, forward, modes = (
-        tiny.make_run(**text_flags, lora_rank=2, gradient_checkpointing=True),
-        model.Linear.forward,
-        [],
+def test_the_core_learns_the_toy_task_without_the_package(tmp_path):
+    for path in tiny.ROOT.glob("*.py"):
+        shutil.copy(path, tmp_path)
+    script = (
+        "import sys; sys.modules['plain_grpo'] = None; import test_grpo; test_grpo.test_the_core_learns_the_toy_task()"
     )
+    subprocess.run([sys.executable, "-E", "-c", script], check=True)
 
-    def edited(self, x):
-        modes.append(model.torch.is_inference_mode_enabled())
-        for module in run.learner.policy.modules():
-            assert "forward" not in vars(module) and not module._forward_hooks and not module._forward_pre_hooks
-        return forward(self, x)
 
-    monkeypatch.setattr(model.Linear, "forward", edited)
-    train.step(run)
-    assert set(modes) == {True, False}
+def test_imports_point_one_way():
+    def imported(path):
+        nodes = list(ast.walk(ast.parse(path.read_text())))
+        plain = {alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names}
+        return plain | {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
+
+    assert {name for name in imported(tiny.ROOT / "rewards.py") if "plain_grpo" in name} == {"plain_grpo.tasks.answers"}
+    for path in (tiny.ROOT / "plain_grpo").rglob("*.py"):
+        if path.parent.name != "commands":
+            assert not [name for name in imported(path) if name == "train" or ".commands" in name], path
+
+
+def test_most_of_a_step_runs_in_the_root_files():
+    run, lines = tiny.make_run(), set()
+
+    def trace(frame, event, argument):
+        path = Path(frame.f_code.co_filename)
+        if path.parent == tiny.ROOT or path.is_relative_to(tiny.ROOT / "plain_grpo"):
+            lines.add((path, frame.f_lineno))
+            return trace
+
+    sys.settrace(trace), threading.settrace(trace)
+    try:
+        train.step(run)
+    finally:
+        sys.settrace(None), threading.settrace(None)
+    in_root = Counter(path.parent == tiny.ROOT for path, _ in lines)
+    print(in_root[True], "of", len(lines), "lines")
+    assert in_root[True] / len(lines) >= 0.85
+
+
+def scaled_output(self, x, forward=model.Linear.forward):
+    return 1.3 * forward(self, x)
+
+
+def clamped_weight(self, x):
+    return self.product(x, self.weight.clamp(-0.2, 0.2), self.bias)
+
+
+def rewritten(self, x):
+    return F.linear(x, self.weight.clamp(-0.2, 0.2), self.bias)
+
+
+def sharper(q, k, v, mask, enable_gqa=False, sdpa=model.sdpa):
+    return sdpa(2 * q, k, v, mask, enable_gqa)
+
+
+EDITS = {
+    "output": (model.Linear, "forward", scaled_output),
+    "weight": (model.Linear, "forward", clamped_weight),
+    "rewritten": (model.Linear, "forward", rewritten),
+    "attention": (model, "sdpa", sharper),
+}
+
+
+@pytest.mark.parametrize(
+    "edit, flags",
+    [(edit, flags) for edit in EDITS
+     for flags in ({}, dict(lora_rank=2, gradient_checkpointing=True), dict(lora_rank=2, merge_lora=False))
+     if not (edit == "rewritten" and flags)],
+    ids=str,
+)  # fmt: skip
+def test_an_edit_holds_in_sampling_and_in_training(edit, flags, text_flags, monkeypatch, capsys):
+    monkeypatch.setattr(prepack, "MIN_WEIGHTS", 0)
+    flags = text_flags | flags | dict(learning_rate=0.02)
+    unedited = train.step(tiny.make_run(**flags)).completions
+    monkeypatch.setattr(*EDITS[edit])
+    run = tiny.make_run(**flags)
+    rollouts = [train.step(run) for _ in range(3)]  # so that the adapters have left 0
+    assert [c.ids for c in rollouts[0].completions] != [c.ids for c in unedited]
+    assert all(stats["logp_gap"] / stats["tokens"] < 1e-5 for rollout in rollouts for stats in rollout.updates)
+    assert ("cannot merge" in capsys.readouterr().err) == (edit == "weight" and "lora_rank" in flags)
+
+
+def test_an_edit_that_leaves_the_adapters_out_is_refused(text_flags, monkeypatch):
+    monkeypatch.setattr(*EDITS["rewritten"])
+    with pytest.raises(UserError, match=r"Linear\.product"):
+        tiny.make_run(**text_flags, lora_rank=2)
+
+
+def only_in_decoding(*args, cached_attention=model.cached_attention):
+    attend = cached_attention(*args)
+    return lambda layer, q, k, v: attend(layer, 1.1 * q, k, v)
+
+
+def capped(self, hidden, logits=model.GPT.logits):
+    return 5 * torch.tanh(logits(self, hidden) / 5)
+
+
+@pytest.mark.parametrize("edit", [(model, "cached_attention", only_in_decoding), (model.GPT, "logits", capped)])
+def test_an_edit_to_one_side_is_noticed_at_the_start(edit, text_flags, monkeypatch, capsys):
+    tiny.make_run(**text_flags)
+    assert "same model" not in capsys.readouterr().err
+    monkeypatch.setattr(*edit)
+    tiny.make_run(**text_flags)
+    assert "do not compute the same model" in capsys.readouterr().err

@@ -1,4 +1,4 @@
-"""Checkpoints are written, and gradients summed, while the run goes on."""
+"""Checkpoints are written while the run goes on, and no rank waits for good."""
 
 import errno
 import os
@@ -6,11 +6,10 @@ import threading
 
 import pytest
 
-from plain_grpo.base.errors import UserError
-from plain_grpo.run import checkpoint
-
 import tiny
 import train
+from plain_grpo.errors import UserError
+from plain_grpo.run import checkpoint
 
 FLAGS = dict(beta=0.05, sampler_refresh_every=3, save_every=2, save_total_limit=9, eval_every=0, resume=True)
 
@@ -66,28 +65,27 @@ def test_a_write_that_fails_in_the_background_stops_the_run(tmp_path, monkeypatc
 
 ON_RANKS = """
 import os, signal, time
-from plain_grpo.base import interrupt, parallel
+from plain_grpo import interrupt, parallel
 from plain_grpo.run import curves
 import tiny, train
 
 curves.draw_runs = lambda *args: None
-flags = dict(task="copy", max_steps=2, microbatch_tokens=40, eval_every=0, beta=0.1, resume=True)
-rank = int(os.environ["RANK"])
-add_up, forward, start_sum, sent, early = train.add_up, train.forward, parallel.start_sum, [], []
-parallel.start_sum = lambda tensor: sent.append(tensor) or start_sum(tensor)
-train.add_up = lambda stats: early.append(len(sent)) or add_up(stats)
-run = tiny.train("whole", **flags)
-count = len(list(run.learner.policy.parameters()))
-assert early == [1 + n * count for n in (1, 2, 3, 4)], "after the first contact, each update sends all in backward"
+flags = dict(task="copy", max_steps=2, microbatch_tokens=40, num_iterations=1, eval_every=0, beta=0.1, resume=True)
+forward, from_all_ranks = train.forward, train.from_all_ranks
+tiny.train("whole", **flags)
 
-def late(*args):  # rank 1 is stopped before its first backward pass, when rank 0 has sent everything
-    while not os.path.exists("sent"):
+def late(*args):  # rank 1 is stopped before its first backward pass, when rank 0 has made its last
+    while not os.path.exists("waiting"):
         time.sleep(0.05)
     os.kill(os.getpid(), signal.SIGTERM)
     return forward(*args)
 
-train.forward = late if rank else forward
-train.add_up = lambda stats: open("sent", "w").close() or add_up(stats)
+def waiting(mine):
+    if isinstance(mine, list):  # the statistics of the backward passes
+        open("waiting", "w").close()
+    return from_all_ranks(mine)
+
+train.forward, train.from_all_ranks = late if parallel.rank() else forward, waiting
 try:
     tiny.train("stopped", **flags)
 except interrupt.Interrupted:
@@ -99,7 +97,7 @@ parallel.finish()
 
 
 @pytest.mark.slow
-def test_the_sum_starts_in_backward_and_a_stop_leaves_none_half_joined(tmp_path):
+def test_a_stop_on_one_rank_while_the_other_has_finished_its_backward_pass(tmp_path):
     done = tiny.command(str(tmp_path / tiny.user_file("job.py", ON_RANKS)), ranks=2, timeout=120)
     assert done.stdout.count("resumed\n") == 2
     assert tiny.results(tmp_path / "stopped") == tiny.results(tmp_path / "whole")
@@ -109,8 +107,8 @@ def test_the_sum_starts_in_backward_and_a_stop_leaves_none_half_joined(tmp_path)
 def test_devices_that_cannot_reach_each_other_end_the_job_at_the_start(tmp_path):
     source = """
     import time
-    from plain_grpo.base import parallel
-    parallel._FIRST_CONTACT, parallel.start_sum = 0.5, lambda tensor: time.sleep(600)
+    from plain_grpo import parallel
+    parallel._FIRST_CONTACT, parallel.dist.all_reduce = 0.5, lambda tensor: time.sleep(600)
     parallel.start("cpu")
     """
     done = tiny.command(str(tmp_path / tiny.user_file("job.py", source)), ranks=2, fails=True, timeout=120)

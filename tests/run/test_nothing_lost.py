@@ -10,12 +10,11 @@ from pathlib import Path
 
 import pytest
 
-from plain_grpo.base.errors import UserError
-
-import evaluation
-import sft
 import tiny
 import train
+from plain_grpo.commands import sft
+from plain_grpo.commands.evaluate import evaluate
+from plain_grpo.errors import UserError
 
 RUN, WHOLE = Path("run"), Path("whole")
 
@@ -53,10 +52,10 @@ def zero_the_tail(path):
 def test_a_damaged_checkpoint_is_refused_by_name(name, damage, monkeypatch):
     flags, step = dict(sampler_refresh_every=3, minibatches=2, save_every=1, save_total_limit=2), train.optimizer_step
 
-    def stopping(learner, cfg):
-        if learner.updates == 5:
+    def stopping(run):
+        if run.updates == 5:
             os.kill(os.getpid(), signal.SIGTERM)
-        return step(learner, cfg)
+        return step(run)
 
     tiny.train(WHOLE, **flags)
     with monkeypatch.context() as patch, pytest.raises(BaseException, match="SIGTERM"):
@@ -195,7 +194,7 @@ def test_sft_cannot_resume_without_a_folder(text_flags):
 def test_a_stopped_evaluation_gets_true_advice():
     tiny.train(RUN, max_steps=1)
     flags = dict(model=["run"], output_dir="scores", device="cpu")
-    evaluation.evaluate(flags)
+    evaluate(flags)
     os.remove("scores/evaluation.json")
     with pytest.raises(UserError, match=r"Choose another --output_dir\.$"):
-        evaluation.evaluate(flags)
+        evaluate(flags)

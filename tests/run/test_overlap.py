@@ -13,16 +13,15 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from plain_grpo import cli
-from plain_grpo.base.errors import UserError
-from plain_grpo.checks import notices
-from plain_grpo.config import Config
-from plain_grpo.engine import weights
-from plain_grpo.run import checkpoint, report
-
 import rollout
 import tiny
 import train
+from plain_grpo import cli
+from plain_grpo.checks import notices
+from plain_grpo.config import Config
+from plain_grpo.engine import weights
+from plain_grpo.errors import UserError
+from plain_grpo.run import checkpoint, report
 
 LAG = dict(sampler_lag=1, tis_cap=2.0, learning_rate=0.003, minibatches=2, dynamic_sampling=True, beta=0.05)
 TOY = LAG | dict(task="copy", prompts_per_step=4, num_generations=8, eval_generations=4, eval_every=2, device="cpu")
@@ -41,20 +40,20 @@ def dies(prompts, trainer_state):
 
 def test_step_k_learns_what_the_weights_of_step_k_minus_2_drew():
     lagging, plain, drawer = (tiny.make_run(**TOY | dict(sampler_lag=lag)) for lag in (1, 0, 0))
-    history = [[(name, w.clone()) for name, w in weights.read(plain.learner.policy)]]
+    history = [[(name, w.clone()) for name, w in weights.read(plain.policy)]]
     for k in range(1, 6):
-        weights.load(drawer.learner.policy, history[max(k - 2, 0)])
-        expected = rollout.roll_out(drawer.sampler, plain.env, plain.cfg, k, plain.cursor)
+        weights.load(drawer.policy, history[max(k - 2, 0)])
+        expected = drawer.roll_out(k, plain.cursor)
         rollout.assign_advantages(expected, plain.env.rewards, plain.cfg)
-        train.record_old_and_ref(expected, plain.learner.policy, plain.reference, plain.cfg)
+        train.record_old_and_ref(expected, plain.policy, plain.reference, plain.cfg)
         plain.rollout = expected
         train.step(plain)
-        history.append([(name, w.clone()) for name, w in weights.read(plain.learner.policy)])
+        history.append([(name, w.clone()) for name, w in weights.read(plain.policy)])
 
         got = train.step(lagging)
         assert [c.ids for c in got.generated] == [c.ids for c in expected.generated]
         assert got.policy_version == max(k - 2, 0)
-        assert all(torch.equal(a[1], b[1]) for a, b in zip(weights.read(lagging.learner.policy), history[-1]))
+        assert all(torch.equal(a[1], b[1]) for a, b in zip(weights.read(lagging.policy), history[-1]))
         assert train.evaluate_run(lagging) == train.evaluate_run(plain)
 
 
@@ -101,15 +100,15 @@ def assert_same_run(a, b):
 RUNNER = """
 import json, sys, torch, train
 from plain_grpo import cli
-from plain_grpo.base import parallel
+from plain_grpo import parallel
 from plain_grpo.run import curves, overlap
 curves.draw_runs, overlap._MESSAGE_SIZE = lambda *args: None, 9000
 for flags in json.loads(open("cases.json").read()):
     run = train.train(cli.resolve(flags))
     if parallel.rank() >= parallel.world() - flags["sampler_ranks"]:
-        assert run.learner is None and not any(p.requires_grad for p in run.sampler.model.parameters())
+        assert run.optimizer is None and not any(p.requires_grad for p in run.sampler.model.parameters())
     elif flags["sampler_ranks"]:
-        assert run.sampler.model is run.learner.policy and run.sampler.graphs is None
+        assert run.sampler.model is run.policy and run.sampler.graphs is None
 parallel.finish()
 """
 

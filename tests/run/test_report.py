@@ -9,12 +9,12 @@ import numpy as np
 import pytest
 from pytest import approx
 
-from plain_grpo.base.errors import UserError
-from plain_grpo.config import Config
-from plain_grpo.run import curves, report
-
-import plots
 import tiny
+from plain_grpo.commands import plot
+from plain_grpo.config import Config
+from plain_grpo.errors import UserError
+from plain_grpo.run import curves, report
+from plain_grpo.run.curves import draw_runs, read_series
 
 
 def test_the_metrics_agree_with_the_samples(tmp_path, capsys):
@@ -101,7 +101,7 @@ def test_curves_are_redrawn_by_another_process_during_the_run(tmp_path, monkeypa
     monkeypatch.setattr(subprocess, "Popen", lambda *a, **k: started.append(popen(*a, **k)) or started[-1])
     tiny.train(tmp_path / "run", reward_funcs=[watch], eval_every=0)
     assert (tmp_path / "run" / "curves.png").read_bytes().endswith(b"IEND\xaeB`\x82")
-    assert [p.returncode is not None for p in started if "plain_grpo.run.drawing" in p.args] == [True]
+    assert [p.returncode is not None for p in started if "plain_grpo.run.curves" in p.args] == [True]
 
 
 def test_overlaying_runs(tmp_path, monkeypatch, with_curves):
@@ -113,11 +113,11 @@ def test_overlaying_runs(tmp_path, monkeypatch, with_curves):
     for name in "ab":
         (tmp_path / name).mkdir()
         tiny.write_lines(tmp_path / name / "metrics.jsonl", rows)
-    assert plots.read_series(tmp_path / "a", "tokens")["eval/accuracy"] == [(0, 0.1), (70, 0.4)]
-    monkeypatch.setattr(sys, "argv", ["plots.py", "a", "b", "--by", "tokens"])
-    plots.main()
+    assert read_series(tmp_path / "a", "tokens")["eval/accuracy"] == [(0, 0.1), (70, 0.4)]
+    monkeypatch.setattr(sys, "argv", ["grpo-plot", "a", "b", "--by", "tokens"])
+    plot.main()
     with pytest.raises(UserError, match="no run has logged rewart"):
-        plots.draw_runs([tmp_path / "a"], tmp_path / "x.png", metrics=["reward", "rewart"])
+        draw_runs([tmp_path / "a"], tmp_path / "x.png", metrics=["reward", "rewart"])
     assert (tmp_path / "compare.png").read_bytes().startswith(b"\x89PNG")
 
 
@@ -183,8 +183,8 @@ def test_the_curves_show_each_reward_and_the_interval(panels):
 def test_runs_that_differ_only_in_seed_are_one_line_with_a_band(panels, tmp_path):
     for name, flags in dict(a={"seed": 0}, b={"seed": 1, "slots": 3}, c={"seed": 2, "epsilon": 0.1}).items():
         tiny.train(name, **flags)
-    plots.draw_runs([tmp_path / name for name in "acb"], tmp_path / "x.png")
-    a, b, c = ([value for _, value in plots.read_series(tmp_path / n, "step")["reward"]] for n in "abc")
+    draw_runs([tmp_path / name for name in "acb"], tmp_path / "x.png")
+    a, b, c = ([value for _, value in read_series(tmp_path / n, "step")["reward"]] for n in "abc")
     together, alone = panels["reward"].lines
     assert list(together.get_ydata()) == approx(np.mean([a, b], 0)) and list(alone.get_ydata()) == c
     assert together.get_label().endswith("a (2 seeds)") and band(panels["reward"]) == (min(a + b), max(a + b))
@@ -203,6 +203,6 @@ def test_answers_completions_and_the_progress_line(text_flags, capsys):
 
 @pytest.mark.slow
 def test_cached_files_print_no_download_bar():
-    line = [sys.executable, "-c", f"from plain_grpo.engine import pretrained; pretrained.locate('{tiny.SMOL}')"]
+    line = [sys.executable, "-c", f"from plain_grpo.engine import pretrained; pretrained.locate('{tiny.GPT2}')"]
     subprocess.run(line, check=True)
     assert b"%|" not in subprocess.run(line, check=True, capture_output=True).stderr

@@ -10,12 +10,11 @@ import time
 
 import pytest
 
-from plain_grpo.base import interrupt
-from plain_grpo.base.errors import UserError
+import tiny
+from plain_grpo import interrupt
+from plain_grpo.errors import UserError
 from plain_grpo.run import checkpoint
 from plain_grpo.run.folder import claim
-
-import tiny
 
 HARD = dict(beta=0.05, warmup_steps=6, dynamic_sampling=True, minibatches=2, learning_rate=0.003, eval_every=3)
 STALE = dict(sampler_refresh_every=3, reference_reset_every=3, top_k=2)

@@ -7,14 +7,13 @@ from dataclasses import fields
 
 import pytest
 
-from plain_grpo import cli
-from plain_grpo.base.errors import UserError
-from plain_grpo.checks import check_training, notices
-from plain_grpo.config import Config
-
 import grpo
 import tiny
 import train
+from plain_grpo import cli
+from plain_grpo.checks import check_training, notices
+from plain_grpo.config import Config
+from plain_grpo.errors import UserError
 
 
 def resolved(line):

@@ -7,12 +7,11 @@ from pathlib import Path
 
 import pytest
 
-from plain_grpo import cli
-from plain_grpo.base.errors import UserError
-from plain_grpo.config import Config
-
 import tiny
 import train
+from plain_grpo import cli
+from plain_grpo.config import Config
+from plain_grpo.errors import UserError
 
 RECIPES = sorted((tiny.ROOT / "recipes").glob("*.yaml"))
 
@@ -59,7 +58,7 @@ def test_trls_names_for_epochs_and_adam_work():
     flags = cli.parse("--num_train_epochs 1.5 --adam_beta1 0.8 --adam_beta2 0.9 --adam_epsilon 1e-6".split(), None)  # noqa: SIM905
     run = train.train(cli.resolve(flags | dict(prompts_per_step=3, num_generations=4, eval_every=0, device="cpu")))
     assert len(run.env.train) == 4 and run.step == 3  # two steps an epoch
-    assert {(g["betas"], g["eps"]) for g in run.learner.optimizer.param_groups} == {((0.8, 0.9), 1e-6)}
+    assert {(g["betas"], g["eps"]) for g in run.optimizer.param_groups} == {((0.8, 0.9), 1e-6)}
     assert tiny.train("capped", num_train_epochs=9.0, max_steps=1).step == 1
 
 

@@ -8,11 +8,10 @@ from pathlib import Path
 import pytest
 import torch
 
-from plain_grpo.base.errors import UserError
-
-import sft
 import tiny
 import train
+from plain_grpo.commands import sft
+from plain_grpo.errors import UserError
 
 TEMPLATES = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
 USER = {"role": "user", "content": "Is 7 prime?"}

@@ -8,9 +8,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from plain_grpo.base.errors import UserError
-
 import tiny
+from plain_grpo.errors import UserError
 
 USER = [{"role": "user", "content": "Q"}]
 

@@ -5,10 +5,9 @@ import itertools
 import pytest
 import torch
 
-from plain_grpo.base.errors import UserError
-from plain_grpo.tasks.reward_model import load_reward_model
-
 import tiny
+from plain_grpo.errors import UserError
+from plain_grpo.tasks.reward_model import load_reward_model
 
 NUMBERS = itertools.count()
 

@@ -8,11 +8,10 @@ from functools import partial
 
 import pytest
 
-from plain_grpo import cli
-from plain_grpo.base.errors import UserError
-from plain_grpo.tasks import file_task, gsm8k_task
-
 import tiny
+from plain_grpo import cli
+from plain_grpo.errors import UserError
+from plain_grpo.tasks import file_task, gsm8k_task
 
 CONTENT = {name: json.dumps({"question": name, "answer": "so\n#### 1"}).encode() for name in gsm8k_task.SHA256}
 

@@ -9,11 +9,10 @@ from pathlib import Path
 
 import pytest
 
-from plain_grpo.base import interrupt
-from plain_grpo.base.errors import UserError
-
 import tiny
-from task import Task
+from plain_grpo import interrupt
+from plain_grpo.errors import UserError
+from rollout import Task
 
 TOY = dict(max_steps=2, prompts_per_step=2, eval_every=0, output_dir="run")
 
@@ -86,7 +85,7 @@ def test_leaving_names_the_function_and_the_sample(leave, tmp_path):
     assert caught.errisinstance(UserError) and caught.match(r"(?s)reward leaves raised.*leaves.py:3.*prompt: '3'")
 
 
-@pytest.mark.parametrize("name", ["rewards", "config", "data", "model", "helpers"])
+@pytest.mark.parametrize("name", ["rewards", "config", "data", "task", "model", "helpers"])
 @pytest.mark.slow
 def test_a_neighbour_is_imported_or_both_files_are_named(name):
     tiny.user_file(f"sub/{name}.py", "VALUE = 7")
@@ -174,7 +173,7 @@ def test_a_reward_that_expects_messages(text_flags, tmp_path):
 
 
 def test_the_verdict_is_said_doubted_and_chosen(checkpoints, tmp_path, capsys):
-    import sft
+    from plain_grpo.commands import sft
 
     rows = [{"prompt": f"Q{i}", "completion": "#### 1", "answer": 1} for i in range(4)]
     data = tiny.write_lines("rows.jsonl", rows)

@@ -7,10 +7,10 @@ from random import Random
 
 import pytest
 
-from plain_grpo.base.errors import UserError
-
 import rewards
 import tiny
+from plain_grpo.errors import UserError
+from plain_grpo.tasks.answers import vote_key
 from rewards import is_correct
 
 SAME = [
@@ -84,7 +84,7 @@ def test_formulas_that_are_called_equal_have_equal_values():
             value = eval(python, dict(x=1.3, y=0.7, z=2.9, sqrt=lambda v: v**0.5))
         except ZeroDivisionError:
             continue
-        assert by_form.setdefault(rewards.vote_key(f"<answer>{latex}</answer>"), value) == pytest.approx(value)
+        assert by_form.setdefault(vote_key(latex), value) == pytest.approx(value)
     assert len(by_form) > 500
 
 

@@ -1,18 +1,19 @@
 """From text to ids and back: templates, BOS, stop ids and the context."""
 
 import json
+from itertools import islice
 
 import pytest
 import tokenizers
 
-from plain_grpo.base.errors import UserError
-from plain_grpo.config import Config
-from plain_grpo.engine import pretrained
-from plain_grpo.tasks.prompts import data_order, make_problems
-from plain_grpo.text.tokenizer import load_tokenizer
-
 import rewards
 import tiny
+from plain_grpo.config import Config
+from plain_grpo.engine import pretrained
+from plain_grpo.errors import UserError
+from plain_grpo.tasks.prompts import make_problems
+from plain_grpo.tasks.tokenizer import load_tokenizer
+from rollout import shuffled_epochs
 
 
 @pytest.fixture
@@ -80,17 +81,20 @@ def test_messages_stay_messages(folder):
 
 
 def test_the_data_order_is_whole_shuffled_epochs():
+    def data_order(size, seed, cursor, count):
+        return list(islice(shuffled_epochs(range(size), seed, cursor), count))
+
     order = data_order(7, 0, 0, 14)
     assert sorted(order[:7]) == sorted(order[7:]) == list(range(7)) and order[:7] != order[7:]
     assert data_order(7, 0, 5, 4) == order[5:9] != data_order(7, 1, 5, 4)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [tiny.SMOL, "openai-community/gpt2"])
-def test_real_tokenizers_follow_their_file(name):
+def test_real_tokenizers_follow_their_file(real_model):
+    name = real_model
     folder = pretrained.locate(name)
     texts = ["hello world", "Steps:\n\n1.", "naïve 東京 🙂\u2028 it's  1,250<|endoftext|>x", "\t\x00\xad "]
     tokenizer, truth = load_tokenizer(folder), tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
     assert tokenizer.encode(texts) == [truth.encode(text).ids for text in texts]
     assert tokenizer.decode(tokenizer.encode(texts)[2]) == texts[2]
-    assert ("tiktoken" in tokenizer.decode.__module__) == ("gpt2" in name)
+    assert ("tiktoken" in tokenizer.decode.__module__) == (name == tiny.GPT2)

@@ -1,1 +1,0 @@
-"""What every layer needs: errors, files, the processes of a job, and signals."""

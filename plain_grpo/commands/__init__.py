@@ -1,0 +1,1 @@
+"""The commands beside train.py. Each is `grpo-NAME` once installed, or `python -m plain_grpo.commands.NAME`."""

@@ -1,0 +1,206 @@
+"""Evaluate a model or a run, or compare several, on held-out problems, with 95% intervals.
+
+grpo-evaluate --model runs/mine                             # on that run's own data, template and rewards
+grpo-evaluate --model Qwen/Qwen2.5-0.5B-Instruct runs/mine/best runs/mine --num_generations 16
+torchrun --nproc_per_node=8 --no-python grpo-evaluate --model Qwen/Qwen2.5-0.5B-Instruct --task gsm8k
+"""
+
+import json
+import math
+import os
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from plain_grpo import cli, parallel
+from plain_grpo.checks import check_choice
+from plain_grpo.config import Config, as_list
+from plain_grpo.config_files import with_config
+from plain_grpo.engine import run_models
+from plain_grpo.engine.generation import make_sampler
+from plain_grpo.errors import UserError
+from plain_grpo.run import curves, eval_statistics
+from plain_grpo.run.folder import TASK_SETTINGS, append, claim, inherit, settings_of
+from plain_grpo.run.held_out import (
+    Scores,
+    by_problem,
+    describe_rewards,
+    disagreement,
+    interval,
+    is_count,
+    measure,
+    sample_test,
+)
+from plain_grpo.run.metrics import completion_row
+from plain_grpo.run.resumption import check_runs_data, same_split
+from plain_grpo.run.state import load_model, start
+from plain_grpo.tasks.answers import vote_key
+from plain_grpo.tasks.tokenized import Environment, load_environment
+from plain_grpo.tasks.user_code import load_task
+from rewards import as_written, extract_answer
+from rollout import Completion, Group, Task
+
+
+@dataclass
+class EvalConfig(Config):
+    # --- evaluation
+    best_of_by: str = "logp"  # how best-of-k ranks samples: by mean log-prob, or by the reward of this name
+
+
+@dataclass
+class EvalFlags(EvalConfig):
+    model: list[str] = field(default_factory=list)  # type: ignore[assignment]  # hub ids, folders, runs or checkpoints
+
+
+FLAGS = (
+    *TASK_SETTINGS, "model", "num_generations", "temperature", "top_k", "top_p", "best_of_by", "dtype", "slots",
+    "cuda_graphs", "compile", "device", "output_dir", "seed", "config",
+)  # fmt: skip
+
+
+def settings(flags: dict[str, Any], models: list[str]) -> EvalConfig:
+    if "data" in flags and os.path.isfile(flags["data"]) and "eval_data" not in flags:
+        parallel.warn("--data FILE evaluates only the slice that training holds out. For all of it, use --eval_data.")
+    flags = inherit(flags, models)
+    if flags.get("eval_data") and not {"task", "data"} & flags.keys():
+        flags["task"] = "file"
+    cfg = cli.resolve_as(EvalConfig, flags)
+    if not cfg.temperature and "num_generations" in flags and cfg.num_generations > 1:
+        raise UserError("--temperature 0 makes all samples the same. Drop --num_generations, or sample above 0.")
+    return replace(cfg, eval_every=1, eval_generations=cfg.num_generations, prompts_per_step=1)
+
+
+def check_held_out(model: str, cfg: Config, env: Environment, task: Task | None = None) -> None:
+    """A slice is drawn anew from the file. If the file or the slice's size changed, it holds rows that a run saw."""
+    if cfg.task != "file" or cfg.eval_data or not (found := settings_of([model])):
+        return
+    _, run = found
+    same_file = run["data"] and Path(run["data"]).resolve() == Path(cfg.data or "").resolve()
+    if same_file and not same_split(task or load_task(cfg), run):
+        raise UserError(f"{model} did not hold out these problems: {cfg.data} or --eval_size differ. Pass --eval_data.")
+
+
+def vote(c: Completion) -> str | None:
+    """Its answer, or where it has neither a marker nor a number, its whole text."""
+    return (extract_answer(c.own_text, strict=not c.finished) or c.own_text.strip() * c.finished).casefold() or None
+
+
+def by_k(groups: list[Group], cfg: EvalConfig) -> Scores:
+    def rank(c: Completion) -> float:
+        value = float(c.logp.mean()) if cfg.best_of_by == "logp" else c.rewards[cfg.best_of_by]
+        return -math.inf if value is None else value
+
+    n = cfg.num_generations
+    right = [[c.right for c in group] for group in groups]
+    ranks = [[rank(c) for c in group] for group in groups]
+    answers = [[vote_key(as_written(c.own_text, strict=not c.finished)) or vote(c) for c in group] for group in groups]
+    ks = sorted({2**i for i in range(n.bit_length())} | {n})
+    scores = {f"pass@{k}": [eval_statistics.pass_at_k(n, sum(r), k) for r in right] for k in ks}
+    scores |= {f"maj@{k}": [eval_statistics.majority_at_k(a, r, k) for a, r in zip(answers, right)] for k in ks[1:]}
+    return scores | {f"best-of-{k}": [eval_statistics.best_of_k(x, r, k) for x, r in zip(ranks, right)] for k in ks[1:]}
+
+
+def evaluate_model(
+    cfg: EvalConfig, env: Environment, device: torch.device, backend: str, folder: Path
+) -> tuple[Scores, int]:
+    """Its scores and the tokens spent: a greedy answer to each problem and, above temperature 0, samples."""
+    fitted, model = load_model(cfg, env, device, backend, "sampler", ("sample",))
+    sampler, passes, tokens = make_sampler(model, fitted, env.longest_prompt, env.stop_texts), {"greedy": (1, 0.0)}, 0
+    if cfg.temperature:
+        passes["sampled"] = cfg.num_generations, cfg.temperature
+    scores: Scores = {}
+    for kind, (n, temperature) in passes.items():
+        groups = sample_test(sampler, env, cfg, n, temperature)
+        by_row = {f"{kind} {name}": values for name, values in measure(groups, env).items()}
+        scores |= by_problem(by_row | (by_k(groups, cfg) if kind == "sampled" else {}), env, f"{kind} accuracy")
+        if kind == "greedy" and (message := disagreement([group[0] for group in groups], cfg)):
+            parallel.warn(f"{cfg.model}: {message}")
+        tokens += sum(c.length for group in groups for c in group)
+        if parallel.rank() == 0:
+            about = dict(model=cfg.model, kind=kind)
+            append(folder / "samples.jsonl", [about | completion_row(c) for group in groups for c in group])
+    return scores, tokens
+
+
+def tabulate(models: list[str], scores: list[Scores]) -> dict[str, dict[str, eval_statistics.Interval]]:
+    labels = [model if models.count(model) == 1 else f"{model} ({i + 1})" for i, model in enumerate(models)]
+    table = {label: {name: interval(name, values) for name, values in s.items()} for label, s in zip(labels, scores)}
+    a = scores[0]
+    for label, b in zip(labels[1:], scores[1:]):  # each model minus the first
+        table["paired difference" if len(scores) == 2 else f"paired difference: {label}"] = {
+            name: eval_statistics.mean_interval(np.subtract(b[name], a[name]).tolist())
+            if is_count(name)
+            else eval_statistics.rate_difference(a[name], b[name])
+            for name in a
+        }
+    return table
+
+
+def present(table: dict[str, dict[str, eval_statistics.Interval]], tokens: list[int], folder: Path) -> None:
+    first = next(iter(table.values()))
+    lines = [["", *table]] + [
+        [name, *("{:.3f} [{:.3f}, {:.3f}]".format(*column[name]) for column in table.values())] for name in first
+    ]
+    lines.append(["tokens spent", *map(str, tokens), *[""] * (len(table) - len(tokens))])
+    widths = [max(map(len, column)) for column in zip(*lines)]
+    for line in lines:
+        parallel.say("   ".join(cell.ljust(width) for cell, width in zip(line, widths)).rstrip())
+    if ks := [int(name[5:]) for name in first if name.startswith("pass@")]:
+        figure, (ax,) = curves.new_figure(1, 1, 6, 4)
+        for label in list(table)[: len(tokens)]:
+            value, low, high = zip(*(table[label][f"pass@{k}"] for k in ks))
+            ax.plot(ks, value, marker="o", label=label)
+            ax.fill_between(ks, low, high, alpha=0.2)
+        ax.set_xscale("log", base=2)
+        ax.set(xticks=ks, xticklabels=ks, xlabel="k", ylabel="pass@k, with its 95% interval")
+        ax.legend(frameon=False)
+        curves.save_figure(figure, folder / "pass_at_k.png")
+
+
+def evaluate(flags: dict[str, Any]) -> dict[str, dict[str, eval_statistics.Interval]]:
+    """`flags` as on the command line. Returns, for each column of the table, each measure with its interval."""
+    flags = with_config(flags, EvalFlags, FLAGS)
+    if not (models := [str(model) for model in as_list(flags.get("model"))]):
+        raise UserError("--model takes one model to evaluate, or several to compare.")
+    cfg, device, backend = start(settings({**flags, "model": " and ".join(models)}, models))
+    configs = [replace(cfg, model=model) for model in models]
+    task = load_task(cfg)
+    envs = [load_environment(c, device, task, trains=False) for c in configs]
+    if not envs[0].test:
+        raise UserError("the run held no problems out. Pass --eval_data.")
+    for model, env in zip(models, envs):
+        check_held_out(model, cfg, env, task)
+        if [problem.row for problem in env.test] != [problem.row for problem in envs[0].test]:
+            raise UserError("the models' contexts leave them different problems. Lower --max_completion_length.")
+    check_runs_data(flags, models, cfg, envs[0], task)
+    check_choice("best_of_by", configs[0].best_of_by, ["logp", *(reward.name for reward in envs[0].rewards)])
+    steps = [run_models.step_of(model) for model in models]
+    with claim(cfg.output_dir, "evaluation") as folder:
+        results = []
+        for model, c, env in zip(models, configs, envs):
+            parallel.say(f"scoring {run_models.describe(model)}")
+            results.append(evaluate_model(c, env, device, backend, folder))
+        table, tokens = tabulate(models, [scores for scores, _ in results]), [n for _, n in results]
+        if parallel.rank() == 0:
+            problems, rows = len({problem.text for problem in envs[0].test}), len(envs[0].test)
+            data = " ".join(map(str, as_list(cfg.eval_data or cfg.data or cfg.task)))
+            repeats = f" on {rows} rows" * (rows > problems)
+            parallel.say(f"\n{problems} problems{repeats} from {data}; mean [95% interval]; written to {folder}")
+            parallel.say(describe_rewards(envs[0]))
+            present(table, tokens, folder)
+            used = {name: value for name, value in asdict(cfg).items() if name in FLAGS} | {"model": models}
+            summary = dict(settings=used, problems=problems, rows=rows, steps=steps, verdict=envs[0].verdict)
+            summary |= dict(tokens=tokens, results=table)
+            (folder / "evaluation.json").write_text(json.dumps(summary, indent=2) + "\n")
+    return table
+
+
+def main() -> None:
+    cli.run_command(lambda: evaluate(cli.parse(None, __doc__, EvalFlags, FLAGS, {"model": None})))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,200 @@
+"""`make gpu-check`: test each kernel, train a small GPT in bf16, and time Qwen2.5-0.5B's shape. It needs no network.
+
+python -m plain_grpo.commands.gpu_check
+python -m plain_grpo.commands.gpu_check --rehearse    # the same at a tiny size, on a CPU
+
+The report is written line by line, so a check that hangs or crashes leaves what came before it.
+"""
+
+import gc
+import importlib.util
+import io
+import os
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from contextlib import redirect_stdout
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+import torch
+
+import train
+from model import GPTConfig, choose_backend, fp32_product
+from plain_grpo import cli
+from plain_grpo.commands import bench
+from plain_grpo.commands.bench import run_generate
+from plain_grpo.commands.bench_workloads import Job, Workload, make_prompts, save_random_model
+from plain_grpo.config import Config
+from plain_grpo.engine import pretrained, selfcheck
+from plain_grpo.engine.experts import Mixture, can_fuse
+from plain_grpo.errors import UserError
+from plain_grpo.run.metrics import step_metrics
+from plain_grpo.run.state import make_run, start
+from plain_grpo.tasks.tokenized import load_environment
+
+_MODES = {"eager": dict(cuda_graphs=False), "graphs": {}, "compiled": dict(compile=True)}
+_GPU_TESTS = Path(__file__).parents[2] / "tests" / "engine" / "test_gpu_path.py"
+_BACKENDS = ["flash", "torch", "plain"]  # where one can run, so can those after it
+_LEARNT = 0.9  # of the samples are right, five steps in a row
+
+
+@dataclass
+class _Flags:
+    output: str = "runs/gpu-check.txt"  # the report
+    rehearse: bool = False  # at a tiny size, on the CPU
+    minutes: float = 8.0  # after so long it stops, and the report says where
+
+
+@dataclass
+class _Report:
+    path: Path
+    failures: int = 0
+    running: str = "the start"
+
+    def write(self, line: str) -> None:
+        print(line, file=sys.__stdout__, flush=True)
+        with self.path.open("a") as file:
+            file.write(line + "\n")
+
+    def check(self, name: str, function: Callable[[], str | None]) -> None:
+        self.running, clock = name, time.monotonic()
+        try:
+            with redirect_stdout(io.StringIO()):
+                found = function()
+            self.write(f"ok      {name}{f': {found}' if found else ''} ({time.monotonic() - clock:.0f} s)")
+        except Exception:
+            self.failures += 1
+            self.write(f"FAILED  {name}\n{traceback.format_exc()}")
+        gc.collect()
+
+    def out_of_time(self) -> None:
+        self.write(f"FAILED  the time ran out during: {self.running}")
+        os._exit(1)
+
+
+def _has_graphs(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
+def _kernels(report: _Report, config: GPTConfig, device: torch.device, backend: str) -> None:
+    for name in _BACKENDS[_BACKENDS.index(backend) :]:
+        for graphs in sorted({False, _has_graphs(device)}):
+            probe = selfcheck.probe_model(config, torch.bfloat16, device)
+            what = f"{name} attention, {'in a graph' if graphs else 'eager'}"
+            report.check(what, partial(selfcheck.check, probe, name, graphs))
+    mixture = Mixture(4, 4, 128)
+    graphs = backend != "plain" and can_fuse(mixture, 128, device, torch.bfloat16)
+    probe = selfcheck.probe_model(replace(config, mixture=mixture), torch.bfloat16, device)
+    what = f"experts, {'fused in a graph' if graphs else 'eager'}"
+    report.check(what, partial(selfcheck.check, probe, backend, graphs))
+    report.check("fp32 logits from bf16", partial(_logits_keep_their_precision, device))
+
+
+@torch.no_grad()
+def _logits_keep_their_precision(device: torch.device) -> str:
+    hidden, head = torch.randn(2, 256, 256, generator=torch.Generator().manual_seed(0)).bfloat16()
+    exact = hidden.double() @ head.double()
+    error = float((fp32_product(hidden.to(device), head.to(device)).cpu() - exact).norm() / exact.norm())
+    if not error < 1e-5:
+        raise ArithmeticError(f"the relative error is {error:.1e}")
+    return f"relative error {error:.1e}"
+
+
+def _learns(device: torch.device, tiny: bool) -> str:
+    settings = dict(task="copy", device=device.type, dtype="bfloat16", max_ones=2 if tiny else 4, eval_every=0)
+    cfg, device, backend = start(cli.resolve(settings))
+    run, rows = make_run(cfg, load_environment(cfg, device), device, backend), []
+    while run.step < 300:
+        rows.append(step_metrics(run, train.step(run)))
+        if (accuracy := min(row["accuracy"] for row in rows[-5:])) >= _LEARNT:
+            gap = max(row["logp_gap"] or 0 for row in rows)
+            return (
+                f"accuracy {rows[0]['accuracy']:.2f} to {accuracy:.2f} in {run.step} steps, logp_gap {gap:.4f} at most"
+            )
+    raise ArithmeticError(f"after {run.step} steps, accuracy is {accuracy:.2f}")
+
+
+def _time_generate(job: Job, seconds: dict[str, float]) -> str:
+    seconds["generate"] = run_generate(job)[-1]["sample"]
+    return f"{1e3 * seconds['generate'] / job.workload.new_tokens:.2f} ms a decode step"
+
+
+def _time_ours(job: Job, mode: str, rates: tuple[float, float], seconds: dict[str, float]) -> str:
+    """Of the second step. The first captures the graphs."""
+    step = bench.run_ours(replace(job, settings=_MODES[mode]))[-1]
+    graphs = mode != "eager" and job.device == "cuda"
+    if step["graphs"] != graphs:
+        raise RuntimeError("the run did not decode by CUDA graphs")
+    decode_floor, update_floor = step["read"] / rates[1], 0.75 * step["flops"] / rates[0]  # three of its four passes
+    speed = f", {seconds['generate'] / step['sample']:.1f} times as fast as generate" if seconds else ""
+    return (
+        f"{1e3 * step['sample'] / job.workload.new_tokens:.2f} ms a decode step, "
+        f"{step['sample'] / decode_floor:.1f} times the floor{speed}; "
+        f"{1e3 * step['update']:.0f} ms to update on {step['trained']} tokens, "
+        f"{step['update'] / update_floor:.1f} times the floor"
+    )
+
+
+def _timings(report: _Report, model: Path, device: torch.device, tiny: bool) -> None:
+    rates = bench.machine_rates(device.type, "bfloat16", tiny)
+    report.write(
+        f"the floors: {rates[0] / 1e12:.3g} TFLOP/s in a product, and {rates[1] / 1e9:.0f} GB/s in a long read"
+    )
+    for prompts in (1,) if tiny else (4, 32):
+        w = Workload(prompts, new_tokens=8 if tiny else 128, text="sums", mixed=(1, 1), stop=False)
+        job = Job("ours", w, str(model), make_prompts(w, str(model), None), device.type, "bfloat16")
+        seconds: dict[str, float] = {}
+        report.check(f"{prompts * w.group} rows, generate", partial(_time_generate, job, seconds))
+        for mode in _MODES:
+            if mode != "graphs" or device.type == "cuda":
+                report.check(f"{prompts * w.group} rows, {mode}", partial(_time_ours, job, mode, rates, seconds))
+
+
+def _gpu_tests() -> str:
+    line = [sys.executable, "-m", "pytest", "-q", "-m", "gpu", "-k", "not two_cards", str(_GPU_TESTS)]
+    done = subprocess.run(line, capture_output=True, text=True)
+    if done.returncode:
+        raise RuntimeError(done.stdout[-6000:])
+    return done.stdout.splitlines()[-1]
+
+
+def _check(flags: _Flags) -> None:
+    if not flags.rehearse and not (torch.cuda.is_available() and torch.cuda.get_device_capability() >= (8, 0)):
+        raise UserError(
+            f"torch {torch.__version__} sees no CUDA GPU with bf16. A CUDA 13 build needs driver 580. To try this "
+            "check on a CPU, run: make gpu-check FLAGS=--rehearse"
+        )
+    device, report = torch.device("cpu" if flags.rehearse else "cuda"), _Report(Path(flags.output))
+    report.path.parent.mkdir(parents=True, exist_ok=True)
+    report.path.write_text("")
+    timer = threading.Timer(60 * flags.minutes, report.out_of_time)
+    timer.daemon = True
+    timer.start()
+
+    backend, why = choose_backend(device, torch.bfloat16)
+    where = "a rehearsal on the CPU, whose times mean nothing" if flags.rehearse else torch.cuda.get_device_name()
+    report.write(f"{where}; torch {torch.__version__}; attention: {backend} ({why})")
+    with tempfile.TemporaryDirectory() as scratch:
+        model = save_random_model(Path(scratch), flags.rehearse)
+        config = pretrained.read_config(model)
+        _kernels(report, config, device, backend)
+        report.check("a small GPT learns the copy task in bf16", partial(_learns, device, flags.rehearse))
+        cfg = Config(device=device.type, dtype="bfloat16")
+        report.check("--compile", partial(selfcheck.check_compiled, config, cfg, device, backend))
+        _timings(report, model, device, flags.rehearse)
+    if device.type == "cuda" and _GPU_TESTS.exists() and importlib.util.find_spec("pytest"):
+        report.check("the tests that are marked gpu", _gpu_tests)
+    timer.cancel()
+    report.write(f"{report.failures} failed. This report is in {report.path}")
+    if report.failures:
+        sys.exit(1)
+
+
+if __name__ == "__main__":
+    cli.run_command(lambda: _check(_Flags(**cli.parse(None, __doc__, _Flags))))

@@ -1,0 +1,98 @@
+"""Talk to a model, a run or a checkpoint. A run's model is asked as the run asked it, with the same templates.
+
+grpo-sample --model runs/mine/best --prompt "What is 12 * 4?"
+grpo-sample --model runs/mine --temperature 0.7                    # a prompt on each line of standard input
+
+Only the answers go to standard output.
+"""
+
+import sys
+from collections.abc import Callable
+from contextlib import redirect_stdout
+from dataclasses import dataclass
+from itertools import count
+from typing import Any
+
+from plain_grpo import cli, parallel
+from plain_grpo.config import Config
+from plain_grpo.config_files import overridden, with_config
+from plain_grpo.engine import generation
+from plain_grpo.engine.weights import empty_model, load
+from plain_grpo.errors import UserError
+from plain_grpo.run.folder import EPISODE_SETTINGS, settings_of
+from plain_grpo.run.state import start
+from plain_grpo.tasks.episodes import play
+from plain_grpo.tasks.prompts import make_problems
+from plain_grpo.tasks.tokenized import initial_weights, model_environment
+from plain_grpo.tasks.user_code import load_task
+from rollout import Task, completion, sampling_at, stream_seed
+
+
+@dataclass
+class SampleConfig(Config):
+    # --- sample
+    prompt: str | None = None  # unset, each line of standard input is one
+
+
+_FROM_THE_RUN = (
+    "task", "prompt_template", "system_prompt", "chat_template", "chat_template_kwargs", "chat_template_date", "stop",
+    "max_completion_length", "max_ones", *EPISODE_SETTINGS,
+)  # fmt: skip
+FLAGS = (
+    *_FROM_THE_RUN, "config", "model", "prompt", "num_generations", "temperature", "top_k", "top_p", "dtype", "device",
+    "seed",
+)  # fmt: skip
+DEFAULTS = dict(task="file", temperature=0.0, num_generations=1)
+
+
+def load_answerer(flags: dict[str, Any]) -> Callable[[str], list[str]]:
+    """`flags` as on the command line. Returns a function from a prompt to its --num_generations answers."""
+    flags = with_config(flags, SampleConfig, FLAGS)
+    if not flags.get("model"):
+        raise UserError("grpo-sample needs --model: a hub id, a model folder, a run folder or a checkpoint.")
+    _, run = settings_of([flags["model"]]) or ("", {})
+    inherited = {name: run[name] for name in _FROM_THE_RUN if name in run}
+    cfg, device, backend = start(cli.resolve_as(SampleConfig, DEFAULTS | overridden(inherited, flags)))
+
+    # A run's data is not needed, and may be gone. Only a task of another kind can bring a tokenizer of its own.
+    task = Task([], []) if cfg.task in ("file", "gsm8k") else load_task(cfg)
+    env = model_environment(cfg, task, columns={"prompt"})
+    architecture, weights = initial_weights(cfg, env)
+    model = load(empty_model(architecture, cfg, device, backend, "sampler"), weights)
+    sampler, turns = generation.Sampler(model, cfg.num_generations, stop=env.stop_texts), count()
+
+    def answer(prompt: str) -> list[str]:
+        if cfg.task == "copy" and prompt not in (row["prompt"] for row in task.train):
+            raise UserError(f"the copy task's prompts are the numbers from 1 to {cfg.max_ones}.")
+        (problem,) = make_problems([{"prompt": prompt}], "given", cfg, env.tokenizer, architecture.context)
+        turn = next(turns)
+        seeds = [stream_seed(cfg.seed, turn, g) for g in range(cfg.num_generations)]
+        sampling = sampling_at(cfg.temperature, env.tokenizer, cfg)
+        if env.partner:
+            (group,), _ = play(sampler, env, [problem], [seeds], sampling)
+        else:
+            (samples,) = sampler.generate([problem.ids], [seeds], sampling)
+            group = [completion(s, problem, env.tokenizer) for s in samples]
+        if not all(c.finished for c in group):
+            parallel.warn(f"an answer was cut off at --max_completion_length {cfg.max_completion_length}")
+        return [c.text for c in group]
+
+    return answer
+
+
+def main() -> None:
+    def command() -> None:
+        flags = with_config(
+            cli.parse(None, __doc__, SampleConfig, FLAGS, DEFAULTS | {"model": None}), SampleConfig, FLAGS
+        )
+        with redirect_stdout(sys.stderr):
+            answer = load_answerer(flags)
+        lines = (line.rstrip("\r\n") for line in sys.stdin if line.strip())
+        for prompt in lines if flags.get("prompt") is None else [flags["prompt"]]:
+            parallel.say("\n---\n".join(answer(prompt)))
+
+    cli.run_command(command)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,59 @@
+"""Reading a small JSON file, and writing a file or a folder so that nobody ever sees half of it."""
+
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from plain_grpo.errors import UserError
+
+RUN_MARK = b'"plain_grpo_format"'  # a run's config.json has this key, and a model's does not
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_text(encoding="utf-8"))
+    except (OSError, ValueError) as error:
+        raise UserError(f"cannot read {path}: {error}") from error
+
+
+def flush(path: Path) -> None:
+    if os.name == "posix":
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        path.unlink(missing_ok=True)
+
+
+@contextmanager
+def write_then_rename(path: Path, partial_name: str | None = None) -> Iterator[Path]:
+    """Yields a path at which to make a file or a folder. It becomes `path` once all of it is on the disk."""
+    partial, replaced = path.with_name(partial_name or f".{path.name}"), path.with_name(".replaced")
+    try:
+        _remove(partial)  # a process that was killed may have left one
+        yield partial
+        for written in [*partial.glob("*"), partial]:
+            flush(written)
+        if partial.is_dir() and path.exists():  # one folder cannot be renamed over another
+            _remove(replaced)
+            path.rename(replaced)
+        partial.replace(path)
+        flush(path.parent)
+        if path.is_dir() and replaced.is_dir():
+            for old in replaced.iterdir():  # what we have not written again is the user's, such as a model card
+                if not os.path.lexists(path / old.name):
+                    old.rename(path / old.name)
+            _remove(replaced)
+    finally:
+        _remove(partial)

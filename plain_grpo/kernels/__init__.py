@@ -1,1 +1,0 @@
-"""The tensor work under the model: attention, and log-probs over a large vocabulary."""

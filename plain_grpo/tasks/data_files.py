@@ -1,0 +1,398 @@
+"""Reads a file of problems (JSONL, a JSON array, CSV, TSV or Parquet) into rows. See docs/data_and_rewards.md.
+
+A small reader for each format yields (place, record) pairs, and make_rows names the columns and checks the values.
+The place is "FILE, line N", and every refusal starts with it.
+"""
+
+import csv
+import gzip
+import json
+import math
+import re
+import sys
+import zlib
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from decimal import Decimal
+from pathlib import Path
+from typing import Any
+
+from plain_grpo.errors import UserError
+from plain_grpo.parallel import warn
+from rollout import Row
+
+Records = Iterator[tuple[str, Row]]
+
+MAX_ROW_CHARS = 1_000_000
+MAX_DEPTH = 32
+MAX_COLUMNS = 256  # every row gets every key, so rows with ever new keys would take quadratic memory
+MAX_HEADER_LINE = 100
+_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
+MISSING_CELLS = {"NaN", "nan", "NULL", "null", "#N/A", "#DIV/0!", "#VALUE!", "#REF!", "#NAME?", "#NUM!"}
+TOO_DEEP = f"the row is nested more than {MAX_DEPTH} levels deep. Flatten it."
+TOO_LARGE = f"the row has more than {MAX_ROW_CHARS:,} characters. Shorten or remove it."
+NOT_TEXT = re.compile("[\0\ud800-\udfff]")
+_WORD = re.compile("[A-Za-z]{4}")
+SPACE = re.compile(r"[\s\ufeff]*")  # files joined with cat keep their BOMs between rows
+FLOAT_REPR = re.compile(r"-?\d+\.0|-?\d(\.\d+)?e[-+]\d+")
+POINT_NUMBER = re.compile(r"[-+]?(\d+|[1-9]\d{0,2}(,\d{3})+)(\.\d+)?")
+COMMA_NUMBER = re.compile(r"[-+]?(\d+|[1-9]\d{0,2}(\.\d{3})+)(,\d+)?")
+
+
+class _FileRow(dict):
+    """A row that knows where it stands in its file, and how its answer was stored there."""
+
+    place: str
+    stored_answer: Any = None
+
+
+def read_rows(path: str | Path, answer_column: str | None = None) -> list[Row]:
+    """Every row has "prompt", "answer" if the file has answers, and the file's other columns."""
+    records = list(read_records(Path(path), (answer_column or "answer").strip().lower()))
+    return make_rows(records, str(path), answer_column)
+
+
+def make_rows(
+    records: list[tuple[str, Row]], source: str, answer_column: str | None, prompt_column: str | None = None,
+    null_answers: bool = False,
+) -> list[Row]:  # fmt: skip
+    if not records:
+        raise UserError(f"{source}: no rows. Add at least one problem.")
+    first_seen: dict[str, str] = {}
+    for place, record in records:
+        for key in record:
+            first_seen.setdefault(key, place)
+        if len(first_seen) > MAX_COLUMNS:
+            raise UserError(f"{place}: more than {MAX_COLUMNS} columns. Remove some, or nest them under one key.")
+    wanted = (answer_column or "answer").strip().lower()
+    twins = [key for key in first_seen if key.strip().lower() in ("question", "problem")]
+    if not prompt_column and len(twins) == 2 and all(r.get(twins[0]) == r.get(twins[1]) for _, r in records):
+        prompt_column = next((key for key in first_seen if key.strip().lower() == "prompt"), twins[0])
+    names, prompt_key, answer_key = name_columns(first_seen, wanted, prompt_column)
+    if answer_column and answer_key is None and all(cell_at(r, answer_column) is None for _, r in records):
+        raise UserError(f"{source}: no column {answer_column!r}. Set --answer_column to one of {[*names.values()]}.")
+    rows: list[Row] = []
+    for place, record in records:
+        if checked_size(record, place) > MAX_ROW_CHARS:
+            raise UserError(f"{place}: {TOO_LARGE}")
+        row = _FileRow({name: record.get(key) for key, name in names.items()})
+        prompt = cell_at(record, prompt_key)
+        whole_conversation = prompt_key.strip().lower() not in PROMPT_COLUMNS
+        row.place, row["prompt"] = place, checked_prompt(before_reply(prompt) if whole_conversation else prompt, place)
+        if key := answer_key or answer_column or "":
+            row.stored_answer = answer = cell_at(record, key)
+            row["answer"] = None if answer is None and null_answers else checked_answer(answer, place)
+        rows.append(row)
+    return rows
+
+
+def checked_size(value: Any, place: str, depth: int = 1) -> int:
+    if isinstance(value, str):
+        if bad := NOT_TEXT.search(value):
+            raise UserError(f"{place}: {bad[0]!r} is a NUL or a lone surrogate, not text. Remove it.")
+        return len(value) or 1
+    if not isinstance(value, dict | list | tuple):
+        return 1
+    if depth > MAX_DEPTH:
+        raise UserError(f"{place}: {TOO_DEEP}")
+    parts = [*value, *value.values()] if isinstance(value, dict) else value
+    return sum(checked_size(part, place, depth + 1) for part in parts) or 1
+
+
+def checked_answer(answer: Any, place: str) -> Any:
+    if answer is None or answer != answer or (isinstance(answer, str) and not answer.strip()):
+        raise UserError(f"{place}: the answer is empty, null, NaN or missing. Fill it in or remove the row.")
+    if isinstance(answer, str | bool | list | dict):
+        return answer
+    if not isinstance(answer, int | float | Decimal) or not (number := Decimal(str(answer))).is_finite():
+        raise UserError(f"{place}: the answer {answer!r:.60} is not text or a finite number. Write it as a string.")
+    text = f"{number:f}" if number else "0"
+    text = text.rstrip("0").rstrip(".") if "." in text else text
+    if isinstance(answer, float) and abs(answer) >= 2**53 and len(text.strip("-0")) > sys.float_info.dig:
+        raise UserError(f"{place}: the answer {answer} is a float that may have lost digits. Write it as a string.")
+    return text
+
+
+def read_records(path: Path, wanted: str, prompt_column: str | None = None) -> Records:
+    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    try:
+        if path.is_dir():
+            raise UserError(f"{path} is a folder. Name a data file inside it.")
+        if suffix in (".jsonl", ".ndjson", ".json"):
+            yield from read_json_records(path)
+        elif suffix in (".csv", ".tsv"):
+            yield from read_table(path, wanted, prompt_column)
+        elif suffix == ".parquet":
+            yield from read_parquet(path)
+        elif suffix in (".xlsx", ".xls", ".ods"):
+            raise UserError(f'{path}: workbooks are not read. Save the sheet as "CSV UTF-8" and name that file.')
+        else:
+            raise UserError(f"{path}: unknown extension. Name a .jsonl, .json, .csv, .tsv or .parquet file.")
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise UserError(f"{path}: not readable as gzip ({error}). Download or compress it again.") from None
+    except OSError as error:
+        raise UserError(f"{path}: {error.strerror or error}. Check the path and its permissions.") from None
+
+
+def read_text(path: Path) -> str:
+    raw = gzip.decompress(path.read_bytes()) if path.suffix.lower() == ".gz" else path.read_bytes()
+    if raw.startswith((b"PK\3\4", b"\x1f\x8b", b"PAR1", b"\xd0\xcf\x11\xe0")):
+        raise UserError(f"{path} is a workbook, an archive or Parquet, not text. Export, unpack or rename it.")
+    import charset_normalizer  # here, so that what reads no file runs without it
+
+    matches = charset_normalizer.from_bytes(
+        raw, threshold=math.inf, cp_isolation=_ENCODINGS, preemptive_behaviour=False
+    )
+    # Its ranking is for prose, and can put UTF-8 with a "€5" second. Our files have a column's name, and no NUL.
+    match = min(matches, key=lambda m: (not _WORD.search(str(m)), "\0" in str(m), m.encoding != "utf_8"), default=None)
+    if match is None:
+        raise UserError(f"{path} is not UTF-8, UTF-16, UTF-32 or Windows-1252 text, or is damaged. Save it as UTF-8.")
+    if match.encoding != "utf_8":
+        name = match.encoding.replace("cp", "Windows-").replace("utf_", "UTF-").partition("_")[0]
+        warn(f"{path} is not UTF-8: reading it as {name}.")
+    text = str(match).lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+    if "\0" in text:
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise UserError(f"{path}, line {line}: a NUL is not text. Remove it, or save the file as UTF-8.")
+    return text
+
+
+def refuse_duplicates(names: Iterable[str], place: str) -> None:
+    if twice := [name for name, count in Counter(names).items() if count > 1]:
+        raise UserError(f"{place}: duplicate name {twice[0]!r}. Rename or remove one.")
+
+
+def read_json_records(path: Path) -> Records:
+    """Decodes one object at a time, so that the rows of an array have line numbers too."""
+
+    def skip_space(start: int) -> int:
+        return space.end() if (space := SPACE.match(text, start)) else start
+
+    def unique_keys(pairs: list[tuple[str, Any]]) -> Row:
+        if len(record := dict(pairs)) < len(pairs):
+            refuse_duplicates((key for key, _ in pairs), place)
+        return record
+
+    text, decoder = read_text(path), json.JSONDecoder(object_pairs_hook=unique_keys)
+    in_array = text.startswith("[", skip_space(0))
+    at, counted, line, place = skip_space(skip_space(0) + in_array), 0, 1, f"{path}, line 1"
+    while at < len(text) and not (in_array and text[at] == "]"):
+        line, counted = line + text.count("\n", counted, at), at
+        place = f"{path}, line {line}"
+        try:
+            record, at = decoder.raw_decode(text, at)
+        except RecursionError:
+            raise UserError(f"{place}: {TOO_DEEP}") from None
+        except ValueError as error:
+            raise UserError(f"{place}: bad JSON ({error}). Correct or remove the row that starts here.") from None
+        if not isinstance(record, dict) or not record:
+            raise UserError(f'{place}: {record!r:.60} is not a row. Write {{"prompt": "...", "answer": "..."}}.')
+        yield place, record
+        at = skip_space(at)
+        if in_array and text.startswith(",", at):
+            at = skip_space(at + 1)
+        elif in_array and text.startswith("{", at):
+            raise UserError(f"{place}: bad JSON (no comma after this row). Add one.")
+    if in_array and text[at:].strip() != "]":
+        raise UserError(f"{place}: bad JSON (the array is cut off, or text follows it). End the file with one ].")
+
+
+def find_header(path: Path, lines: list[str], wanted: str, prompt_column: str | None = None) -> tuple[int, str]:
+    """The header's index and delimiter. A title may be just "Problem", so a line that also names the answer wins."""
+    declared = re.match(r'"?sep=(.)', lines[0], re.IGNORECASE)
+    delimiters = declared[1] if declared else "\t,;|" if ".tsv" in path.name.lower() else ",;\t|"
+    candidates = []
+    for index, line in enumerate(lines[:MAX_HEADER_LINE]):
+        for delimiter in delimiters:
+            reader = csv.reader([line[:100_000]], delimiter=delimiter, skipinitialspace=True)
+            cells = {cell.strip().lower() for cell in next(reader)}
+            if cells & ({prompt_column.strip().lower()} if prompt_column else {*PROMPT_COLUMNS, "messages"}):
+                candidates.append((wanted not in cells, index, delimiters.index(delimiter)))
+        if candidates and line.count('"') % 2:  # the next lines are inside a cell, whatever they look like
+            break
+    if not candidates:
+        raise UserError(
+            f"{path}, line 1: no {prompt_column or 'prompt, question or problem'} column in {lines[0].strip()!r:.100} "
+            f"or the {MAX_HEADER_LINE - 1} lines below it. Add a header, or name the column with --prompt_column."
+        )
+    _, index, choice = min(candidates)
+    return index, delimiters[choice]
+
+
+def split_cells(path: Path, lines: list[str], start: int, delimiter: str) -> list[tuple[str, list[str]]]:
+    padded = delimiter + " " in lines[start]  # only a header typed as "a, b" shows that such spaces are not text
+    reader = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=padded, strict=True)
+    table, place = [], f"{path}, line {start + 1}"
+    previous_limit = csv.field_size_limit(MAX_ROW_CHARS)  # process-wide, so it is put back below
+    try:
+        for cells in reader:
+            if any(cell.strip() for cell in cells):
+                table.append((place, cells))
+            place = f"{path}, line {start + reader.line_num + 1}"
+    except csv.Error as error:
+        cause = f"{TOO_LARGE} Or look for an" if "limit" in str(error) else "a stray or"
+        raise UserError(f'{place}: {cause} unclosed quote. Write quotes inside a cell as "a ""b"" c".') from None
+    finally:
+        csv.field_size_limit(previous_limit)
+    return table
+
+
+def read_table(path: Path, wanted: str, prompt_column: str | None = None) -> Records:
+    if not (text := read_text(path)).strip():
+        return
+    lines = [line + "\n" for line in text.split("\n")]
+    start, delimiter = find_header(path, lines, wanted, prompt_column)
+    (place, header), *body = split_cells(path, lines, start, delimiter)
+    columns = {index: name.strip() for index, name in enumerate(header) if name.strip()}
+    refuse_duplicates(columns.values(), place)
+    body = [(place, cells) for place, cells in body if [cells[0].lstrip("\ufeff"), *cells[1:]] != header]
+    width = max(columns) + 1
+    known = {*PROMPT_COLUMNS, "answer", wanted, *(name.lower() for name in columns.values())}
+    for place, cells in body:
+        if sum(cell.strip('\ufeff" ').lower() in known for cell in cells) >= min(len(columns), 2):
+            raise UserError(f"{place}: a second header, {cells}, unlike the first. Give both parts the same columns.")
+        # Column 0 may go unnamed: pandas and R write their row index so.
+        if len(cells) < width or any(cell.strip() for i, cell in enumerate(cells) if i and i not in columns):
+            raise UserError(
+                f"{place}: too {'few' if len(cells) < width else 'many'} cells for the columns {[*columns.values()]}. "
+                f"Give each column a name and a cell, and put quotes around text with {delimiter!r} or a line break."
+            )
+    if len(columns) > 1 and body and body[-1][1][0].strip().lower() in ("total", "grand total"):
+        raise UserError(f"{body[-1][0]}: this looks like a spreadsheet's total, not a problem. Remove the row.")
+    for index in (index for index, name in columns.items() if name.lower() == wanted):
+        for place, cells in body:
+            if cells[index].strip() in MISSING_CELLS:
+                raise UserError(f"{place}: {cells[index]!r} marks a missing answer. Fill it in; if meant, use JSONL.")
+            if FLOAT_REPR.fullmatch(cells[index]) and repr(float(cells[index])) == cells[index]:
+                cells[index] = checked_answer(float(cells[index]), place)  # 18.0 is from pandas; 3.10 and 007 are text
+        if delimiter == ";":
+            settle_decimal_mark(body, index)
+    for place, cells in body:
+        yield place, {name: cells[index] for index, name in columns.items()}
+
+
+def settle_decimal_mark(body: list[tuple[str, list[str]]], index: int) -> None:
+    """Semicolons suggest decimal commas, but 2,5 may be a pair and 1.250 either number: only other answers can tell."""
+    answers = [cells[index].strip() for _, cells in body]
+    point = any("." in a and POINT_NUMBER.fullmatch(a) and not COMMA_NUMBER.fullmatch(a) for a in answers)
+    comma = any("." in a and "," in a and COMMA_NUMBER.fullmatch(a) for a in answers)
+    for (place, cells), answer in zip(body, answers):
+        if not COMMA_NUMBER.fullmatch(answer) or not ("." in answer or "," in answer):
+            continue
+        if comma and not point:
+            cells[index] = answer.replace(".", "").replace(",", ".")
+        elif not (point and POINT_NUMBER.fullmatch(answer)):
+            raise UserError(
+                f"{place}: cannot tell the decimal mark of the answer {answer!r} in a file with semicolons. "
+                "Write numbers like 2.5 and 1250, or save with commas between cells to keep answers as typed."
+            )
+
+
+def read_parquet(path: Path) -> Records:
+    try:
+        import pyarrow as pa
+        import pyarrow.parquet as pq
+    except ImportError:
+        raise UserError(f"{path}: Parquet needs pyarrow. Run `pip install pyarrow`, or save as JSONL.") from None
+    with (gzip.open if path.suffix.lower() == ".gz" else open)(path, "rb") as file:
+        try:
+            table = pq.ParquetFile(file).read()
+            refuse_duplicates(table.column_names, str(path))
+            for index, field in enumerate(table.schema):
+                if field.type == pa.float32():  # widened directly, 0.1 would become 0.10000000149011612
+                    table = table.set_column(index, field.name, table[index].cast("string").cast("float64"))
+            records = table.to_pylist()
+        except (pa.ArrowException, OSError, ValueError) as error:
+            raise UserError(f"{path}: not readable as Parquet ({error}). Export or download it again.") from None
+    for number, record in enumerate(records, 1):
+        yield f"{path}, row {number}", record
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# Which cell of a record is the prompt, and which the answer: --prompt_column and --answer_column.
+
+PROMPT_COLUMNS = {"prompt", "question", "problem"}
+REWARD_ARGUMENTS = {"prompts", "completions", "completion_ids", "finished", "trainer_state"}
+REWARD_ARGUMENTS |= {"log_metric", "log_extra", "rendered_prompts", "random_seeds"}
+
+
+def cell_at(value: Any, name: str) -> Any:
+    """A column, or a cell inside one: reward_model.ground_truth, or messages.-1.content. None if it is not there."""
+    if isinstance(value, dict) and name in value:
+        return value[name]
+    first, _, rest = name.partition(".")
+    if isinstance(value, list) and re.fullmatch(r"-?\d+", first) and -len(value) <= int(first) < len(value):
+        return cell_at(value[int(first)], rest) if rest else value[int(first)]
+    return cell_at(value.get(first), rest) if isinstance(value, dict) and rest else None
+
+
+def name_columns(
+    first_seen: dict[str, str], wanted: str, prompt_column: str | None = None
+) -> tuple[dict[str, str], str, str | None]:
+    """The name in a row of each key in the file, and the keys that hold the prompt and the answer."""
+    names: dict[str, str] = {}
+    keys: dict[str, str] = {}
+    given = (prompt_column or "prompt").strip().lower()
+    for key, place in first_seen.items():
+        name, lower = key.strip(), key.strip().lower()
+        identity = lower if lower in {*PROMPT_COLUMNS, "answer", wanted, given} else name
+        if identity in keys:
+            raise UserError(f"{place}: duplicate columns {keys[identity]!r} and {key!r}. Keep one spelling.")
+        if name in REWARD_ARGUMENTS:
+            raise UserError(f"{place}: column {name!r} collides with an argument of reward functions. Rename it.")
+        names[key], keys[identity] = lower if lower in ("prompt", "answer") else name, key
+    if prompt_column and (given in keys or prompt_column.partition(".")[0] in names):
+        return names, keys.get(given, prompt_column), keys.get(wanted)
+    found = [keys[name] for name in ("prompt", "question", "problem", "messages") if name in keys]
+    if prompt_column or not found:
+        place, missing = next(iter(first_seen.values())), prompt_column or "prompt, question or problem"
+        raise UserError(f"{place}: no {missing} column among {list(names)!s:.200}. Name one with --prompt_column.")
+    if {"question", "problem"} <= keys.keys() and "prompt" not in keys:
+        raise UserError(f"{first_seen[found[1]]}: both {found} could be the prompt. Name one with --prompt_column.")
+    return names, found[0], keys.get(wanted)
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# Chat messages as data sets store them: checking them, and bringing them into the form that templates expect.
+
+_PRINTED = re.compile(r"""\s*\[\s*\{\s*(['"])(?:role|content)\1\s*:.*\}\s*\]\s*""", re.DOTALL)
+
+
+def checked_prompt(prompt: Any, place: str) -> str | list[dict]:
+    if not isinstance(prompt, str | list | None):
+        raise UserError(f"{place}: the prompt is {prompt!r:.60}. Write it as a string or a list of messages.")
+    refuse_printed(prompt, place)
+    messages = prompt if isinstance(prompt, list) else [{"role": "user", "content": prompt or ""}]
+    messages = [checked_message(message, f"{place}: message {i}") for i, message in enumerate(messages, 1)]
+    if not prompt or not any(message["content"].strip() for message in messages):
+        raise UserError(f"{place}: the prompt is empty or missing. Fill it in or remove the row.")
+    return messages if isinstance(prompt, list) else prompt
+
+
+def refuse_printed(cell: Any, place: str) -> None:
+    if isinstance(cell, str) and _PRINTED.fullmatch(cell):
+        raise UserError(
+            f"{place}: {cell!r:.60} is a list of chat messages that was turned into text, as pandas does when it "
+            "writes CSV. Save the lists themselves, as JSONL or Parquet."
+        )
+
+
+def checked_message(message: Any, which: str) -> dict:
+    """With its content as text. It may have come as a list of text parts, or be absent beside tool calls."""
+    if isinstance(message, dict) and isinstance(message.get("role"), str) and message["role"]:
+        content = message.get("content")
+        if content is None and (message.get("tool_calls") or message.get("reasoning_content")):
+            content = ""
+        if isinstance(content, list):
+            if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
+                raise UserError(f"{which} has a part that is not text, such as an image. Only text is read.")
+            content = "".join(part["text"] for part in content)
+        if isinstance(content, str):
+            return message | {"content": content}
+    raise UserError(f'{which} is malformed. Write {{"role": "user", "content": "text"}}.')
+
+
+def before_reply(conversation: Any) -> Any:
+    """A conversation up to its last assistant turn, if it ends with one. That turn is the gold reply."""
+    last = conversation[-1] if isinstance(conversation, list) and conversation else None
+    return conversation[:-1] if isinstance(last, dict) and last.get("role") == "assistant" else conversation

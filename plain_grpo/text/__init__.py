@@ -1,1 +1,0 @@
-"""Files to rows, text to ids, and text to an answer."""
