@@ -40,6 +40,7 @@ class Config(RolloutSettings):
     data: str | None = None  # a file, a folder of them, or a data set as NAME[:CONFIG][@SPLIT]
     eval_data: str | list[str] | None = None  # held-out data; unset, the test split of --data, or a slice of it
     hold_out: bool | None = None  # keep that slice out of training; unset, it is so if the run starts by evaluating
+    split_rules: int = 2  # which rules divide the data into training and held-out rows; a stored run keeps its own
     prompt_column: str | None = None  # unset, the first of prompt, question, problem and messages
     answer_column: str | None = None  # if it is not `answer`; a.b is the cell b inside the column a
     max_prompt_length: int | None = None  # in tokens, with the templates; longer prompts are dropped
@@ -56,6 +57,7 @@ class Config(RolloutSettings):
     accuracy_reward: str | None = None  # the reward that decides what is right, by being above 0.5; unset, the first
     reward_inputs: str = "plain"  # trl passes the answer in its stored type, and messages wherever there is a chat
     # --- episodes
+    response_template: str | None = None  # a JSON file that says how to read the model's tool calls; unset, found out
     interaction: str | None = None  # file.py:function, which answers the model after each turn; or calculator
     max_turns: int = 8  # of the model's, with an --interaction function
     tools: list[str] = field(default_factory=list)  # file.py:function ..., which the model may call, as in TRL

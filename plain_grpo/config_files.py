@@ -21,7 +21,7 @@ from plain_grpo.tasks.user_code import TASKS
 
 PATHS = (  # these may name files
     "model", "data", "eval_data", "prompt_template", "chat_template", "reward_funcs", "interaction", "tools",
-    "environment_factory", "reference_model", "task", "selection",
+    "environment_factory", "reference_model", "task", "selection", "response_template",
 )  # fmt: skip
 _NO_PATHS: dict[str, Collection[str]] = {  # whatever files of these names there are
     "prompt_template": ("none", "boxed", "r1"),
@@ -75,6 +75,7 @@ def run_settings(path: Path) -> dict[str, Any]:
     """A config.json, or a checkpoint's state.json, with its paths made to work from any folder."""
     saved = read_json(path)
     settings = saved | saved.get("settings", {})
+    settings.setdefault("split_rules", 1)  # a run that does not say was started under the first
     started_in = settings.get("working_dir")
     if started_in and started_in != os.getcwd():
         for name in settings.keys() & PATHS:

@@ -29,13 +29,13 @@ LOGS = ("metrics.jsonl", "samples.jsonl", "eval_samples.jsonl")
 RESULTS = ("checkpoint", "model", "adapter", "best", "evaluation.json", "accepted.jsonl")
 EPISODE_SETTINGS = (
     "interaction", "max_turns", "tools", "environment_factory", "max_tool_calling_iterations", "tool_timeout",
-    "max_tool_output", "tool_threads",
+    "max_tool_output", "tool_threads", "response_template",
 )  # fmt: skip
 TASK_SETTINGS = (
     "task", "data", "eval_data", "answer_column", "prompt_template", "system_prompt", "reward_funcs", "reward_weights",
     "max_ones", "max_completion_length", "eval_size", "hold_out", "prompt_column", "max_prompt_length",
     "chat_template", "chat_template_kwargs", "chat_template_date", "stop", "accuracy_reward", "reward_inputs",
-    *EPISODE_SETTINGS,
+    "split_rules", *EPISODE_SETTINGS,
 )  # fmt: skip
 
 

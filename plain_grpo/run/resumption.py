@@ -37,6 +37,7 @@ def settle(cfg: C) -> C:
         started = run.get("chat_template_date")  # without one, take the day on which this file was written
         today = date.fromisoformat(started) if started else date.fromtimestamp(path.stat().st_mtime)
         hold_out = run["eval_every"] > 0 if run.get("hold_out") is None else run["hold_out"]
+        cfg = replace(cfg, split_rules=run.get("split_rules", 1))
     return replace(
         cfg,
         chat_template_date=cfg.chat_template_date or parallel.gather(today.isoformat())[0],
@@ -48,7 +49,7 @@ def check_same_run(folder: Path, saved: Path, cfg: Config, fingerprint: dict[str
     """`saved` is a checkpoint's state.json, or the run's config.json."""
     defaults, now = asdict(type(cfg)()), asdict(cfg)
     state = read_json(saved)
-    before = defaults | state.get("settings", state)  # a setting that is newer than the run had its default
+    before = defaults | {"split_rules": 1} | state.get("settings", state)  # newer settings had their defaults
     located, old = defaults | run_settings(saved), state["fingerprint"]
 
     free = MAY_CHANGE | (set() if cfg.keep_best and (folder / "best").exists() else set(_MEASURE))

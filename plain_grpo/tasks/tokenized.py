@@ -44,11 +44,12 @@ class Environment:
     verdict: str | None = None  # the name of the reward that decides what is right
     partner: Partner | None = None  # in episodes, what answers the model between turns
     reference: GPTConfig | None = None  # the architecture of --reference_model
+    final_test: list[Problem] = field(default_factory=list)  # with --keep_best, a test split that only the end scores
     notes: dict[str, dict] = field(default_factory=dict)  # what --selection has noted of each prompt
 
     @property
     def longest_prompt(self) -> int:
-        return max(len(problem.ids) for problem in self.train + self.test)
+        return max(len(problem.ids) for problem in self.train + self.test + self.final_test)
 
 
 def load_environment(cfg: Config, device: torch.device, task: Task | None = None, trains: bool = True) -> Environment:
