@@ -35,6 +35,7 @@ class Config(RolloutSettings):
     config: str | None = None  # a YAML file with flags as keys, or a run's config.json; flags override it
     task: str = "copy"  # copy, gsm8k, file or FILE.py; unset, --data decides, or else gsm8k under torchrun
     model: str | None = None  # a hub id, a Hugging Face folder, a run folder or one of its checkpoints
+    model_impl: str = "auto"  # own is model.py's GPT and transformers the library's model; auto takes ours where it can
     max_ones: int = 4  # the largest t of the copy task
     # --- data
     data: str | None = None  # a file, a folder of them, or a data set as NAME[:CONFIG][@SPLIT]
@@ -54,8 +55,11 @@ class Config(RolloutSettings):
     # --- rewards
     reward_funcs: list[str] = field(default_factory=list)  # built-in names, file.py:f, module:f, or a reward model
     reward_weights: list[float] | None = None  # unset, 1 each, but 0.2 for format, think_format and language
-    accuracy_reward: str | None = None  # the reward that decides what is right, by being above 0.5; unset, the first
+    accuracy_reward: str | None = None  # decides what is right, by being above 0.5; unset, the first judge of answers
     reward_inputs: str = "plain"  # trl passes the answer in its stored type, and messages wherever there is a chat
+    code_timeout: float = 10.0  # seconds of CPU time that the reward `code` gives a program
+    code_sandbox: str = "bubblewrap"  # none runs the model's code unconfined, for those who are in a container already
+    check_rewards: bool = False  # load no weights: try the rewards on right, wrong and cheating completions, and exit
     # --- episodes
     response_template: str | None = None  # a JSON file that says how to read the model's tool calls; unset, found out
     interaction: str | None = None  # file.py:function, which answers the model after each turn; or calculator
@@ -139,6 +143,8 @@ def as_list(setting: Any) -> list:
 
 C = TypeVar("C", bound=Config)  # a command may add settings of its own
 CHOICES: dict[str, Collection[str]] = {
+    "model_impl": ("auto", "own", "transformers"),
+    "code_sandbox": ("bubblewrap", "none"),
     "algo": grpo.PRESETS,
     "loss_type": grpo.LOSS_TYPES,
     "baseline": grpo.BASELINES,

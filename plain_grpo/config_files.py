@@ -31,6 +31,7 @@ _NO_PATHS: dict[str, Collection[str]] = {  # whatever files of these names there
     "selection": SELECTIONS,
     "interaction": ("calculator",),
 }
+_NOT_COPIED = ("output_dir", "resume", "code_sandbox")  # a run from somebody else must not switch the sandbox off
 _REPLACES = {  # a flag, and the settings of a file or of an earlier run that make no sense beside it
     "reward_funcs": ("reward_weights", "accuracy_reward"),
     "chat_template": ("chat_template_kwargs",),
@@ -51,7 +52,7 @@ def with_config(flags: dict[str, Any], cls: type, only: Collection[str] = ()) ->
     types = {f.name: types[f.name] for f in fields(cls) if f.name != "config" and (not only or f.name in only)}
     if RUN_MARK in _read(path):
         run = run_settings(path)
-        settings = {key: run[key] for key in types if key in run and key not in ("output_dir", "resume")}
+        settings = {key: run[key] for key in types if key in run and key not in _NOT_COPIED}
         if "data" in flags:
             settings.pop("task", None)
         if flags.get("algo"):  # the file holds every setting, and would leave the preset nothing to set

@@ -35,7 +35,7 @@ TASK_SETTINGS = (
     "task", "data", "eval_data", "answer_column", "prompt_template", "system_prompt", "reward_funcs", "reward_weights",
     "max_ones", "max_completion_length", "eval_size", "hold_out", "prompt_column", "max_prompt_length",
     "chat_template", "chat_template_kwargs", "chat_template_date", "stop", "accuracy_reward", "reward_inputs",
-    "split_rules", *EPISODE_SETTINGS,
+    "split_rules", "code_timeout", "code_sandbox", *EPISODE_SETTINGS,
 )  # fmt: skip
 
 
@@ -132,6 +132,7 @@ def inherit(flags: dict[str, Any], models: list[str]) -> dict[str, Any]:
         return flags
     model, run = found
     inherited = {name: run[name] for name in (*TASK_SETTINGS, "eval_every") if run.get(name, []) != []}
+    inherited.pop("code_sandbox", None)  # a folder from somebody else must not switch the sandbox off
     if "eval_data" in flags:
         inherited.pop("eval_size", None)
     parallel.say(f"the data, the templates, the rewards and the length come from {model}, unless given")
