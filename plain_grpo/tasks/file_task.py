@@ -1,5 +1,7 @@
 """Your own data: --data, with --eval_data, its own test split or a held-out slice."""
 
+import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -55,6 +57,24 @@ def read_eval_data(cfg: Config) -> list[Row]:
     return rows
 
 
+def problem_key(row: Row, cfg: Config) -> str:
+    """Rows with equal keys are one problem. That is the prompt or, since `reset` reads any column, the whole row."""
+    if cfg.split_rules == 1:
+        return str(row["prompt"])
+    prompt = row["prompt"]
+    asked = prompt if isinstance(prompt, str) else " ".join(message["content"] for message in prompt)
+    if not cfg.environment_factory:
+        return _evenly_spaced(asked)
+    cells = {name: cell for name, cell in (row | {"prompt": asked}).items() if cell is not None and name != "eval_file"}
+    cells = {name: _evenly_spaced(cell) if isinstance(cell, str) else cell for name, cell in cells.items()}
+    return json.dumps(cells, sort_keys=True, default=str)
+
+
+def _evenly_spaced(text: str) -> str:
+    """The same for 1+2 and 1 + 2, but not for 1 23 and 12 3."""
+    return " ".join(re.findall(r"\w+|[^\w\s]+", text))
+
+
 def load(cfg: Config) -> Task:
     rows = read(str(cfg.data), cfg) if cfg.data else []
     if cfg.eval_data:
@@ -63,7 +83,7 @@ def load(cfg: Config) -> Task:
         return Task(rows, own_split)
     if not rows or not (cfg.eval_every if cfg.hold_out is None else cfg.hold_out):
         return Task(rows, [])
-    prompts = list(dict.fromkeys(str(row["prompt"]) for row in rows))  # a repeated prompt stays on one side
+    prompts = list(dict.fromkeys(problem_key(row, cfg) for row in rows))  # a repeated prompt stays on one side
     size = cfg.eval_size or min(max(len(prompts) // 10, 1), 256)
     if size >= len(prompts):
         raise UserError(
@@ -71,8 +91,8 @@ def load(cfg: Config) -> Task:
             "Lower --eval_size, pass --eval_data, or pass --eval_every 0."
         )
     held = [prompts[i] for i in np.random.default_rng(HOLD_OUT_SEED).permutation(len(prompts))[:size]]
-    by_prompt = {str(row["prompt"]): row for row in reversed(rows)}
+    by_prompt = {problem_key(row, cfg): row for row in reversed(rows)}
     test = {prompt: by_prompt[prompt] for prompt in held}
-    train = [row for row in rows if str(row["prompt"]) not in test]
+    train = [row for row in rows if problem_key(row, cfg) not in test]
     say(f"no --eval_data: held out a seeded slice of {size} prompts from {cfg.data}, leaving {len(train)} rows")
     return Task(train, list(test.values()))
