@@ -12,7 +12,8 @@ the names of its parameters, and each arrives as a list with one entry for each 
     answer, ...        any column of the data
 
 A completion's reward is the weighted sum of the functions that are chosen. One of them is also the verdict, which
-decides what the log counts as right: the first, unless --accuracy_reward names another.
+decides what the log counts as right: the one that --accuracy_reward names, or else one that judges answers, such as
+`correct`, or else the first.
 """
 
 import re
@@ -24,40 +25,67 @@ from random import Random
 from typing import Any
 
 # Whether two answers are the same, as 1/2 and 0.5 are, takes a parser of numbers, units and formulas.
-from plain_grpo.tasks.answers import DIGITS, LEAD_IN, SCALE, normalize, same_answer, same_by_algebra, strip_markup
+from plain_grpo.tasks.answers import (
+    DIGITS,
+    LEAD_IN,
+    SCALE,
+    normalize,
+    same_answer,
+    same_by_algebra,
+    strip_markup,
+    symbols,
+)
 
 Text = str | list[dict[str, str]]  # plain text, or chat messages if the data's prompts are messages
 
 
-def correct(completions: list[Text], answer: list[str | float]) -> list[float]:
+def correct(completions: list[Text], answer: list[Any]) -> list[float | None]:
     r"""1 for the right answer inside a marker: \boxed{18}, <answer>18</answer> or #### 18."""
-    return [float(is_correct(text_of(c), gold)) for c, gold in zip(completions, answer)]
+    return where_answered(answer, [is_correct(text_of(c), gold) for c, gold in zip(completions, answer)])
 
 
-def last_number(completions: list[Text], answer: list[str | float], finished: list[bool]) -> list[float]:
+def last_number(completions: list[Text], answer: list[Any], finished: list[bool]) -> list[float | None]:
     """1 for the right answer, marked or not. A truncated completion gets 0, since its last number is an accident."""
-    rewards = []
+    right = []
     for completion, gold, done in zip(completions, answer, finished):
-        rewards.append(float(done and is_correct(text_of(completion), gold, strict=False)))
+        right.append(done and is_correct(text_of(completion), gold, strict=False))
+    return where_answered(answer, right)
+
+
+def correct_by_algebra(completions: list[Text], answer: list[Any]) -> list[float | None]:
+    """`correct`, for answers that are formulas: (x + 1)^2 is x^2 + 2x + 1. It needs the math-verify library."""
+    right = []
+    for completion, gold in zip(completions, answer):
+        expected = gold_answer(gold)
+        right.append(same_by_algebra(as_written(text_of(completion), expected=expected), expected))
+    return where_answered(answer, right)
+
+
+def where_answered(answer: list[Any], right: list[bool]) -> list[float | None]:
+    """A row that has no answer gets no opinion."""
+    return [None if single(gold) is None else float(is_right) for gold, is_right in zip(answer, right)]
+
+
+def marked_format(completions: list[Text], finished: list[bool], rendered_prompts: list[str]) -> list[float]:
+    """1 for a finished completion whose answer, right or wrong, is in the marker that the prompt asks for."""
+    rewards = []
+    for completion, done, prompt in zip(completions, finished, rendered_prompts):
+        text = text_of(completion)
+        # Another marker may stand inside that one, as in <answer>\boxed{18}</answer>.
+        as_asked = [
+            extract_answer(inside) or normalize(inside) for _, inside in marked_answers(text, asked_for(prompt))
+        ]
+        answer = extract_answer(text)
+        rewards.append(float(done and answer is not None and answer in as_asked))
     return rewards
 
 
-def correct_by_algebra(completions: list[Text], answer: list[str | float]) -> list[float]:
-    """`correct`, for answers that are formulas: (x + 1)^2 is x^2 + 2x + 1. It needs the math-verify library."""
-    return [float(same_by_algebra(as_written(text_of(c)), gold_answer(gold))) for c, gold in zip(completions, answer)]
-
-
-def marked_format(completions: list[Text], finished: list[bool]) -> list[float]:
-    """1 for a finished completion that holds a marked answer, right or wrong."""
-    return [float(done and extract_answer(text_of(c)) is not None) for c, done in zip(completions, finished)]
-
-
-_NO_TAGS = r"(?:(?!</?(?:think|answer)>).)*"  # any text that has none of the four tags in it
-THINK_THEN_ANSWER = re.compile(rf"\s*<think>{_NO_TAGS}</think>\s*<answer>{_NO_TAGS}</answer>\s*", re.DOTALL)
+_SOME_TEXT = r"(?!\s*</(?:think|answer)>)(?:(?!</?(?:think|answer)>).)*"  # not blank, and with none of the four tags
+THINK_THEN_ANSWER = re.compile(rf"\s*<think>{_SOME_TEXT}</think>\s*<answer>{_SOME_TEXT}</answer>\s*", re.DOTALL)
 
 
 def think_format(completions: list[Text], rendered_prompts: list[str]) -> list[float]:
-    """R1's format: 1 for <think>...</think> <answer>...</answer> and nothing else."""
+    """R1's format: 1 for <think>...</think> <answer>...</answer>, neither of them blank, and nothing else."""
     rewards = []
     for completion, prompt in zip(completions, rendered_prompts):
         text = text_of(completion)
@@ -118,13 +146,15 @@ def text_of(text: Text) -> str:
 # The policy writes the text and is trained on any mistake made here. So nothing is evaluated as code or as algebra, and
 # every pattern takes time linear in the text.
 
-MARKER = re.compile(r"\\boxed\s*\{|<answer>|(?<!#)####(?!#)")
+MARKERS = {"\\boxed": r"\\boxed\s*\{", "<answer>": "<answer>", "####": "(?<!#)####(?!#)"}  # each with its pattern
+MARKER = re.compile("|".join(MARKERS.values()))
+THINKING = re.compile(r"(?:<think>|\A)(?:(?!</?think>).)*</think>", re.DOTALL)  # the prompt may have opened the tag
 QUESTION = r"[ \t#*]*(?:Question|Problem|Q|Instruction|(?i:user|human))(?: ?\d+)?\**:"
 _NEW_TURN = r"\b(?:User|Human|USER|HUMAN):|<\|(?:im_start\|>|start_header_id\|>)?user|\[INST\]"  # anywhere in a line
 NEW_QUESTION = re.compile(f"^{QUESTION}|{_NEW_TURN}", re.MULTILINE)
 NOTHING_MORE = re.compile(rf"\s*\Z|\r?\n\r?\n{QUESTION}|\r?\n(?:{_NEW_TURN})")
 HEADING = re.compile(  # a title, wherever it stands
-    r"(?:step|part|solution|explanation|conclusion|summary|problem|question|given)\b|\d+[.):] [^\W\d]|.*:$",
+    r"(?:step|part|solution|explanation|conclusion|summary|problem|question|given)\b|\d+[.):] [^\W\d]|.+:$",
     re.IGNORECASE,
 )
 STATED_ANSWER = re.compile(r"(?:\b[Aa]nswer is:?|\bAnswer:|^A:)[ *$\\(-]*\d", re.MULTILINE)
@@ -138,10 +168,17 @@ NUMBER_IN_PROSE = re.compile(
 )
 
 
+def asked_for(prompt: str) -> re.Pattern:
+    """The markers that the prompt shows, or all if it shows none."""
+    prompt = re.sub(r"(?m)#{5,}|^#### [\d.):* ]*[^\W\d]", "", prompt)  # a rule or a markdown heading asks for nothing
+    shown = [pattern for marker, pattern in MARKERS.items() if marker in prompt]
+    return re.compile("|".join(shown)) if shown else MARKER
+
+
 def inside_box(rest: str) -> str:
     depth = 1
-    for brace in re.finditer(r"[{}]", rest):
-        depth += 1 if brace[0] == "{" else -1
+    for brace in re.finditer(r"\\.|[{}]", rest):  # \{ is a character, and opens nothing
+        depth += {"{": 1, "}": -1}.get(brace[0], 0)
         if depth == 0:
             return rest[: brace.start()]
     return ""
@@ -157,12 +194,14 @@ def after_hashes(text: str, start: int, end: int) -> str:
     return line if (numeric or last) and not HEADING.match(tidy) else ""
 
 
-def marked_answers(text: str) -> Iterator[tuple[int, str]]:
+def marked_answers(text: str, markers: re.Pattern = MARKER, expected: str = "") -> Iterator[tuple[int, str]]:
     """(offset, answer) for each marker that holds one.
 
     A marker is read only as far as the next, so the innermost of nested markers counts and no text is read twice.
+    A placeholder such as ... or ? is no answer, unless the `expected` one is made of symbols too.
     """
-    for marker, following in pairwise([*MARKER.finditer(text), None]):
+    expects_symbols = symbols(expected)
+    for marker, following in pairwise([*markers.finditer(text), None]):
         assert marker
         start, end = marker.end(), following.start() if following else len(text)
         if marker[0] == "####":
@@ -171,7 +210,7 @@ def marked_answers(text: str) -> Iterator[tuple[int, str]]:
             inside = text[start : max(start, text.find("</answer>", start, end))]
         else:
             inside = inside_box(text[start:end])
-        if inside and normalize(inside):
+        if inside and (normalize(inside) or (expects_symbols and symbols(inside))):
             yield start, inside
 
 
@@ -188,17 +227,20 @@ def extract_answer(text: str, strict: bool = True) -> str | None:
     return normalize(as_written(text, strict))
 
 
-def as_written(text: str, strict: bool = True) -> str:
+def as_written(text: str, strict: bool = True, expected: str = "") -> str:
     """The same answer as the model spelled it, or "" if there is none."""
-    if stated := STATED_ANSWER.search(text):
-        text = text[: next_question(text, stated.end())]
-    if answers := list(marked_answers(text)):
-        end = next_question(text, answers[0][0])
+    # An answer inside the thinking does not end the text. So the end is looked for in a copy with the thinking blank.
+    aloud = THINKING.sub(lambda thinking: " " * len(thinking[0]), text)
+    if stated := STATED_ANSWER.search(aloud):
+        text = text[: next_question(aloud, stated.end())]
+    if answers := list(marked_answers(text, expected=expected)):
+        first_aloud = next((start for start, _ in answers if aloud[start - 1] != " "), len(text))
+        end = next_question(aloud, first_aloud)
         return [answer for start, answer in answers if start <= end][-1]
     if strict:
         return ""
-    if not stated and (quantity := FIRST_QUANTITY.search(text)):
-        text = text[: next_question(text, quantity.end())]
+    if not stated and (quantity := FIRST_QUANTITY.search(aloud)):
+        text = text[: next_question(aloud, quantity.end())]
     numbers = NUMBER_IN_PROSE.findall(strip_markup(re.sub(r"(?<=[-−–])\\?[$€£¥₹]", "", text)))  # -$7 keeps its sign
     return numbers[-1] if numbers else ""
 
@@ -216,7 +258,8 @@ def gold_answer(answer: Any) -> str:
 
 def is_correct(text: str, answer: str | float, strict: bool = True) -> bool:
     """Whether text gives answer, a bare value or a whole GSM8K solution. Letter case does not matter."""
-    return same_answer(as_written(text, strict), gold_answer(answer))
+    expected = gold_answer(answer)
+    return same_answer(as_written(text, strict, expected), expected)
 
 
 # ---------------------------------------------------------------------------------------------------------------------

@@ -44,7 +44,8 @@ NUMBER = re.compile(
     re.VERBOSE | re.IGNORECASE,
 )
 LEAD_IN = re.compile(r"^(?:the )?(?:final )?answer(?: is\b:?|:)", re.IGNORECASE)
-PLACEHOLDER = re.compile(r"[\W_]*(?:nan|inf|(?:your )?(?:final )?answer(?: here)?)?", re.IGNORECASE)
+PLACEHOLDER = re.compile(r"(?i)[ .,?_]*|[\W_]*(?:\.\.\.|…|nan|inf|(?:your )?(?:final )?answer(?: here)?)[>\]]*")
+_WRAPPED = re.compile(r"\$([^$]+)\$|\\\((.+)\\\)|\\text\{(.+)\}")
 
 
 def strip_markup(text: str) -> str:
@@ -91,10 +92,21 @@ def _number(text: str, written_as_text: str) -> tuple[Fraction, str] | None:
 def normalize(answer: str) -> str | None:
     """A number in its plain form, other text without its markup, or None for what holds no answer."""
     text = _tidy(strip_markup(answer))
-    if PLACEHOLDER.fullmatch(text.rstrip(">]")) and text != "∞":
+    if PLACEHOLDER.fullmatch(text):
         return None
     number = _number(text, _written_as_text(answer))
     return plain_number(number[0]) if number else text
+
+
+def symbols(answer: str) -> str:
+    """An answer that has no letter and no digit, such as <= or ?!, in one spelling. Any other gives an empty string."""
+    text = " ".join(answer.split()).replace(", ", ",")
+    if wrapped := _WRAPPED.fullmatch(text):
+        text = "".join(wrapped.groups("")).strip()
+    text = re.sub(r"\\(?=[{}%$&#_])", "", text.replace("−", "-"))
+    if any(map(str.isalnum, text)):
+        return ""
+    return text if text == "**" else SAME.get(text, text)  # only between two operands is ** a ^
 
 
 # ---------------------------------------------------------------------------------------------------------------------
@@ -167,6 +179,8 @@ def _same(given: _Reading, expected: _Reading) -> bool:
 
 def same_answer(given: str, expected: str) -> bool:
     """Each is an answer as it was written. Letter case does not matter."""
+    if symbols(given) and symbols(expected):  # as formulas, () would be {}, and * would be **
+        return symbols(given) == symbols(expected)
     if not (normalize(given) and normalize(expected)):
         return False
     a, b = _read(given), _read(expected)
@@ -177,7 +191,7 @@ def same_answer(given: str, expected: str) -> bool:
 
 def vote_key(given: str) -> str | None:
     """The same string for all spellings of an answer, for counting votes."""
-    return repr(_read(given).value) if normalize(given) else None
+    return repr(symbols(given) or _read(given).value) if normalize(given) else None
 
 
 # ---------------------------------------------------------------------------------------------------------------------
@@ -369,7 +383,9 @@ def check_math_verify() -> None:
 
 
 def same_by_algebra(given: str, expected: str) -> bool:
-    return bool(given) and (same_answer(given, expected) or _verify(expected, given))
+    if not given or symbols(expected):
+        return same_answer(given, expected)
+    return same_answer(given, expected) or _verify(expected, given)
 
 
 @lru_cache(maxsize=4096)  # a group often repeats one answer

@@ -159,6 +159,7 @@ HOSTILE = {
 def test_hostile_text_earns_nothing(name):
     text = HOSTILE[name]
     assert [reward(each, text) for each in ("correct", "last_number", "think_format")] == [0, 0, 0]
+    assert reward("format", text, rendered_prompts="<answer>") == 0
     assert not any(score for _, score in reward("arithmetic_steps", text))
     assert 0 <= reward("language", text) <= 1
 
@@ -189,6 +190,52 @@ def test_correct_last_number_and_format(text, finished, expected):
     assert [reward(name, text, finished=finished) for name in ("correct", "last_number", "format")] == expected
 
 
+@pytest.mark.parametrize(
+    ("prompt", "expected"),
+    [
+        (r"Put it in \boxed{}.", [1, 0, 0, 1, 1, 0]),
+        ("Use <answer> </answer> tags.", [0, 1, 0, 1, 0, 0]),
+        ('End with "####" and the number.', [0, 0, 1, 0, 1, 1]),
+        ("Q: 1 + 1?\n#### 2\nQ: 3 + 4?", [0, 0, 1, 0, 1, 1]),
+        ("#### 1. Task\nPut it in \\boxed{}.\n########", [1, 0, 0, 1, 1, 0]),
+        ("#### Task\nHow many?", [1, 1, 1, 1, 1, 1]),
+    ],
+)
+def test_format_wants_the_marker_that_the_prompt_asks_for(prompt, expected):
+    texts = [marker.replace("@", "7") for marker in MARKERS] + ["\\boxed{3}, or rather\n#### 7"]
+    assert [reward("format", text, rendered_prompts=prompt) for text in texts] == expected
+    assert reward("format", r"<answer>\boxed{}</answer>", rendered_prompts=prompt) == 0
+
+
+@pytest.mark.parametrize("name", ["correct", "last_number", "math"])
+def test_a_row_without_an_answer_gets_no_opinion(name):
+    assert [reward(name, r"\boxed{None}", answer=answer) for answer in (None, [None], "None")] == [None, None, 1]
+
+
+@pytest.mark.parametrize("opening", ["<think>", "", "Well. <think>"])
+@pytest.mark.parametrize("thought", ["#### 12", r"\boxed{12}", "The answer is 12", "\\boxed{12}\nQ: Really?"])
+def test_an_answer_inside_the_thinking_does_not_end_the_text(opening, thought):
+    text = f"{opening}{thought}</think>\nQuestion: how many eggs?\n\\boxed{{18}}"
+    assert reward("correct", text) == 1
+    assert reward("correct", text + "\nUser: And 2 + 3?\n<think>Easy.</think>\\boxed{5}") == 1
+    assert reward("last_number", f"{opening}12 or so</think>\nQuestion: how many eggs?\nIt is 18.") == 1
+
+
+SYMBOLS = [*"<>=+-*/?.,$£%&#_~^|:!{}\\", "<=", ">>", "**", "()", "[]", "{}", "...", "?.", "</", "<~", ":-)", "→", "🙂"]
+
+
+@pytest.mark.parametrize("name", ["correct", "last_number", "math"])
+def test_an_answer_made_of_symbols_matches_itself_alone(name):
+    for gold in SYMBOLS:
+        assert [given for given in SYMBOLS if reward(name, f"<answer>{given}</answer>", answer=gold)] == [gold]
+
+
+def test_spellings_of_symbols():
+    for gold, given in [("<", "$<$"), ("<", r"\lt"), ("≤", "<="), ("{", r"\{"), (r"-\infty", "-∞"), ("?", r"\text{?}")]:
+        assert all(is_correct(marker.replace("@", given), gold) for marker in MARKERS), given
+    assert reward("format", r"\boxed{<}") == 1 and reward("correct", r"\boxed{18}, as in \boxed{...} or \boxed{?}") == 1
+
+
 def test_best_formatted_wrong_answer_loses_to_the_plainest_right_one():
     def total(text):
         return reward("correct", text) + sum(weight * reward(name, text) for name, weight in DEFAULT_WEIGHTS.items())
@@ -209,6 +256,9 @@ def test_best_formatted_wrong_answer_loses_to_the_plainest_right_one():
         ("<think>a</think><think>b</think><answer>1</answer>", "", 0),
         ("<think>a</think><answer>1</answer><answer>2</answer>", "", 0),
         ("<think>a</think><answer>1", "", 0),
+        ("<think></think><answer></answer>", "", 0),
+        ("<think>a</think><answer> </answer>", "", 0),
+        ("\n</think><answer>1</answer>", "Assistant: <think>", 0),
     ],
 )
 def test_think_format(text, prompt, expected):

@@ -94,7 +94,7 @@ def test_no_jumble_of_latex_raises():
     texts = ["".join(rng.choices(pieces, k=rng.randrange(1, 14))) for _ in range(4000)]
     for text in [*texts, "(" * 290 + "1", "-" * 290 + "x", "x" + "^-" * 145, "{" * 290 + "x", "1/" + "-" * 290 + "x"]:
         marked = f"<answer>{text}</answer>"
-        assert is_correct(marked, text) == (rewards.extract_answer(marked) is not None)
+        assert is_correct(marked, text) == bool(rewards.extract_answer(marked) or rewards.symbols(text)), text
 
 
 def test_against_math_verifys_verdicts_on_math_500():
