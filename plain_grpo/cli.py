@@ -23,6 +23,7 @@ from plain_grpo.errors import UserError
 from plain_grpo.interrupt import Interrupted
 from plain_grpo.tasks import data_sources
 from plain_grpo.tasks.user_code import TASKS, task_module
+from plain_grpo.terminal import printable
 from rewards import DEFAULT_WEIGHTS
 
 
@@ -164,4 +165,4 @@ def run_command(command: Callable[[], object]) -> None:
     except (UserError, OSError) as error:
         # Any rank may be the only one that knows, so each speaks.
         where = f" on rank {parallel.rank()}" if parallel.world() > 1 else ""
-        sys.exit(f"error{where}: {error}")
+        sys.exit(printable(f"error{where}: {error}"))

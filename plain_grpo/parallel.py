@@ -18,6 +18,7 @@ import torch
 import torch.distributed as dist
 
 from plain_grpo.errors import UserError
+from plain_grpo.terminal import printable
 
 T = TypeVar("T")
 TIMEOUT = timedelta(hours=1)  # a rank that dies is noticed at once; this is for one that freezes
@@ -88,7 +89,7 @@ def say(text: str) -> None:
 
 
 def warn(text: str) -> None:
-    _print(f"warning: {text}", sys.stderr)
+    _print(f"warning: {printable(text)}", sys.stderr)
 
 
 def _print(text: str, stream: Any) -> None:

@@ -6,6 +6,7 @@ grpo-sample --model runs/mine --temperature 0.7                    # a prompt on
 Only the answers go to standard output.
 """
 
+import io
 import sys
 from collections.abc import Callable
 from contextlib import redirect_stdout
@@ -25,6 +26,7 @@ from plain_grpo.tasks.episodes import play
 from plain_grpo.tasks.prompts import make_problems
 from plain_grpo.tasks.tokenized import initial_weights, model_environment
 from plain_grpo.tasks.user_code import load_task
+from plain_grpo.terminal import printable
 from rollout import Task, completion, sampling_at, stream_seed
 
 
@@ -62,6 +64,12 @@ def load_answerer(flags: dict[str, Any]) -> Callable[[str], list[str]]:
     sampler, turns = generation.Sampler(model, cfg.num_generations, stop=env.stop_texts), count()
 
     def answer(prompt: str) -> list[str]:
+        try:
+            prompt.encode()
+        except UnicodeEncodeError as error:
+            raise UserError(
+                f"the prompt has a byte that is not text, at character {error.start + 1}. Use UTF-8."
+            ) from error
         if cfg.task == "copy" and prompt not in (row["prompt"] for row in task.train):
             raise UserError(f"the copy task's prompts are the numbers from 1 to {cfg.max_ones}.")
         (problem,) = make_problems([{"prompt": prompt}], "given", cfg, env.tokenizer, architecture.context)
@@ -87,9 +95,21 @@ def main() -> None:
         )
         with redirect_stdout(sys.stderr):
             answer = load_answerer(flags)
-        lines = (line.rstrip("\r\n") for line in sys.stdin if line.strip())
-        for prompt in lines if flags.get("prompt") is None else [flags["prompt"]]:
-            parallel.say("\n---\n".join(answer(prompt)))
+
+        def show(prompt: str) -> None:
+            text = "\n---\n".join(answer(prompt))
+            parallel.say(printable(text) if sys.stdout.isatty() else text)
+
+        if flags.get("prompt") is not None:
+            return show(flags["prompt"])
+        if isinstance(sys.stdin, io.TextIOWrapper):
+            sys.stdin.reconfigure(errors="surrogateescape")  # so that a bad byte spoils only its own line
+        for number, line in enumerate(sys.stdin, 1):
+            try:
+                if line.strip():
+                    show(line.rstrip("\r\n"))
+            except UserError as error:
+                parallel.warn(f"line {number} is not answered: {error}")
 
     cli.run_command(command)
 

@@ -20,17 +20,17 @@ from plain_grpo.run.resumption import MAY_CHANGE
 
 AXES = {"step": ("step", "step"), "tokens": ("total_tokens", "generated tokens"), "time": ("time/total", "seconds")}
 PANELS = {  # title: its metrics
-    "reward": ["reward"],
+    "reward": ["reward", "eval/reward"],
     "supervised loss": ["sft_loss"],
-    "held-out accuracy": ["eval/accuracy", "eval/strict", "eval/lenient"],
+    "held-out accuracy": ["eval/accuracy", "eval/strict", "eval/lenient", "test/accuracy"],
     "share of groups tied, of completions truncated": ["frac_reward_zero_std", "truncated"],
-    "length in tokens": ["length/right", "length/wrong"],
+    "length in tokens": ["length/right", "length/wrong", "length/mean"],
     "in each episode": ["turns", "tool_calls", "tool_failures"],
     "entropy": ["entropy"],
     "KL, and the sampler's gap": ["kl", "logp_gap"],
     "share of tokens clipped": ["clip_ratio/low", "clip_ratio/high"],
     "gradient norm": ["grad_norm"],
-    "seconds a step": ["time/sample", "time/update"],
+    "seconds a step": ["time/sample", "time/update", "time/reward"],
 }
 # In config.json. `fingerprint` is compared, so the data still has to be the same.
 _NOT_COMPARED = {*MAY_CHANGE, "seed", "versions", "git_commit", "ranks", "working_dir"} - {"max_steps"}
@@ -45,6 +45,11 @@ def new_figure(rows: int, columns: int, width: float = 4.4, height: float = 2.9)
         ax.grid(alpha=0.25)
         ax.spines[["top", "right"]].set_visible(False)
     return figure, axes
+
+
+def as_text(label: str) -> str:
+    """matplotlib reads what stands between two $ as maths, and leaves out of a legend what starts with _."""
+    return " " * label.startswith("_") + label.replace("$", r"\$")
 
 
 def save_figure(figure: Any, path: Path) -> None:
@@ -80,14 +85,14 @@ def draw_runs(folders: list[Path], path: Path, by: str = "step", metrics: Sequen
     for number, line in enumerate(lines):
         run_label = str(next(iter(line))) + f" ({len(line)} seeds)" * (len(line) > 1)
         for ax, (title, names) in zip(axes, panels.items()):
-            ax.set_title(title, fontsize=10)
+            ax.set_title(as_text(title), fontsize=10)
             for i, name in enumerate(names):
                 style = dict(color=f"C{i}")
                 if len(lines) > 1:
                     style = dict(color=f"C{number}", ls=["-", "--", ":", "-."][i % 4])
                 names_the_run = ax is axes[0] and i == 0 and len(folders) > 1
                 label = run_label if names_the_run else name if number == 0 else None
-                _draw(ax, [series for series in line.values() if series[name]], name, label, style)
+                _draw(ax, [series for series in line.values() if series[name]], name, label and as_text(label), style)
     for ax in axes:
         if ax.get_legend_handles_labels()[0]:
             ax.legend(fontsize=8, frameon=False)
@@ -98,7 +103,8 @@ def draw_runs(folders: list[Path], path: Path, by: str = "step", metrics: Sequen
 def _usual_panels(logged: Collection[str]) -> dict[str, list[str]]:
     each_reward = [name for name in logged if name.startswith("rewards/") and name.endswith("/mean")]
     panels = {"reward": ["reward"], "each reward": each_reward if len(each_reward) > 1 else []} | PANELS
-    return {title: names for title, names in panels.items() if any(name in logged for name in names)}
+    panels = {title: [name for name in names if name in logged] for title, names in panels.items()}
+    return {title: names for title, names in panels.items() if names}
 
 
 def _by_settings(folders: list[Path]) -> list[list[Path]]:
