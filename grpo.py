@@ -423,6 +423,7 @@ def loss(t: Tokens, weights: Tensor, cfg: Objective) -> tuple[Tensor, dict[str, 
 
 @torch.no_grad()
 def statistics(r: Tensor, t: Tokens, cfg: Objective) -> dict[str, Tensor]:
+    """Sums over the tokens in t.mask. Add a key, and the log shows it as a mean over the tokens of the update."""
     low, high = 0.0, math.inf  # the range outside which a token counts as clipped
     if cfg.surrogate == "clip":
         low, high = cfg.clip_range

@@ -13,6 +13,7 @@ import bisect
 import hashlib
 import inspect
 import math
+import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
@@ -89,7 +90,8 @@ class Reward:
     name: str
     function: Callable  # as rewards.py describes them
     weight: float = 1.0
-    decides: bool = False  # whether it is the verdict, which says what the log counts as right
+    decides: bool = False  # whether --accuracy_reward names it as the verdict, which says what counts as right
+    judges: bool = False  # whether it is a built-in reward that judges answers, as `correct` is
 
 
 @dataclass
@@ -120,6 +122,8 @@ class Completion(Sample):
     score: float | None = None  # the weighted sum of `rewards`
     penalty: float = 0.0  # for being overlong
     verdict: str | None = None  # the reward that decides `right`; None is the first
+    unnamed: bool = False  # whether that reward was chosen for want of an --accuracy_reward
+    reward_seconds: float = field(default=0.0, compare=False)  # how long scoring took, for its whole batch
     metrics: dict[str, float] = field(default_factory=dict)  # what the rewards passed to log_metric
     extra: dict[str, Any] = field(default_factory=dict)  # and to log_extra
     # For the loss. The three arrays have a number for each token that the model wrote.
@@ -142,8 +146,14 @@ class Completion(Sample):
         return None if self.score is None else self.score + self.penalty
 
     @property
+    def mark(self) -> float | None:
+        """What the verdict's reward gave it. None counts as neither right nor wrong."""
+        return self.rewards[self.verdict or next(iter(self.rewards))]
+
+    @property
     def right(self) -> bool:
-        return (self.rewards[self.verdict or next(iter(self.rewards))] or 0.0) > 0.5
+        """A reward that was named as the verdict must be above 0.5. Of any other, only a 1 is known to mean right."""
+        return self.mark == 1 if self.unnamed else (self.mark or 0.0) > 0.5
 
 
 Group = list[Completion]  # the completions of one prompt
@@ -159,6 +169,7 @@ class Rollout:
     policy_version: int = 0  # the step that the sampler's weights were from
     updates: list[dict[str, float]] = field(default_factory=list)  # the statistics of each optimizer step so far
     seconds: dict[str, float] = field(default_factory=dict)  # how long each phase took
+    reward_seconds: float = 0.0  # the part of the phase "sample" that the rewards took
     retired: int = 0  # with --selection, the prompts that were passed over
     notes: dict[str, dict] = field(default_factory=dict)  # and its notes on the others
 
@@ -206,6 +217,7 @@ def roll_out(
     for round_number in range(rounds):
         problems = list(islice(upcoming, P))
         groups = sample_groups(sample, problems, G, cfg.temperature, (cfg.seed, step), step - 1, round_number * P)
+        rollout.reward_seconds += max((group[0].reward_seconds for group in groups), default=0.0)  # the slowest rank's
         for problem, group in zip(problems, groups):
             if len(kept) == P or (cfg.dynamic_sampling and is_tied(group)):
                 rollout.dropped.append(group)
@@ -219,6 +231,7 @@ def roll_out(
     if cfg.baseline == "greedy":
         key = (cfg.seed, -step)  # any key that the samples above did not use
         rollout.greedy = [group[0] for group in sample_groups(sample, kept, 1, 0, key, step - 1)]
+        rollout.reward_seconds += max((c.reward_seconds for c in rollout.greedy), default=0.0)
 
     # DAPO's soft penalty for coming close to the length limit. It is 0 unless --overlong_buffer is set.
     buffer = cfg.overlong_buffer * cfg.max_completion_length
@@ -338,6 +351,7 @@ def score(
     """Call each reward function once, on all the completions, and store what it says of each."""
     if not completions:  # under torchrun, a process may have no share
         return
+    started = time.perf_counter()
     for reward in rewards:
         values = reward.function(**accepted(reward.function, arguments))
         for c, value in zip(completions, values, strict=True):
@@ -351,8 +365,19 @@ def score(
                 if not math.isfinite(value):
                     raise ValueError(f"the reward {reward.name} gave {value} to {c.text!r}. No opinion is None.")
                 c.score = (c.score or 0.0) + reward.weight * value
-            if reward.decides:
-                c.verdict = reward.name
+    seconds = time.perf_counter() - started
+
+    # One reward is also a completion's verdict: the one that is named, or else the first with an opinion on it.
+    named = next((reward.name for reward in rewards if reward.decides), None)
+    candidates = [reward.name for reward in judges_first(rewards)]
+    for c in completions:
+        c.verdict = named or next((name for name in candidates if c.rewards[name] is not None), None)
+        c.unnamed, c.reward_seconds = named is None, seconds
+
+
+def judges_first(rewards: list[Reward]) -> list[Reward]:
+    """The order in which rewards are asked for a verdict."""
+    return sorted(rewards, key=lambda reward: not reward.judges)
 
 
 def accepted(function: Callable, arguments: dict[str, Any]) -> dict[str, Any]:

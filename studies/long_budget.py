@@ -12,11 +12,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from plain_grpo import cli
-from plain_grpo.commands.evaluate import EvalConfig
+from plain_grpo.commands.evaluate import EvalConfig, paired
 from plain_grpo.engine.generation import make_sampler
 from plain_grpo.errors import UserError
 from plain_grpo.files import read_json
-from plain_grpo.run.eval_statistics import rate_difference
 from plain_grpo.run.folder import read_log
 from plain_grpo.run.held_out import Scores, by_problem, interval
 from plain_grpo.run.state import load_model, start
@@ -70,12 +69,11 @@ def continue_answers(flags: Flags) -> None:
         text = env.tokenizer.decode([i for i in ids if i not in env.tokenizer.stop_ids])
         row.update(completion_ids=ids, completion=text, finished=rest.finished)
 
-    first, *others = (by_problem(measures(rows), env, "strict") for rows in by_model)
+    first, *others = (by_problem(measures(rows), env, cfg, "strict") for rows in by_model)
     results = {names[0]: {f"greedy {name}": interval(name, values) for name, values in first.items()}}
     for model_name, other in zip(names[1:], others):  # each with its short budget, minus the first with the long one
-        results[f"paired difference: {model_name}"] = {
-            f"greedy {name}": rate_difference(first[name], other[name]) for name in ("strict", "lenient")
-        }
+        differences = paired(first, other)
+        results[f"paired difference: {model_name}"] = {f"greedy {n}": differences[n] for n in ("strict", "lenient")}
     summary = dict(max_completion_length=flags.tokens, problems=len(env.test), results=results)
     (folder / "long_budget.json").write_text(json.dumps(summary, indent=2) + "\n")
     for label, column in results.items():

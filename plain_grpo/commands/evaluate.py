@@ -12,7 +12,6 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 from plain_grpo import cli, parallel
@@ -28,18 +27,19 @@ from plain_grpo.run.held_out import (
     Scores,
     by_problem,
     describe_rewards,
-    disagreement,
     interval,
     is_count,
     measure,
     sample_test,
 )
-from plain_grpo.run.metrics import completion_row
+from plain_grpo.run.metrics import completion_row, judged
 from plain_grpo.run.resumption import check_runs_data, same_split
 from plain_grpo.run.state import load_model, start
 from plain_grpo.tasks.answers import vote_key
+from plain_grpo.tasks.file_task import problem_key
 from plain_grpo.tasks.tokenized import Environment, load_environment
 from plain_grpo.tasks.user_code import load_task
+from plain_grpo.terminal import printable
 from rewards import as_written, extract_answer
 from rollout import Completion, Group, Task
 
@@ -93,14 +93,18 @@ def by_k(groups: list[Group], cfg: EvalConfig) -> Scores:
         value = float(c.logp.mean()) if cfg.best_of_by == "logp" else c.rewards[cfg.best_of_by]
         return -math.inf if value is None else value
 
-    n = cfg.num_generations
-    right = [[c.right for c in group] for group in groups]
-    ranks = [[rank(c) for c in group] for group in groups]
-    answers = [[vote_key(as_written(c.own_text, strict=not c.finished)) or vote(c) for c in group] for group in groups]
-    ks = sorted({2**i for i in range(n.bit_length())} | {n})
-    scores = {f"pass@{k}": [eval_statistics.pass_at_k(n, sum(r), k) for r in right] for k in ks}
-    scores |= {f"maj@{k}": [eval_statistics.majority_at_k(a, r, k) for a, r in zip(answers, right)] for k in ks[1:]}
-    return scores | {f"best-of-{k}": [eval_statistics.best_of_k(x, r, k) for x, r in zip(ranks, right)] for k in ks[1:]}
+    ks = sorted({2**i for i in range(cfg.num_generations.bit_length())} | {cfg.num_generations})
+    names = [f"pass@{k}" for k in ks] + [f"{kind}{k}" for kind in ("maj@", "best-of-") for k in ks[1:]]
+    scores: Scores = {name: [None] * len(groups) for name in names}
+    for i, group in enumerate(judged(groups)):  # a row has a value at k if k of its samples have a verdict
+        right, ranks = [c.right for c in group], [rank(c) for c in group]
+        answers = [vote_key(as_written(c.own_text, strict=not c.finished)) or vote(c) for c in group]
+        for k in (k for k in ks if k <= len(group)):
+            scores[f"pass@{k}"][i] = eval_statistics.pass_at_k(len(group), sum(right), k)
+            if k > 1:
+                scores[f"maj@{k}"][i] = eval_statistics.majority_at_k(answers, right, k)
+                scores[f"best-of-{k}"][i] = eval_statistics.best_of_k(ranks, right, k)
+    return scores
 
 
 def evaluate_model(
@@ -115,9 +119,7 @@ def evaluate_model(
     for kind, (n, temperature) in passes.items():
         groups = sample_test(sampler, env, cfg, n, temperature)
         by_row = {f"{kind} {name}": values for name, values in measure(groups, env).items()}
-        scores |= by_problem(by_row | (by_k(groups, cfg) if kind == "sampled" else {}), env, f"{kind} accuracy")
-        if kind == "greedy" and (message := disagreement([group[0] for group in groups], cfg)):
-            parallel.warn(f"{cfg.model}: {message}")
+        scores |= by_problem(by_row | (by_k(groups, cfg) if kind == "sampled" else {}), env, cfg, f"{kind} accuracy")
         tokens += sum(c.length for group in groups for c in group)
         if parallel.rank() == 0:
             about = dict(model=cfg.model, kind=kind)
@@ -127,32 +129,45 @@ def evaluate_model(
 
 def tabulate(models: list[str], scores: list[Scores]) -> dict[str, dict[str, eval_statistics.Interval]]:
     labels = [model if models.count(model) == 1 else f"{model} ({i + 1})" for i, model in enumerate(models)]
-    table = {label: {name: interval(name, values) for name, values in s.items()} for label, s in zip(labels, scores)}
-    a = scores[0]
-    for label, b in zip(labels[1:], scores[1:]):  # each model minus the first
-        table["paired difference" if len(scores) == 2 else f"paired difference: {label}"] = {
-            name: eval_statistics.mean_interval(np.subtract(b[name], a[name]).tolist())
-            if is_count(name)
-            else eval_statistics.rate_difference(a[name], b[name])
-            for name in a
-        }
+    table = {
+        label: {name: interval(name, values) for name, values in s.items() if any(v is not None for v in values)}
+        for label, s in zip(labels, scores)
+    }
+    for label, other in zip(labels[1:], scores[1:]):
+        table["paired difference" if len(scores) == 2 else f"paired difference: {label}"] = paired(scores[0], other)
     return table
 
 
+def paired(first: Scores, other: Scores) -> dict[str, eval_statistics.Interval]:
+    """The other model minus the first, on the problems for which both have a value."""
+    column = {}
+    for name in first:
+        if pairs := [(a, b) for a, b in zip(first[name], other[name]) if a is not None and b is not None]:
+            if is_count(name):
+                column[name] = eval_statistics.mean_interval([b - a for a, b in pairs])
+            else:
+                column[name] = eval_statistics.rate_difference(*zip(*pairs))
+    return column
+
+
 def present(table: dict[str, dict[str, eval_statistics.Interval]], tokens: list[int], folder: Path) -> None:
-    first = next(iter(table.values()))
-    lines = [["", *table]] + [
-        [name, *("{:.3f} [{:.3f}, {:.3f}]".format(*column[name]) for column in table.values())] for name in first
-    ]
+    names = dict.fromkeys(name for column in table.values() for name in column)
+    lines = [["", *table]]
+    for name in names:
+        cells = [
+            "{:.3f} [{:.3f}, {:.3f}]".format(*column[name]) if name in column else "-" for column in table.values()
+        ]
+        lines.append([printable(name), *cells])
     lines.append(["tokens spent", *map(str, tokens), *[""] * (len(table) - len(tokens))])
     widths = [max(map(len, column)) for column in zip(*lines)]
     for line in lines:
         parallel.say("   ".join(cell.ljust(width) for cell, width in zip(line, widths)).rstrip())
-    if ks := [int(name[5:]) for name in first if name.startswith("pass@")]:
+    models = list(table)[: len(tokens)]
+    if ks := [int(name[5:]) for name in names if name.startswith("pass@") and all(name in table[m] for m in models)]:
         figure, (ax,) = curves.new_figure(1, 1, 6, 4)
-        for label in list(table)[: len(tokens)]:
+        for label in models:
             value, low, high = zip(*(table[label][f"pass@{k}"] for k in ks))
-            ax.plot(ks, value, marker="o", label=label)
+            ax.plot(ks, value, marker="o", label=curves.as_text(label))
             ax.fill_between(ks, low, high, alpha=0.2)
         ax.set_xscale("log", base=2)
         ax.set(xticks=ks, xticklabels=ks, xlabel="k", ylabel="pass@k, with its 95% interval")
@@ -185,7 +200,7 @@ def evaluate(flags: dict[str, Any]) -> dict[str, dict[str, eval_statistics.Inter
             results.append(evaluate_model(c, env, device, backend, folder))
         table, tokens = tabulate(models, [scores for scores, _ in results]), [n for _, n in results]
         if parallel.rank() == 0:
-            problems, rows = len({problem.text for problem in envs[0].test}), len(envs[0].test)
+            problems, rows = len({problem_key(p.row, cfg) for p in envs[0].test}), len(envs[0].test)
             data = " ".join(map(str, as_list(cfg.eval_data or cfg.data or cfg.task)))
             repeats = f" on {rows} rows" * (rows > problems)
             parallel.say(f"\n{problems} problems{repeats} from {data}; mean [95% interval]; written to {folder}")

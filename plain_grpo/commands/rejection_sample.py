@@ -17,6 +17,7 @@ from plain_grpo.engine.generation import make_sampler
 from plain_grpo.errors import UserError
 from plain_grpo.run.folder import TASK_SETTINGS, append, claim, inherit
 from plain_grpo.run.held_out import describe_rewards
+from plain_grpo.run.metrics import is_graded
 from plain_grpo.run.resumption import check_runs_data
 from plain_grpo.run.rollouts import sample_function
 from plain_grpo.run.state import load_model, start
@@ -41,6 +42,11 @@ FLAGS = (
 
 def accepted(group: Group, keep: int = 0) -> Group:
     """Verified means that the verdict calls it right."""
+    if graded := next(filter(is_graded, group), None):
+        raise UserError(
+            f"the reward {graded.verdict} gave {graded.mark:g}, which says neither right nor wrong. Name the reward "
+            "that decides with --accuracy_reward, and what it puts above 0.5 is kept."
+        )
     distinct: dict[str, Any] = {}
     for c in sorted(group, key=lambda c: -(c.score or 0.0)):
         if c.finished and c.right and c.text and "\0" not in c.text:  # grpo-sft would refuse a file with a NUL

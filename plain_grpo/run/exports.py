@@ -32,21 +32,17 @@ def export(policy: GPT, env: Environment, cfg: Config, folder: Path, step: int) 
     parallel.on_main(write)
 
 
-def keep_if_best(policy: GPT, env: Environment, cfg: Config, folder: Path, step: int, accuracy: float) -> None:
-    """The accuracy to beat stands in best/ itself, so it holds across resumes. The earlier of two equals stays."""
-    note = folder / "best" / run_models.NOTE
-    if parallel.on_main(lambda: note.exists() and read_json(note)["accuracy"] >= accuracy):
-        return
+def keep_as_best(policy: GPT, env: Environment, cfg: Config, folder: Path, note: dict[str, Any]) -> None:
     whole = weights.on_host(weights.read(policy))
 
     def write() -> None:
         if cfg.lora_rank:
             whole.update(_exact_base(whole, env, cfg))
             lora.merge(policy, whole)
-        _write(whole, policy, env, cfg, folder / "best", {"step": step, "accuracy": accuracy})
+        _write(whole, policy, env, cfg, folder / "best", note)
 
     parallel.on_main(write)
-    parallel.say(f"the best so far: {folder / 'best'} now holds step {step}")
+    parallel.say(f"the best so far: {folder / 'best'} now holds step {note['step']}")
 
 
 def _exact_base(whole: dict[str, Tensor], env: Environment, cfg: Config) -> dict[str, Tensor]:

@@ -1,61 +1,77 @@
 """Sampling and scoring the held-out problems, for the log of a run and for grpo-evaluate alike."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from plain_grpo import parallel
 from plain_grpo.config import Config
+from plain_grpo.engine import run_models
 from plain_grpo.engine.generation import Sampler, up_to_date
+from plain_grpo.files import read_json
 from plain_grpo.run import eval_statistics, exports
-from plain_grpo.run.folder import append
-from plain_grpo.run.metrics import EPISODE_MEASURES, completion_row, finite, mean
+from plain_grpo.run.folder import append, read_log
+from plain_grpo.run.metrics import EPISODE_MEASURES, completion_row, finite, judged, mean
 from plain_grpo.run.rollouts import sample_function
 from plain_grpo.run.state import Run
-from plain_grpo.tasks.file_task import NEED_AN_ANSWER
+from plain_grpo.tasks.file_task import problem_key
 from plain_grpo.tasks.tokenized import Environment
 from rewards import is_correct, single
-from rollout import Completion, Group, sample_groups
+from rollout import Completion, Group, judges_first, sample_groups
 
-Scores = dict[str, list[float]]  # for each measure, one value a problem
+Scores = dict[str, list[float | None]]  # for each measure, one value a problem. None where it does not apply
 COUNTS = ("length", "reward", "turns", "tool_calls", "tool_failures")  # the other measures are rates
 
 
 def sample_test(
     sampler: Sampler, env: Environment, cfg: Config, n: int, temperature: float, step: int = 0
 ) -> list[Group]:
-    """The random streams are evaluation's own, and the same at every step and for every model."""
-    return sample_groups(sample_function(sampler, env, cfg), env.test, n, temperature, (cfg.seed, "eval"), step)
+    """A group for each problem of env.test and, at a run's last step, of env.final_test after them.
+
+    The random streams are evaluation's own, and the same at every step and for every model.
+    """
+    problems = env.test + env.final_test if step == cfg.max_steps else env.test
+    return sample_groups(sample_function(sampler, env, cfg), problems, n, temperature, (cfg.seed, "eval"), step)
 
 
 def measure(groups: list[Group], env: Environment) -> Scores:
     """For each row. `accuracy` is the verdict. `strict` wants a marked answer; `lenient` takes the last number."""
-    measures: dict[str, Any] = {"accuracy": lambda c, row: c.right}
-    if env.folder and all(isinstance(single(problem.row.get("answer")), str | int | float) for problem in env.test):
-        measures["strict"] = lambda c, row: is_correct(c.own_text, row["answer"])
-        measures["lenient"] = lambda c, row: is_correct(c.own_text, row["answer"], strict=not c.finished)
-    measures["truncated"] = lambda c, row: not c.finished
-    measures["length"] = lambda c, row: c.length
-    measures["reward"] = lambda c, row: c.reward
-    if env.partner:
-        measures |= {name: lambda c, row, of=of: of(c) for name, of in EPISODE_MEASURES.items()}
-    return {
-        name: [mean(function(c, problem.row) for c in group) or 0.0 for problem, group in zip(env.test, groups)]
-        for name, function in measures.items()
+    scores: Scores = {"accuracy": [mean(c.right for c in group) for group in judged(groups)]}
+    answers: list[Any] = [problem.row.get("answer") for problem in env.test]
+    if env.folder and any(map(_is_one_value, answers)):
+        for name, lenient in (("strict", False), ("lenient", True)):
+            scores[name] = [
+                mean(is_correct(c.own_text, answer, strict=not (lenient and c.finished)) for c in group)
+                if _is_one_value(answer)
+                else None
+                for answer, group in zip(answers, groups)
+            ]
+    measures: dict[str, Callable[[Completion], float | None]] = {
+        "truncated": lambda c: not c.finished,
+        "length": lambda c: c.length,
+        "reward": lambda c: c.reward,
+        **(EPISODE_MEASURES if env.partner else {}),
     }
+    return scores | {name: [mean(map(of, group)) for group in groups] for name, of in measures.items()}
 
 
-def by_problem(scores: Scores, env: Environment, accuracy: str = "accuracy") -> Scores:
-    """From a value for each row to one for each problem. Rows with equal prompts are samples of one problem.
+def _is_one_value(answer: Any) -> bool:
+    return isinstance(single(answer), str | int | float)
+
+
+def by_problem(scores: Scores, env: Environment, cfg: Config, accuracy: str = "accuracy") -> Scores:
+    """From a value for each row to one for each problem, since several rows may be samples of one problem.
 
     The measure `accuracy` is also given for each value of the columns `eval_file` and `subset`.
     """
+    keys = [problem_key(problem.row, cfg) for problem in env.test]
 
-    def pooled(values: list[float], rows: Iterable[int]) -> list[float]:
-        of_prompt: dict[str, list[float]] = {}
+    def pooled(values: list[float | None], rows: Iterable[int]) -> list[float | None]:
+        of_problem: dict[str, list[float | None]] = {}
         for i in rows:
-            of_prompt.setdefault(env.test[i].text, []).append(values[i])
-        return [sum(same) / len(same) for same in of_prompt.values()]
+            of_problem.setdefault(keys[i], []).append(values[i])
+        return [mean(same) for same in of_problem.values()]
 
     parts: dict[str, list[int]] = {}
     for column in ("eval_file", "subset"):
@@ -70,8 +86,10 @@ def is_count(name: str) -> bool:
     return name.endswith(COUNTS) and "/" not in name
 
 
-def interval(name: str, values: list[float]) -> eval_statistics.Interval:
-    return (eval_statistics.mean_interval if is_count(name) else eval_statistics.rate_interval)(values)
+def interval(name: str, values: Sequence[float | None]) -> eval_statistics.Interval:
+    """Over the problems that have a value. At least one must."""
+    present = [value for value in values if value is not None]
+    return (eval_statistics.mean_interval if is_count(name) else eval_statistics.rate_interval)(present)
 
 
 def evaluate_run(run: Run, folder: Path | None = None) -> dict[str, Any]:
@@ -82,45 +100,52 @@ def evaluate_run(run: Run, folder: Path | None = None) -> dict[str, Any]:
     else:
         with up_to_date(run.sampler, run.policy, run.step):
             groups = sample_test(run.sampler, env, cfg, cfg.eval_generations, cfg.eval_temperature, run.step)
-    scores = by_problem(measure(groups, env), env)
-    row: dict[str, Any] = {"step": run.step, "eval/problems": len(scores["accuracy"])}
-    row |= {f"eval/{name}": mean(values) for name, values in scores.items()}
-    _, row["eval/accuracy_low"], row["eval/accuracy_high"] = interval("accuracy", scores["accuracy"])
+    groups, final = groups[: len(env.test)], groups[len(env.test) :]
+    row = {"step": run.step} | _summary("eval", groups, env, cfg)
+    if final:
+        row |= _summary("test", final, replace(env, test=env.final_test), cfg)
 
-    completions = [c for group in groups for c in group]
-    if folder and not run.verdict_doubted and (message := disagreement(completions, cfg)):
-        run.verdict_doubted = True
-        parallel.warn(message)
-    if folder and cfg.keep_best:
-        exports.keep_if_best(run.policy, env, cfg, folder, run.step, row["eval/accuracy"])
+    if folder and cfg.keep_best and parallel.on_main(lambda: _is_best(row, folder, env)):
+        note = {"step": run.step, "accuracy": row["eval/accuracy"], "reward": row["eval/reward"]}
+        exports.keep_as_best(run.policy, env, cfg, folder, note)
     if folder and parallel.rank() == 0:
-        append(folder / "eval_samples.jsonl", [{"step": run.step} | completion_row(c) for c in completions])
+        lines = [{"step": run.step} | completion_row(c) for group in groups for c in group]
+        lines += [{"step": run.step, "split": "test"} | completion_row(c) for group in final for c in group]
+        append(folder / "eval_samples.jsonl", lines)
     return finite(row)
 
 
-# ---------------------------------------------------------------------------------------------------------------------
-# Saying which reward decides what is right, and noticing when that looks like a mistake.
+def _is_best(row: dict[str, Any], folder: Path, env: Environment) -> bool:
+    """By accuracy if both steps have one, or else by reward. The earlier of two equals stays.
+
+    What there is to beat stands in best/ itself, so it holds across resumes.
+    """
+    if not (note := folder / "best" / run_models.NOTE).exists():
+        return True
+    best = read_json(note)
+    if "reward" not in best:  # it was chosen when the first reward was the verdict, and its reward is only in the log
+        logged = [r for r in read_log(folder / "metrics.jsonl") if r["step"] == best["step"] and "eval/reward" in r]
+        best["reward"] = logged[0]["eval/reward"] if logged else None
+        if env.verdict != env.rewards[0].name and not any(reward.decides for reward in env.rewards):
+            parallel.say(f"notice: the verdict is now `{env.verdict}`, so best/ is compared by eval/reward")
+            best["accuracy"] = None
+    by = "reward" if None in (row["eval/accuracy"], best["accuracy"]) else "accuracy"
+    return row[f"eval/{by}"] is not None and (best[by] is None or row[f"eval/{by}"] > best[by])
+
+
+def _summary(split: str, groups: list[Group], env: Environment, cfg: Config) -> dict[str, Any]:
+    scores = by_problem(measure(groups, env), env, cfg)
+    row = {"problems": len(scores["accuracy"])} | {name: mean(values) for name, values in scores.items()}
+    ends = (None, None) if row["accuracy"] is None else interval("accuracy", scores["accuracy"])[1:]
+    row["accuracy_low"], row["accuracy_high"] = ends
+    return {f"{split}/{name}": value for name, value in row.items()}
 
 
 def describe_rewards(env: Environment) -> str:
     weights = ", ".join(f"{reward.weight:g} x {reward.name}" for reward in env.rewards)
-    others = " (--accuracy_reward names another)" * (len(env.rewards) > 1)
-    return f"rewards: {weights}\nthe verdict is `{env.verdict}`: above 0.5 counts as right{others}"
-
-
-def disagreement(completions: list[Completion], cfg: Config) -> str | None:
-    """A warning if the verdict's reward and the built-in verifier seldom call the same completions right."""
-    judged = [c for c in completions if isinstance(single(c.answer), str | int | float) and c.finished]
-    name = judged[0].verdict if judged else None
-    if name is None or name in NEED_AN_ANSWER or cfg.task == "copy":
-        return None
-    strict, right = [c for c in judged if is_correct(c.own_text, c.answer)], [c for c in judged if c.right]
-    missed = sum(not c.right for c in strict)
-    too_kind = sum(not is_correct(c.own_text, c.answer, strict=False) for c in right)  # a reward may not want a marker
-    if 2 * missed <= len(strict) and 2 * too_kind <= len(right):
-        return None
-    return (
-        f"the verdict and `strict` disagree: the reward `{name}` calls {len(right)} of {len(judged)} finished "
-        f"completions right, by being above 0.5, and {len(strict)} have the right marked answer. Accuracy follows that "
-        "reward; --accuracy_reward names another."
-    )
+    if any(reward.decides for reward in env.rewards):
+        return f"rewards: {weights}\nthe verdict is `{env.verdict}`: above 0.5 counts as right"
+    first, *others = judges_first(env.rewards)
+    verdict = f"`{first.name}`" + ", or the next reward where it has no opinion" * bool(others)
+    rule = "1 is right, 0 is wrong, and other values give no accuracy (with --accuracy_reward NAME, above 0.5 is right)"
+    return f"rewards: {weights}\nthe verdict is {verdict}" + f": {rule}" * (not first.judges)

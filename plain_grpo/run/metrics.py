@@ -8,8 +8,9 @@ import numpy as np
 
 from plain_grpo import parallel
 from plain_grpo.engine import memory
+from plain_grpo.run.rollouts import Lag
 from plain_grpo.run.state import Run
-from rollout import Completion, Rollout, is_tied
+from rollout import Completion, Group, Rollout, is_tied
 
 EPISODE_MEASURES: dict[str, Callable[[Completion], float]] = {
     "turns": lambda c: len(c.turns),
@@ -17,6 +18,10 @@ EPISODE_MEASURES: dict[str, Callable[[Completion], float]] = {
     "tool_failures": lambda c: c.failures,
     "called": lambda c: c.calls > 0,
 }
+_USUAL_STATISTICS = {  # of an optimizer step. Any other is one that a fork has added to grpo.statistics
+    "loss", "tokens", "active_tokens", "clipped_low", "clipped_high", "kl", "logp_gap", "routes_changed", "grad_norm",
+    "learning_rate",
+}  # fmt: skip
 
 
 def mean(values: Iterable[float | None]) -> float | None:
@@ -29,11 +34,28 @@ def spread(values: Iterable[float | None]) -> float | None:
     return float(np.std(present)) if present else None
 
 
+def is_graded(c: Completion) -> bool:
+    """Whether its verdict is a reward that nobody named, with a value that says neither right nor wrong."""
+    return c.unnamed and c.mark not in (None, 0, 1)
+
+
+def judged(groups: list[Group]) -> list[Group]:
+    """Of each group, the completions that count as right or as wrong.
+
+    A reward that grades one completion judges none: its 0s and 1s alone would be a skewed sample.
+    """
+    graders = {c.verdict for group in groups for c in group if is_graded(c)}
+    return [[c for c in group if c.mark is not None and c.verdict not in graders] for group in groups]
+
+
 def step_metrics(run: Run, rollout: Rollout) -> dict[str, Any]:
     """Rewards and lengths are of all that was sampled, so that dynamic sampling and filtering do not colour them."""
     groups = rollout.groups + rollout.dropped
     sampled = [c for group in groups for c in group]
     tokens = sum(c.length for c in sampled)
+    with_verdict = [c for group in judged(groups) for c in group]
+    # With a lag, what this step has spent its time on is the next step's rollout.
+    drawn = run.roll_out.ahead.get(run.step + 1, rollout) if isinstance(run.roll_out, Lag) else rollout
 
     def ratio(name: str, over: str) -> float | None:
         denominator = sum(update.get(over, 0) for update in rollout.updates)
@@ -53,13 +75,13 @@ def step_metrics(run: Run, rollout: Rollout) -> dict[str, Any]:
             f"logged/{name}": mean(c.metrics.get(name) for c in sampled)
             for name in sorted({n for c in sampled for n in c.metrics})
         },
-        "accuracy": mean(c.right for c in sampled),
+        "accuracy": mean(c.right for c in with_verdict),
         "frac_reward_zero_std": mean(map(is_tied, groups)),
         "groups/attempted": len(groups),
         "groups/kept": len(rollout.groups),
         "length/mean": tokens / len(sampled),
-        "length/right": mean(c.length for c in sampled if c.right),
-        "length/wrong": mean(c.length for c in sampled if not c.right),
+        "length/right": mean(c.length for c in with_verdict if c.right),
+        "length/wrong": mean(c.length for c in with_verdict if not c.right),
         "truncated": mean(not c.finished for c in sampled),
         **({name: mean(map(of, sampled)) for name, of in EPISODE_MEASURES.items()} if run.env.partner else {}),
         "entropy": sum(float(c.entropy.sum()) for c in sampled) / tokens,
@@ -77,11 +99,14 @@ def step_metrics(run: Run, rollout: Rollout) -> dict[str, Any]:
         "completion_tokens": tokens,
         "total_tokens": run.tokens,
         **{f"time/{phase}": seconds for phase, seconds in rollout.seconds.items()},
+        "time/reward": drawn.reward_seconds,
         "time/step": sum(rollout.seconds.values()),
         "time/total": run.seconds,
         "tokens_per_second": tokens / sum(rollout.seconds.values()),
         "peak_memory_gb": max(parallel.gather(memory.measured_peak(run.policy.device))) / memory.GB,
     }
+    for name in sorted({name for update in rollout.updates for name in update} - _USUAL_STATISTICS):
+        row[f"loss/{name}" if name in row else name] = ratio(name, "tokens")
     return finite(row | (run.overlap.measured(row) if run.overlap else {}))
 
 

@@ -16,10 +16,11 @@ from plain_grpo.config import Config
 from plain_grpo.run import curves
 from plain_grpo.run.curves import Drawing
 from plain_grpo.run.folder import append, read_log, write_config
-from plain_grpo.run.held_out import describe_rewards, disagreement
+from plain_grpo.run.held_out import describe_rewards
 from plain_grpo.run.metrics import mean, sample_row
 from plain_grpo.run.state import Run
 from plain_grpo.run.trackers import Tracker, open_tracker
+from plain_grpo.terminal import printable
 from rollout import Group, Rollout, is_tied
 
 WINDOW = 5  # steps that a warning looks back on
@@ -56,13 +57,14 @@ def open_report(run: Run, folder: Path) -> Iterator[Report]:
         ]
         for row in read_log(folder / "metrics.jsonl"):
             remember(report, row)
-        return report.evaluated
+        # A run that was stopped, and is resumed to end at that very step, has yet to score its test split.
+        return -1 if run.env.final_test and run.step == run.cfg.max_steps else report.evaluated
 
     report.evaluated = parallel.on_main(begin)
     parallel.say(f"writing to {folder}; {len(run.env.train)} problems to train on, {len(run.env.test)} to evaluate on")
     if run.env.rewards:
         parallel.say(describe_rewards(run.env))
-    parallel.say(f"--- the first prompt, as the model sees it\n{run.env.train[0].text}\n---")
+    parallel.say(f"--- the first prompt, as the model sees it\n{printable(run.env.train[0].text)}\n---")
     try:
         yield report
     finally:
@@ -74,7 +76,7 @@ def open_report(run: Run, folder: Path) -> Iterator[Report]:
 
 
 def remember(report: Report, row: dict) -> None:
-    if "eval/accuracy" in row:
+    if "eval/accuracy" in row:  # an evaluation has this key even where its value is null
         report.evaluated = row["step"]
     else:
         report.recent.append(row)
@@ -100,11 +102,19 @@ def log(report: Report, row: dict[str, Any], then: Callable[[], None]) -> None:
 
 
 def log_evaluation(report: Report, row: dict[str, Any]) -> None:
-    low, high = row["eval/accuracy_low"], row["eval/accuracy_high"]
-    kinds = [name for name in row if name in ("eval/strict", "eval/lenient") or name.startswith("eval/accuracy/")]
-    parts = "".join(f" | {name.removeprefix('eval/').removeprefix('accuracy/')} {row[name]:.3f}" for name in kinds)
-    line = f"eval accuracy {row['eval/accuracy']:.3f} [{low:.3f}, {high:.3f}]{parts} | step {row['step']}"
-    log(report, row, lambda: parallel.say(line))
+    lines = [_evaluation_line(row, split) for split in ("eval", "test") if f"{split}/accuracy" in row]
+    log(report, row, lambda: parallel.say(printable("\n".join(lines))))
+
+
+def _evaluation_line(row: dict[str, Any], split: str) -> str:
+    of = {name.removeprefix(f"{split}/"): value for name, value in row.items() if name.startswith(f"{split}/")}
+    if of["accuracy"] is None:
+        head = f"reward {number(of['reward'])}"
+    else:
+        head = f"accuracy {of['accuracy']:.3f} [{of['accuracy_low']:.3f}, {of['accuracy_high']:.3f}]"
+    kinds = [name for name in of if name in ("strict", "lenient") or name.startswith("accuracy/")]
+    parts = [f" | {name.removeprefix('accuracy/')} {of[name]:.3f}" for name in kinds if of[name] is not None]
+    return f"{split} {head}{''.join(parts)} | step {row['step']}"
 
 
 def log_step(report: Report, row: dict[str, Any], rollout: Rollout) -> None:
@@ -118,10 +128,6 @@ def log_step(report: Report, row: dict[str, Any], rollout: Rollout) -> None:
     def show() -> None:
         for tracker in report.trackers if groups else []:
             tracker.log_text(step, "\n\n".join(map(_in_full, groups[:_GROUPS_TRACKED])))
-        unchecked = report.evaluated < 0 and "verdict" not in report.warned  # an evaluation checks it too
-        if unchecked and (message := disagreement([c for group in sampled for c in group], cfg)):
-            report.warned.add("verdict")
-            parallel.warn(message)
         if due(report, "progress") or step == cfg.max_steps:
             parallel.say(progress_line(report, row))
         if due(report, "group"):
@@ -163,7 +169,7 @@ def progress_line(report: Report, row: dict[str, Any]) -> str:
     kl = f" | KL {number(row['kl'], '.2g')}" if cfg.beta else ""
     calls = f" | calls {row['tool_calls']:.2f}" if cfg.plays_episodes else ""
     return (
-        f"reward {number(row['reward'])} | step {row['step']}/{cfg.max_steps} | accuracy {row['accuracy']:.3f} | "
+        f"reward {number(row['reward'])} | step {row['step']}/{cfg.max_steps} | accuracy {number(row['accuracy'])} | "
         f"tied {row['frac_reward_zero_std']:.0%}{kept} | length {row['length/mean']:.1f}{calls} | "
         f"entropy {number(row['entropy'])}{kl} | {row['tokens_per_second']:.0f} tokens/s | "
         f"{row['time/step']:.2f} s/step | {time_left(report)} left"
@@ -201,7 +207,7 @@ def symptoms(report: Report) -> dict[str, str]:
         }
         for rows in (report.recent, report.first)
     )
-    solved = now["accuracy"] > 0.9
+    solved = now["accuracy"] > 0.9 and all(row["accuracy"] is not None for row in report.recent)
     if now["frac_reward_zero_std"] > 0.9 and cfg.baseline in ("group", "leave_one_out") and not cfg.reference_model:
         remedy = "It looks solved: stop, or use harder" if solved else "Check the reward, or use easier"
         found["ties"] = (

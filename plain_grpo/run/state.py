@@ -42,7 +42,6 @@ class Run:
     rollout: Rollout | None = None  # one that is sampled, but not yet done with
     overlap: Any = None  # with --sampler_ranks, the line to the sampling ranks
     saving: Thread | None = None  # on rank 0, it writes the last checkpoint
-    verdict_doubted: bool = False  # that warning comes once
 
 
 def start(cfg: C) -> tuple[C, torch.device, str]:

@@ -1,13 +1,10 @@
 """Finding the functions that --reward_funcs names, and guarding the calls of those that are a user's code."""
 
-import asyncio
-import inspect
 import math
 import os
 import re
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -20,11 +17,22 @@ from plain_grpo.errors import UserError
 from plain_grpo.tasks.answers import check_math_verify
 from plain_grpo.tasks.arithmetic import arithmetic_steps
 from plain_grpo.tasks.data_files import REWARD_ARGUMENTS
-from plain_grpo.tasks.user_code import boundary, explain, find_function, missing_arguments, names_a_function, own_copy
+from plain_grpo.tasks.user_code import (
+    awaited,
+    boundary,
+    explain,
+    find_function,
+    missing_arguments,
+    names_a_function,
+    own_copy,
+)
+from plain_grpo.terminal import printable
 from rewards import BUILT_IN
-from rollout import Reward, Steps, accepted
+from rollout import Reward, Steps, accepted, judges_first
 
 NAMED_REWARDS = BUILT_IN | {"arithmetic_steps": arithmetic_steps}
+# These give 1 for right, 0 for wrong and None for a row that they cannot judge. They are first asked for a verdict.
+JUDGE_ANSWERS = {"correct", "last_number", "math", "copy", "code", "json_match"}
 _OUR_MODULES = ("rewards", "toy_copy_task")
 
 
@@ -34,8 +42,9 @@ def load_rewards(cfg: Config, own: dict[str, Callable], columns: set[str], devic
     if len(weights) != len(cfg.reward_funcs):
         raise UserError(f"--reward_weights has {len(weights)} values for the rewards {' '.join(cfg.reward_funcs)}.")
     rewards: list[Reward] = []
+    named = NAMED_REWARDS | own
     for spec, weight in zip(cfg.reward_funcs, weights):
-        name, function = find(spec, NAMED_REWARDS | own, device)
+        name, function = find(spec, named, device)
         if missing := missing_arguments(function, REWARD_ARGUMENTS | columns):
             raise UserError(
                 f"the reward {spec} needs `{missing[0]}`, which is not a column of the data "
@@ -44,6 +53,7 @@ def load_rewards(cfg: Config, own: dict[str, Callable], columns: set[str], devic
             )
         taken = any(reward.name == name for reward in rewards)
         reward = Reward(f"{name}_{len(rewards) + 1}" if taken else name, function, weight)
+        reward.judges = name in JUDGE_ANSWERS and (spec in named or function is named.get(name))
         ours = getattr(function, "__module__", None) in _OUR_MODULES
         rewards.append(reward if ours and not cfg.plays_episodes else guarded(reward))
     return rewards
@@ -67,13 +77,13 @@ def find(spec: str, named: dict[str, Callable], device: torch.device) -> tuple[s
 
 
 def choose_verdict(cfg: Config, rewards: list[Reward]) -> str | None:
-    """Mark the reward that decides what is right, and return its name."""
+    """Mark the reward that --accuracy_reward names. Returns its name or, without one, that of the first in line."""
     names = [reward.name for reward in rewards]
     if not names:
         return None
     if cfg.accuracy_reward is None:
-        chosen = 0
-    elif cfg.accuracy_reward in cfg.reward_funcs:  # it may be named as --reward_funcs names it
+        return judges_first(rewards)[0].name
+    if cfg.accuracy_reward in cfg.reward_funcs:  # it may be named as --reward_funcs names it
         chosen = cfg.reward_funcs.index(cfg.accuracy_reward)
     else:
         check_choice("accuracy_reward", cfg.accuracy_reward, names)
@@ -97,11 +107,6 @@ def guarded(reward: Reward) -> Reward:
     return replace(reward, function=function)
 
 
-@cache
-def event_loop() -> asyncio.AbstractEventLoop:
-    return asyncio.new_event_loop()  # one for the whole run: an async client stays bound to the loop that it first met
-
-
 def invoke(function: Callable, arguments: dict[str, Any]) -> Any:
     """With only what its signature accepts, and with copies, since a function may change what it is given."""
     if "own_texts" in arguments and function in NAMED_REWARDS.values():
@@ -110,7 +115,7 @@ def invoke(function: Callable, arguments: dict[str, Any]) -> Any:
         arguments = arguments | {"completions": arguments[texts]}
     given = accepted(function, arguments)
     result = function(**{k: list(v) if k == "environments" else own_copy(v) for k, v in given.items()})
-    return event_loop().run_until_complete(result) if inspect.isawaitable(result) else result
+    return awaited(result)
 
 
 def _call(reward: Reward, arguments: dict[str, Any]) -> list[float | Steps | None]:
@@ -131,7 +136,7 @@ def _call(reward: Reward, arguments: dict[str, Any]) -> list[float | Steps | Non
         as_messages = isinstance(error, TypeError | AttributeError) and re.search(r"string indices|'str'", str(error))
         if as_messages and isinstance(arguments["completions"][0], str):
             where += "\nPrompts and completions are text here. If it expects chat messages, add --reward_inputs trl."
-        raise UserError(f"the reward {reward.name} raised {explain(error)} {where}") from error
+        raise UserError(f"the reward {reward.name} raised {printable(explain(error))} {where}") from error
     values = values.tolist() if hasattr(values, "tolist") else values
     if not isinstance(values, list | tuple) or len(values) != len(texts):
         got = f"{len(values)} values" if isinstance(values, list | tuple) else f"{values!r:.100}"

@@ -1,8 +1,10 @@
 """Any checkpoint is a model, the best one is kept, and sample.py talks to them."""
 
+import io
 import json
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -58,17 +60,40 @@ def test_a_released_checkpoint_is_a_model():
 def test_the_best_model_is_kept_across_resumes(lora_rank, text_flags):
     source = """
         def peaks(random_seeds, trainer_state):
-            return [(trainer_state.global_step in (2, 4)) + 0.1 * (seed % 3) for seed in random_seeds]
+            return [(trainer_state.global_step in (2, 4)) + 0.1 * (1 + seed % 3) for seed in random_seeds]
     """
     flags = text_flags | dict(reward_funcs=[tiny.user_file("peaks.py", source) + ":peaks"], lora_rank=lora_rank)
+    if lora_rank:  # unnamed, it gives no accuracy, and eval/reward decides
+        flags["accuracy_reward"] = "peaks"
     for steps in (3, 5):
         tiny.train("run", **flags, max_steps=steps, eval_every=1, keep_best=True, resume=True)
     tiny.train("two", **flags, max_steps=2)
-    assert json.loads(Path("run/best/plain_grpo.json").read_text()) == {"step": 2, "accuracy": 1}
+    assert json.loads(Path("run/best/plain_grpo.json").read_text())["step"] == 2
     assert torch.equal(weights("run/best"), weights("two/model"))
     assert not torch.equal(weights("run/best"), weights("run/model"))
     with pytest.raises(UserError, match="--eval_temperature was"):  # the accuracy to beat would mean something else
         tiny.train("run", **flags, max_steps=6, keep_best=True, resume=True, eval_temperature=1.0)
+
+
+def test_sample_goes_on_after_a_line_that_it_cannot_answer(text_flags, monkeypatch, capsys):
+    flags = CPU | dict(model=text_flags["model"], max_completion_length=4)
+    expected = "".join(sample.load_answerer(flags)(prompt)[0] + "\n" for prompt in ("Hi", "Bye"))
+    capsys.readouterr()
+    monkeypatch.setattr(sys, "argv", ["grpo-sample", *tiny.command_line("", **flags)[3:]])
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"Hi\ncaf\xe9\n" + b"x" * 400 + b"\nBye"), "utf-8"))
+    sample.main()
+    out, err = capsys.readouterr()
+    assert out == expected and "line 2 is not answered: the prompt has a byte" in err
+    assert "line 3 is not answered" in err and "context of 320 tokens" in err
+
+
+@pytest.mark.parametrize("terminal, shown", [(True, "\\x1b[2J\\r\\x9bé\n"), (False, "\x1b[2J\r\x9bé\n")])
+def test_sample_spells_escapes_out_only_on_a_terminal(terminal, shown, monkeypatch, capsys):
+    monkeypatch.setattr(sample, "load_answerer", lambda flags: lambda prompt: [prompt])
+    monkeypatch.setattr(sys, "argv", ["grpo-sample", "--prompt", "\x1b[2J\r\x9bé"])
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: terminal)
+    sample.main()
+    assert capsys.readouterr().out == shown
 
 
 def test_sample_asks_as_the_run_did(text_flags):

@@ -4,17 +4,23 @@ import json
 import subprocess
 import sys
 import time
+from pathlib import Path
+from types import SimpleNamespace
 
+import matplotlib
 import numpy as np
 import pytest
 from pytest import approx
 
+import grpo
 import tiny
+from plain_grpo import cli, parallel
 from plain_grpo.commands import plot
 from plain_grpo.config import Config
 from plain_grpo.errors import UserError
 from plain_grpo.run import curves, report
 from plain_grpo.run.curves import draw_runs, read_series
+from rollout import Task
 
 
 def test_the_metrics_agree_with_the_samples(tmp_path, capsys):
@@ -183,11 +189,69 @@ def test_the_curves_show_each_reward_and_the_interval(panels):
 def test_runs_that_differ_only_in_seed_are_one_line_with_a_band(panels, tmp_path):
     for name, flags in dict(a={"seed": 0}, b={"seed": 1, "slots": 3}, c={"seed": 2, "epsilon": 0.1}).items():
         tiny.train(name, **flags)
-    draw_runs([tmp_path / name for name in "acb"], tmp_path / "x.png")
+    draw_runs([tmp_path / name for name in "acb"], tmp_path / "x.png", metrics=["reward"])
     a, b, c = ([value for _, value in read_series(tmp_path / n, "step")["reward"]] for n in "abc")
     together, alone = panels["reward"].lines
     assert list(together.get_ydata()) == approx(np.mean([a, b], 0)) and list(alone.get_ydata()) == c
     assert together.get_label().endswith("a (2 seeds)") and band(panels["reward"]) == (min(a + b), max(a + b))
+
+
+def test_names_stay_text_in_a_figure(tmp_path, with_curves, monkeypatch):
+    folders = [Path(r"_$\a$"), Path("$1 or $2")]
+    for folder in folders:
+        folder.mkdir()
+        tiny.write_lines(folder / "metrics.jsonl", [{"step": 1, r"rewards/$\b$/mean": 1}])
+    monkeypatch.setitem(matplotlib.rcParams, "svg.fonttype", "none")
+    draw_runs(folders, tmp_path / "x.svg", metrics=[r"rewards/$\b$/mean"])
+    assert all(f"{name}</text>" in (tmp_path / "x.svg").read_text() for name in [*folders, r"rewards/$\b$/mean"])
+
+
+def test_escapes_do_not_reach_the_terminal(text_flags, capsys):
+    def echo(prompts):
+        raise ValueError(prompts[0])
+
+    rows = [{"prompt": "\x1b]0;title\x07", "subset": "\x1b[2J"}]
+    tiny.train("run", Task(rows, rows), **text_flags, max_steps=1)
+    with pytest.raises(UserError) as error:
+        tiny.train("fails", Task(rows, rows), **text_flags | dict(reward_funcs=[echo]))
+    shown = "".join(capsys.readouterr()) + str(error.value)
+    assert r"[u]\x1b]0;title\x07[a]" in shown and r"\x1b[2J" in shown and shown.replace("\n", "").isprintable()
+
+
+def test_escapes_in_a_warning_or_an_error_stay_text(capsys):
+    def command():
+        parallel.warn("\x1b[2J")
+        raise UserError("\x1b[2J")
+
+    with pytest.raises(SystemExit) as stop:
+        cli.run_command(command)
+    assert (capsys.readouterr().err, stop.value.code) == ("warning: \\x1b[2J\n", "error: \\x1b[2J")
+
+
+def test_a_statistic_that_a_fork_adds_is_logged_as_a_mean_over_tokens(monkeypatch):
+    def statistics(r, t, cfg, usual=grpo.statistics):
+        return usual(r, t, cfg) | {"firsts": t.mask[:, 0].sum(), "entropy": 3 * t.mask.sum()}
+
+    monkeypatch.setattr(grpo, "statistics", statistics)
+    tiny.train("run", max_steps=1, eval_every=0, microbatch_tokens=20)
+    (row,) = tiny.read_lines("run/metrics.jsonl")
+    assert (row["firsts"], row["loss/entropy"]) == approx((1 / row["length/mean"], 3))
+    assert row["entropy"] == approx(np.log(3), abs=0.05)
+
+
+@pytest.mark.parametrize("flags, calls", [({}, 1), (dict(algo="remax"), 2), (dict(sampler_lag=1), 1)])
+def test_the_rewards_seconds_are_logged_and_not_counted_twice(flags, calls, monkeypatch):
+    clock = SimpleNamespace(now=0, perf_counter=lambda: clock.now)
+
+    def slow(completions):
+        clock.now += 1000
+        return [0] * len(completions)
+
+    monkeypatch.setattr("rollout.time", clock)
+    tiny.train("run", reward_funcs=[slow], max_steps=2, **flags)
+    for row in tiny.read_lines("run/metrics.jsonl")[1:3]:
+        assert row["time/reward"] == 1000 * calls
+        assert row["time/step"] == approx(row["time/sample"] + row["time/prepare"] + row["time/update"])
 
 
 def test_answers_completions_and_the_progress_line(text_flags, capsys):

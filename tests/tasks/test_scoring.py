@@ -1,5 +1,6 @@
 """Users' reward functions: TRL's calling convention, and what happens when one goes wrong."""
 
+import asyncio
 import itertools
 
 import pytest
@@ -8,6 +9,7 @@ import torch
 import tiny
 from plain_grpo.errors import UserError
 from plain_grpo.tasks.reward_model import load_reward_model
+from plain_grpo.tasks.user_code import awaited
 
 NUMBERS = itertools.count()
 
@@ -47,6 +49,18 @@ async def f(prompts, completions):
 """
     samples, _ = run_with(source, text_flags, tmp_path, data=data)
     assert [s["reward"] for s in samples] == [2 + len(s["completion"]) for s in samples]
+
+
+def test_an_async_reward_runs_on_the_loop_of_the_tools(tmp_path):
+    async def loop():
+        return asyncio.get_running_loop()
+
+    async def same_loop(completions):
+        return [await loop() is of_tools] * len(completions)
+
+    of_tools = awaited(loop())
+    _, metrics = run_with("", {}, tmp_path, reward_funcs=[same_loop])
+    assert [row["reward"] for row in metrics] == [1, 1]
 
 
 def test_one_of_trls_own_rewards_works_unchanged(text_flags, tmp_path):

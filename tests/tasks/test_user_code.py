@@ -172,27 +172,6 @@ def test_a_reward_that_expects_messages(text_flags, tmp_path):
     assert rewards_logged() == {len("assistant") + len("user")}
 
 
-def test_the_verdict_is_said_doubted_and_chosen(checkpoints, tmp_path, capsys):
-    from plain_grpo.commands import sft
-
-    rows = [{"prompt": f"Q{i}", "completion": "#### 1", "answer": 1} for i in range(4)]
-    data = tiny.write_lines("rows.jsonl", rows)
-    taught = dict(model=str(checkpoints["llama"]), data=data, max_completion_length=8, device="cpu")
-    sft.fine_tune(taught | dict(learning_rate=0.01, max_steps=40, prompts_per_step=4, output_dir="perfect"))
-    half = tiny.user_file("halves.py", "def half(completions): return [0.5] * len(completions)") + ":half"
-    flags = taught | dict(model="perfect", eval_data=data, reward_funcs=[half, "correct"], max_steps=1)
-
-    tiny.train(tmp_path / "first", **flags)
-    out, err = capsys.readouterr()
-    assert "the verdict is `half`" in out and "the verdict and `strict` disagree" in err
-    tiny.train(tmp_path / "chosen", **flags, accuracy_reward="correct")
-    out, err = capsys.readouterr()
-    assert "the verdict is `correct`" in out and "disagree" not in err
-    assert [tiny.read_lines(f"{run}/metrics.jsonl")[0]["eval/accuracy"] for run in ("first", "chosen")] == [0, 1]
-    with pytest.raises(UserError, match="--accuracy_reward corect is not one of half, correct"):
-        tiny.train(tmp_path / "wrong", **flags, accuracy_reward="corect")
-
-
 @pytest.mark.parametrize("case", ["callable", "data set", "no test rows"])
 def test_from_python(case, text_flags, tmp_path):
     import datasets
