@@ -64,6 +64,7 @@ class Tokenizer:
     # The chat template, up to where the assistant starts. Its keywords go to transformers' apply_chat_template.
     chat: Callable[..., str] | None = None
     added: tuple[str, ...] = ()  # texts that `encode` always makes one token of
+    special: tuple[str, ...] = ()  # those of them that are control tokens, such as <|im_end|>
 
 
 @dataclass

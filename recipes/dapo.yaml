@@ -4,7 +4,7 @@
 # It has not been run, nor its data fetched. The paper has its own prompt, and rewards a wrong answer with -1.
 model: Qwen/Qwen2.5-1.5B
 data: open-r1/DAPO-Math-17k-Processed:all  # the paper's problems, each once
-eval_data: HuggingFaceH4/aime_2024
+eval_data: HuggingFaceH4/aime_2024  # the result is reported on it, so there is no keep_best to choose a model by it
 algo: dapo  # clip-higher, dynamic sampling, a loss by token, overlong filtering and the soft length penalty
 prompt_template: boxed
 reward_funcs: [correct]
@@ -24,4 +24,3 @@ eval_every: 5
 eval_temperature: 1.0
 eval_generations: 32
 save_every: 5
-keep_best: true

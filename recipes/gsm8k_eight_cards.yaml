@@ -8,7 +8,7 @@ minibatches: 4  # so the larger rollout makes more optimizer steps, of 512 compl
 max_completion_length: 512
 learning_rate: 2e-6
 warmup_steps: 10
-num_train_epochs: 4  # 120 steps
+num_train_epochs: 4  # 116 steps
 eval_every: 10
 save_every: 10
-keep_best: true
+keep_best: true  # by a slice of the training set; the test set is scored at the end

@@ -9,4 +9,4 @@ learning_rate: 2e-6
 warmup_steps: 10
 max_steps: 300
 eval_every: 25
-keep_best: true
+keep_best: true  # by a slice of the training set; the test set is scored at the end

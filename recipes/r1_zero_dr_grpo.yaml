@@ -22,4 +22,4 @@ adam_beta2: 0.95
 num_train_epochs: 20
 gradient_checkpointing: true
 eval_every: 16
-keep_best: true
+keep_best: true  # by a slice of the training set; the test set is scored at the end

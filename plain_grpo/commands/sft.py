@@ -55,6 +55,7 @@ def make_examples(env: Environment, cfg: SFTConfig) -> list[Completion]:
     examples, left_out = [], Counter[str]()
 
     def turn(problem: Problem, reply: dict) -> tuple[list[int], list[int]]:
+        reply = sft_targets.shown_reply(reply, env.tokenizer)
         text = sft_targets.conversation_text(problem, reply, env.tokenizer)
         left_out.update(sft_targets.left_out(reply, text))
         return sft_targets.split_tokens(problem, reply["content"], text, env.tokenizer)

@@ -68,7 +68,7 @@ def check_same_run(folder: Path, saved: Path, cfg: Config, fingerprint: dict[str
     ):
         contents.remove("eval_data")
     if contents and not changed:  # these change the prompts only in some runs
-        causes = ("eval_size", "hold_out") if "data" in contents else ("chat_template_date",)
+        causes = ("eval_size", "hold_out", "keep_best") if "data" in contents else ("chat_template_date",)
         changed = [name for name in causes if now[name] != before[name] and name in state.get("settings", state)]
     if "data" in contents and "chat_template" in contents:
         contents.remove("chat_template")

@@ -1,7 +1,8 @@
-"""What is worth saying about a task's rows before a run starts: odd answers, and held-out rows that were trained on."""
+"""What is checked of a task's rows before a run starts: odd answers, and that held-out rows are not trained on."""
 
 import io
 import re
+from collections import Counter
 from contextlib import redirect_stderr, redirect_stdout
 from dataclasses import fields, replace
 
@@ -11,12 +12,14 @@ from plain_grpo.engine import run_models
 from plain_grpo.errors import UserError
 from plain_grpo.parallel import say, warn
 from plain_grpo.tasks import answers
-from plain_grpo.tasks.file_task import NEED_AN_ANSWER
+from plain_grpo.tasks.data_files import listed
+from plain_grpo.tasks.file_task import NEED_AN_ANSWER, TaskWithTestSplit, hold_out, problem_key
 from plain_grpo.tasks.user_code import load_task
 from rewards import BUILT_IN, gold_answer, single
-from rollout import Row
+from rollout import Row, Task
 
 _PLAIN_NUMBER = re.compile(r"-?\d+(?:[./]\d+)?")
+_WORDS = re.compile(r"[^\W\d]{3,}(?: [^\W\d]+)*\.?")
 _ROUNDED = re.compile(r"\d\.\d+E\+\d")  # as a spreadsheet shows a long number, whose last digits are then lost
 
 
@@ -48,6 +51,12 @@ def check_answers(rows: list[Row], cfg: Config) -> None:
         warn(
             f"{numbers} answers are numbers, and {len(odd)} are text or have been rounded. Such as:{''.join(examples)}"
         )
+    words = Counter(text for _, text in odd if _WORDS.fullmatch(text))
+    repeated = [(word, count) for word, count in words.most_common() if count > max(1, len(rows) // 200)]
+    if repeated and 2 * words.total() < len(rows):
+        first = {text: place for place, text in reversed(odd)}
+        counts = [f"{count} of {len(rows)} are {word!r:.60}, first at {first[word]}" for word, count in repeated]
+        warn(f"among numbers and formulas, some answers are words. Remove any that are placeholders:{listed(counts)}")
     if built_in and "math" not in built_in and len(odd) >= 0.1 * len(rows):
         say("notice: where answers are formulas, --reward_funcs math also accepts those that differ by algebra")
     stored = (getattr(row, "stored_answer", None) for row in rows)
@@ -62,40 +71,79 @@ def _is_number(answer: str) -> bool:
     return bool(_PLAIN_NUMBER.fullmatch(answers.normalize(gold) or "")) and not _ROUNDED.search(gold)
 
 
-def _asked(row: Row) -> str:
-    """The same for a question as text, and as one user's message."""
-    prompt = row["prompt"]
-    return (
-        prompt.strip()
-        if isinstance(prompt, str)
-        else "\n".join(m["content"].strip() for m in prompt if m["role"] != "system")
-    )
+def divide(task: Task, train: list[Row], test: list[Row], cfg: Config) -> tuple[list[Row], list[Row]]:
+    """Of the task's rows, those to train on, and a slice to choose best/ by if `test` must not be used for that."""
+    if not test or task.test is task.train:  # the toy task's few problems are all that there are
+        return train, []
+    if cfg.split_rules == 1:  # a stored run keeps its split
+        if count := overlap(train, test, cfg):
+            warn(f"train and evaluation overlap: {count} of {len(test)} evaluation prompts are also trained on")
+        return train, []
+    keys, held_keys = _keys(train, test, cfg)
+    shared = set(keys) & set(held_keys)
+    kept = [row for row, key in zip(train, keys) if key not in shared]
+    if train and not kept:
+        raise UserError(
+            f"all {len(train)} training rows are also held out, so none is left to train on. "
+            "Give --eval_data other problems, or drop it to have a slice of --data held out."
+        )
+    if len(kept) < len(train):
+        warn(f"left out {len(train) - len(kept)} of {len(train)} training rows, which are also held out")
+    if not (cfg.keep_best and isinstance(task, TaskWithTestSplit)):
+        return kept, []
+    kept, held = hold_out(kept, cfg)
+    say(f"--keep_best chooses by a seeded slice of {len(held)} training prompts. The test split is scored at the end")
+    return kept, held
 
 
-def overlap(train: list[Row], test: list[Row]) -> int:
-    seen = {_asked(row) for row in train}
-    return sum(_asked(row) in seen for row in test)
+def overlap(train: list[Row], test: list[Row], cfg: Config) -> int:
+    """How many rows of `test` are among those of `train`."""
+    keys, held_keys = _keys(train, test, cfg)
+    seen = set(keys)
+    return sum(key in seen for key in held_keys)
 
 
-def warn_of_earlier_training(model: str | None, test: list[Row], split: str) -> None:
-    """Follow --model back through the runs that made it. `split` is the fingerprint of this run's training prompts."""
+def _keys(train: list[Row], test: list[Row], cfg: Config) -> tuple[list[str], list[str]]:
+    """The `problem_key` of each row, for comparing two sets that may have been given different instructions."""
+
+    def system(row: Row) -> str:
+        return "".join(m["content"] for m in _messages(row) if m["role"] == "system")
+
+    def key(row: Row) -> str:
+        if _messages(row) and not system_matters:
+            row = row | {"prompt": [m for m in row["prompt"] if m["role"] != "system"]}
+        return problem_key(row, today)
+
+    today = replace(cfg, split_rules=2)
+    # A system message that all training rows share, or that the held-out rows lack, is not part of the problem.
+    system_matters = len(set(map(system, train))) > 1 and any(map(system, test))
+    return [key(row) for row in train], [key(row) for row in test]
+
+
+def _messages(row: Row) -> list[dict]:
+    return [] if isinstance(row["prompt"], str) else row["prompt"]
+
+
+def warn_of_earlier_training(model: str | None, test: list[Row], train: list[Row], split: str) -> None:
+    """Follow --model back through the runs that made it. `split` is the fingerprint of `train`."""
     visited = set()
     while test and model and (folder := run_models.run_of(model)) and folder.resolve() not in visited:
         visited.add(folder.resolve())
         run = run_settings(folder / "config.json")
         model = run["model"]
-        if not run["data"] or run["fingerprint"]["split"] == split:
-            continue
         cfg = replace(Config(**{f.name: run[f.name] for f in fields(Config) if f.name in run}), reward_funcs=[])
+        if not run["data"] or (run["fingerprint"]["split"] == split and not overlap(train, test, cfg)):
+            continue
         try:
             with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):  # that run has said it all
-                trained_on = load_task(cfg).train
+                task = load_task(cfg)
+                trained_on, _ = divide(task, list(task.train), list(task.test), cfg)
         except UserError:
             say(
                 f"notice: {run['data']} cannot be read, so it is not known whether {folder} trained on held-out prompts"
             )
             continue
-        if count := overlap(trained_on, test):
+        if count := overlap(trained_on, test, cfg):
             warn(
                 f"{count} of {len(test)} evaluation prompts are not held out: they are in the training data of {folder}"
             )

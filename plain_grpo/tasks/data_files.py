@@ -14,6 +14,7 @@ import zlib
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from decimal import Decimal
+from itertools import accumulate, islice, product
 from pathlib import Path
 from typing import Any
 
@@ -27,11 +28,15 @@ MAX_ROW_CHARS = 1_000_000
 MAX_DEPTH = 32
 MAX_COLUMNS = 256  # every row gets every key, so rows with ever new keys would take quadratic memory
 MAX_HEADER_LINE = 100
+MAX_EXPANSION = 100  # of a compressed file, to so many times its size
+ALWAYS_UNPACKED = 128_000_000  # bytes; a small file may expand further than MAX_EXPANSION, up to this
 _ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
 MISSING_CELLS = {"NaN", "nan", "NULL", "null", "#N/A", "#DIV/0!", "#VALUE!", "#REF!", "#NAME?", "#NUM!"}
 TOO_DEEP = f"the row is nested more than {MAX_DEPTH} levels deep. Flatten it."
 TOO_LARGE = f"the row has more than {MAX_ROW_CHARS:,} characters. Shorten or remove it."
 NOT_TEXT = re.compile("[\0\ud800-\udfff]")
+_UTF8_CHARACTER = re.compile(rb"[\xc2-\xdf][\x80-\xbf]|[\xe0-\xef][\x80-\xbf]{2}|[\xf0-\xf4][\x80-\xbf]{3}")
+_NOT_ASCII = re.compile(rb"[\x80-\xff]+")
 _WORD = re.compile("[A-Za-z]{4}")
 SPACE = re.compile(r"[\s\ufeff]*")  # files joined with cat keep their BOMs between rows
 FLOAT_REPR = re.compile(r"-?\d+\.0|-?\d(\.\d+)?e[-+]\d+")
@@ -49,13 +54,13 @@ class _FileRow(dict):
 def read_rows(path: str | Path, answer_column: str | None = None) -> list[Row]:
     """Every row has "prompt", "answer" if the file has answers, and the file's other columns."""
     records = list(read_records(Path(path), (answer_column or "answer").strip().lower()))
-    return make_rows(records, str(path), answer_column)
+    return answered(make_rows(records, str(path), answer_column))
 
 
 def make_rows(
-    records: list[tuple[str, Row]], source: str, answer_column: str | None, prompt_column: str | None = None,
-    null_answers: bool = False,
-) -> list[Row]:  # fmt: skip
+    records: list[tuple[str, Row]], source: str, answer_column: str | None, prompt_column: str | None = None
+) -> list[Row]:
+    """An answer that is empty or missing becomes None."""
     if not records:
         raise UserError(f"{source}: no rows. Add at least one problem.")
     first_seen: dict[str, str] = {}
@@ -81,9 +86,28 @@ def make_rows(
         row.place, row["prompt"] = place, checked_prompt(before_reply(prompt) if whole_conversation else prompt, place)
         if key := answer_key or answer_column or "":
             row.stored_answer = answer = cell_at(record, key)
-            row["answer"] = None if answer is None and null_answers else checked_answer(answer, place)
+            empty = answer is None or answer != answer or (isinstance(answer, str) and not answer.strip())
+            row["answer"] = None if empty else checked_answer(answer, place)
         rows.append(row)
     return rows
+
+
+def answered(rows: list[Any], keep_nulls: bool = False) -> list[Row]:
+    """Leaves out the rows of `make_rows` that have no answer. With `keep_nulls`, a null passes for one."""
+    lacks = [row.get("answer", "") is None and not (keep_nulls and row.stored_answer is None) for row in rows]
+    places = [row.place for row, lacking in zip(rows, lacks) if lacking]
+    if places and 2 * len(places) >= len(rows):
+        raise UserError(
+            f"{places[0]}: the answer is empty or missing, in {len(places)} of the {len(rows)} rows. "
+            "Fill it in, remove those rows, or name another --answer_column."
+        )
+    if places:
+        warn(f"left out {len(places)} of {len(rows)} rows, which have no answer:{listed(places)}")
+    return [row for row, lacking in zip(rows, lacks) if not lacking]
+
+
+def listed(items: list[str], most: int = 20) -> str:
+    return "".join(f"\n  {item}" for item in items[:most]) + f"\n  and {len(items) - most} more" * (len(items) > most)
 
 
 def checked_size(value: Any, place: str, depth: int = 1) -> int:
@@ -100,8 +124,6 @@ def checked_size(value: Any, place: str, depth: int = 1) -> int:
 
 
 def checked_answer(answer: Any, place: str) -> Any:
-    if answer is None or answer != answer or (isinstance(answer, str) and not answer.strip()):
-        raise UserError(f"{place}: the answer is empty, null, NaN or missing. Fill it in or remove the row.")
     if isinstance(answer, str | bool | list | dict):
         return answer
     if not isinstance(answer, int | float | Decimal) or not (number := Decimal(str(answer))).is_finite():
@@ -113,15 +135,15 @@ def checked_answer(answer: Any, place: str) -> Any:
     return text
 
 
-def read_records(path: Path, wanted: str, prompt_column: str | None = None) -> Records:
+def read_records(path: Path, wanted: str, prompt_column: str | None = None, split_rules: int = 2) -> Records:
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     try:
         if path.is_dir():
             raise UserError(f"{path} is a folder. Name a data file inside it.")
         if suffix in (".jsonl", ".ndjson", ".json"):
-            yield from read_json_records(path)
+            yield from read_json_records(path, read_text(path, split_rules))
         elif suffix in (".csv", ".tsv"):
-            yield from read_table(path, wanted, prompt_column)
+            yield from read_table(path, read_text(path, split_rules), wanted, prompt_column)
         elif suffix == ".parquet":
             yield from read_parquet(path)
         elif suffix in (".xlsx", ".xls", ".ods"):
@@ -134,8 +156,29 @@ def read_records(path: Path, wanted: str, prompt_column: str | None = None) -> R
         raise UserError(f"{path}: {error.strerror or error}. Check the path and its permissions.") from None
 
 
-def read_text(path: Path) -> str:
-    raw = gzip.decompress(path.read_bytes()) if path.suffix.lower() == ".gz" else path.read_bytes()
+def unpacking_limit(path: Path) -> int:
+    return max(ALWAYS_UNPACKED, MAX_EXPANSION * path.stat().st_size)
+
+
+def too_compressed(path: Path) -> UserError:
+    return UserError(
+        f"{path} expands to more than {unpacking_limit(path):,} bytes, the limit for a compressed file of its size. "
+        "If it is meant to be that large, save it as plain JSONL."
+    )
+
+
+def read_bytes(path: Path) -> bytes:
+    if path.suffix.lower() != ".gz":
+        return path.read_bytes()
+    with gzip.open(path) as file:
+        if file.seek(unpacking_limit(path) + 1) > unpacking_limit(path):  # seeking keeps nothing in memory
+            raise too_compressed(path)
+        file.seek(0)
+        return file.read()
+
+
+def read_text(path: Path, split_rules: int) -> str:
+    raw = read_bytes(path)
     if raw.startswith((b"PK\3\4", b"\x1f\x8b", b"PAR1", b"\xd0\xcf\x11\xe0")):
         raise UserError(f"{path} is a workbook, an archive or Parquet, not text. Export, unpack or rename it.")
     import charset_normalizer  # here, so that what reads no file runs without it
@@ -145,6 +188,8 @@ def read_text(path: Path) -> str:
     )
     # Its ranking is for prose, and can put UTF-8 with a "€5" second. Our files have a column's name, and no NUL.
     match = min(matches, key=lambda m: (not _WORD.search(str(m)), "\0" in str(m), m.encoding != "utf_8"), default=None)
+    if split_rules > 1 and (match is None or match.encoding != "utf_8"):  # a stored run keeps the text that it had
+        refuse_damaged_utf8(path, raw)
     if match is None:
         raise UserError(f"{path} is not UTF-8, UTF-16, UTF-32 or Windows-1252 text, or is damaged. Save it as UTF-8.")
     if match.encoding != "utf_8":
@@ -157,12 +202,23 @@ def read_text(path: Path) -> str:
     return text
 
 
+def refuse_damaged_utf8(path: Path, raw: bytes) -> None:
+    """Text in another encoding seldom spells a UTF-8 character by chance. UTF-16 and UTF-32 show by their NULs."""
+    rest, characters = _UTF8_CHARACTER.subn(b"?", raw)
+    broken = [found.start() for found in islice(_NOT_ASCII.finditer(rest), 4 * characters + 1)]
+    if b"\0" not in raw and 0 < len(broken) <= 4 * characters:
+        raise UserError(
+            f"{path}, line {len(rest[: broken[0] + 1].splitlines())}: the byte {rest[broken[0]]:#x} is not UTF-8, "
+            f"as other text of the file is (broken places: {len(broken)}). Mend it, and save the file as UTF-8."
+        )
+
+
 def refuse_duplicates(names: Iterable[str], place: str) -> None:
     if twice := [name for name, count in Counter(names).items() if count > 1]:
         raise UserError(f"{place}: duplicate name {twice[0]!r}. Rename or remove one.")
 
 
-def read_json_records(path: Path) -> Records:
+def read_json_records(path: Path, text: str) -> Records:
     """Decodes one object at a time, so that the rows of an array have line numbers too."""
 
     def skip_space(start: int) -> int:
@@ -173,14 +229,14 @@ def read_json_records(path: Path) -> Records:
             refuse_duplicates((key for key, _ in pairs), place)
         return record
 
-    text, decoder = read_text(path), json.JSONDecoder(object_pairs_hook=unique_keys)
+    decoder = json.JSONDecoder(object_pairs_hook=unique_keys)
     in_array = text.startswith("[", skip_space(0))
     at, counted, line, place = skip_space(skip_space(0) + in_array), 0, 1, f"{path}, line 1"
     while at < len(text) and not (in_array and text[at] == "]"):
         line, counted = line + text.count("\n", counted, at), at
         place = f"{path}, line {line}"
         try:
-            record, at = decoder.raw_decode(text, at)
+            record, at = decode_row(decoder, text, at, place)
         except RecursionError:
             raise UserError(f"{place}: {TOO_DEEP}") from None
         except ValueError as error:
@@ -195,6 +251,19 @@ def read_json_records(path: Path) -> Records:
             raise UserError(f"{place}: bad JSON (no comma after this row). Add one.")
     if in_array and text[at:].strip() != "]":
         raise UserError(f"{place}: bad JSON (the array is cut off, or text follows it). End the file with one ].")
+
+
+def decode_row(decoder: json.JSONDecoder, text: str, at: int, place: str) -> tuple[Any, int]:
+    """From ever longer pieces of the text, so that a row far over the limit is refused before it fills the memory."""
+    for size in (2**12, 2**16, 2**20, 13 * MAX_ROW_CHARS):  # JSON may spell one character with twelve
+        try:
+            record, length = decoder.raw_decode(text[at : at + size])
+            return record, at + length
+        except json.JSONDecodeError as error:
+            cut_off = at + size < len(text) and (error.pos > size - 16 or error.msg.startswith("Unterminated"))
+        if not cut_off:
+            return decoder.raw_decode(text, at)  # for the same error, with its position in the file
+    raise UserError(f"{place}: {TOO_LARGE}")
 
 
 def find_header(path: Path, lines: list[str], wanted: str, prompt_column: str | None = None) -> tuple[int, str]:
@@ -237,10 +306,13 @@ def split_cells(path: Path, lines: list[str], start: int, delimiter: str) -> lis
     return table
 
 
-def read_table(path: Path, wanted: str, prompt_column: str | None = None) -> Records:
-    if not (text := read_text(path)).strip():
+def read_table(path: Path, text: str, wanted: str, prompt_column: str | None = None) -> Records:
+    if not text.strip():
         return
     lines = [line + "\n" for line in text.split("\n")]
+    for number, line in enumerate(lines, 1):
+        if len(line) > 4 * MAX_ROW_CHARS:  # however it is quoted; its cells would take far more memory than it does
+            raise UserError(f"{path}, line {number}: {TOO_LARGE}")
     start, delimiter = find_header(path, lines, wanted, prompt_column)
     (place, header), *body = split_cells(path, lines, start, delimiter)
     columns = {index: name.strip() for index, name in enumerate(header) if name.strip()}
@@ -262,7 +334,7 @@ def read_table(path: Path, wanted: str, prompt_column: str | None = None) -> Rec
     for index in (index for index, name in columns.items() if name.lower() == wanted):
         for place, cells in body:
             if cells[index].strip() in MISSING_CELLS:
-                raise UserError(f"{place}: {cells[index]!r} marks a missing answer. Fill it in; if meant, use JSONL.")
+                cells[index] = ""
             if FLOAT_REPR.fullmatch(cells[index]) and repr(float(cells[index])) == cells[index]:
                 cells[index] = checked_answer(float(cells[index]), place)  # 18.0 is from pandas; 3.10 and 007 are text
         if delimiter == ";":
@@ -294,18 +366,45 @@ def read_parquet(path: Path) -> Records:
         import pyarrow.parquet as pq
     except ImportError:
         raise UserError(f"{path}: Parquet needs pyarrow. Run `pip install pyarrow`, or save as JSONL.") from None
-    with (gzip.open if path.suffix.lower() == ".gz" else open)(path, "rb") as file:
-        try:
-            table = pq.ParquetFile(file).read()
-            refuse_duplicates(table.column_names, str(path))
-            for index, field in enumerate(table.schema):
-                if field.type == pa.float32():  # widened directly, 0.1 would become 0.10000000149011612
-                    table = table.set_column(index, field.name, table[index].cast("string").cast("float64"))
-            records = table.to_pylist()
-        except (pa.ArrowException, OSError, ValueError) as error:
-            raise UserError(f"{path}: not readable as Parquet ({error}). Export or download it again.") from None
+    content = pa.py_buffer(read_bytes(path))
+    try:
+        if any(size > unpacking_limit(path) for size in accumulate(unpacked_sizes(content))):
+            raise too_compressed(path)
+        table = pq.ParquetFile(content).read()
+        refuse_duplicates(table.column_names, str(path))
+        for index, field in enumerate(table.schema):
+            if field.type == pa.float32():  # widened directly, 0.1 would become 0.10000000149011612
+                table = table.set_column(index, field.name, table[index].cast("string").cast("float64"))
+        records = table.to_pylist()
+    except (pa.ArrowException, OSError, ValueError) as error:
+        raise UserError(f"{path}: not readable as Parquet ({error}). Export or download it again.") from None
     for number, record in enumerate(records, 1):
-        yield f"{path}, row {number}", record
+        yield f"{path}, row {number}", with_filled_arguments(record)
+
+
+def unpacked_sizes(content: Any) -> Iterator[int]:
+    """The bytes that the parts of a Parquet file would take. Each is given before anything that large is read."""
+    import pyarrow as pa
+    import pyarrow.compute as pc
+    import pyarrow.parquet as pq
+
+    def spelled_out(array: Any) -> int:
+        if isinstance(array, pa.DictionaryArray):
+            return pc.sum(pc.binary_length(array.dictionary).take(array.indices)).as_py() or 0
+        if isinstance(array, pa.StructArray):
+            return sum(map(spelled_out, array.flatten()))
+        return spelled_out(array.values) if hasattr(array, "values") else array.nbytes
+
+    about = pq.read_metadata(content)
+    yield 200 * about.num_rows  # an empty row, in Python
+    for group, column in product(range(about.num_row_groups), range(about.num_columns)):
+        chunk = about.row_group(group).column(column)
+        yield chunk.total_uncompressed_size + chunk.num_values * max(about.schema.column(column).length, 8)
+        if chunk.physical_type == "BYTE_ARRAY":  # a text, or a start that texts share, is stored only once
+            name = [chunk.path_in_schema]
+            file = pq.ParquetFile(content, metadata=about, read_dictionary=name if chunk.has_dictionary_page else None)
+            rows = 8 if "DELTA_BYTE_ARRAY" in chunk.encodings else max(chunk.num_values, 1)
+            yield from (sum(map(spelled_out, batch.columns)) for batch in file.iter_batches(rows, [group], name))
 
 
 # ---------------------------------------------------------------------------------------------------------------------
@@ -390,6 +489,26 @@ def checked_message(message: Any, which: str) -> dict:
         if isinstance(content, str):
             return message | {"content": content}
     raise UserError(f'{which} is malformed. Write {{"role": "user", "content": "text"}}.')
+
+
+class FilledArguments(dict):
+    """Of a tool call in Parquet or a data set, where each call has the arguments of all, with null for the others'."""
+
+
+def with_filled_arguments(value: Any) -> Any:
+    """They are marked, and lose their nulls only on the way to the template: rewards get a row as it is stored."""
+    if isinstance(value, list):
+        return [with_filled_arguments(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    if isinstance(value.get("arguments"), dict):
+        return value | {"arguments": FilledArguments(value["arguments"])}
+    return {key: with_filled_arguments(item) for key, item in value.items()}
+
+
+def rows_of(rows: Iterable[Row]) -> Iterable[Row]:
+    """A program's rows may be a datasets.Dataset."""
+    return map(with_filled_arguments, rows) if hasattr(rows, "column_names") else rows
 
 
 def before_reply(conversation: Any) -> Any:

@@ -1,17 +1,26 @@
 """What --data may name: a file, a folder of shards, or a data set that the `datasets` library reads."""
 
+import hashlib
 import os
 import re
+from collections import Counter
 from pathlib import Path
 
+from plain_grpo.config import Config
 from plain_grpo.errors import UserError
 from plain_grpo.parallel import say
-from plain_grpo.tasks.data_files import read_records
+from plain_grpo.tasks.data_files import listed, read_records, with_filled_arguments
 from rollout import Row
 
-_DATA_FILE = re.compile(r".*\.(?:jsonl|ndjson|json|csv|tsv|parquet)(?:\.gz)?", re.IGNORECASE)
+GSM8K_SHA256 = {
+    "train.jsonl": "17f347dc51477c50d4efb83959dbb7c56297aba886e5544ee2aaed3024813465",
+    "test.jsonl": "3730d312f6e3440559ace48831e51066acaca737f6eabec99bccb9e4b3c39d14",
+}
+_DATA_FILE = re.compile(r"(.*)\.(?:jsonl|ndjson|json|csv|tsv|parquet)(?:\.gz)?", re.IGNORECASE)
 _ANY_FILE = re.compile(r".*\.(?:txt|xlsx?|ods|gz|zip|arrow)", re.IGNORECASE)
 _SPLIT = re.compile(r"(?<![a-z])(train|test|validation|valid|val|dev|eval)(?:ing)?(?![a-z])")
+_PLAIN_SPLIT = re.compile(_SPLIT.pattern + r"(?:[-_.]?(?:part|shard)?[-_]?\d+(?!\d))*(?:-of-\d+(?:-[0-9a-f]+)?)?")
+_LIKE_A_SPLIT = re.compile(r"(?<![a-z])(train|test|valid(?:ation)?|(?:val|dev)(?=set|[^a-z]|$)|eval|h[eo]ld.?out)")
 _HELD_OUT = ("test", "validation", "valid", "val", "dev", "eval")  # the first of these that exists is used
 _ABOUT = ("dataset_info.json", "dataset_infos.json", "metadata.json")  # these hold no rows
 
@@ -30,42 +39,54 @@ def check_exists(flag: str, source: str) -> None:
         raise UserError(f"--{flag} {source} does not exist.")
 
 
+def is_gsm8ks(file: Path) -> bool:
+    return file.is_file() and _sha256(file) == GSM8K_SHA256[file.name]
+
+
+def _sha256(file: Path) -> str:
+    with file.open("rb") as content:
+        return hashlib.file_digest(content, "sha256").hexdigest()
+
+
 def is_for_gsm8k(source: str) -> bool:
-    """A folder with GSM8K's two files, or one with no data at all, of which that task says what it lacks."""
-    folder = Path(source)
-    if not folder.is_dir() or all((folder / name).is_file() for name in ("train.jsonl", "test.jsonl")):
-        return folder.is_dir()
-    return not any(_DATA_FILE.fullmatch(file.name) and file.stat().st_size for file in folder.rglob("*"))
+    """Anybody's files may be called train.jsonl and test.jsonl, so their content decides."""
+    return all(is_gsm8ks(Path(source, name)) for name in GSM8K_SHA256)
 
 
 def read_split(
-    source: str, held_out: bool, answer_column: str | None = None, prompt_column: str | None = None, own: bool = False
-) -> list[tuple[str, Row]] | None:
-    """The (place, record) pairs to train on, or to evaluate on. A source with one split gives it for either use.
+    source: str, cfg: Config, held_out: bool, own: bool = False
+) -> tuple[str | None, list[tuple[str, Row]] | None]:
+    """The split to train on or to evaluate on, and its (place, record) pairs. A single split serves for either use.
 
-    With `own`, only a split that is named as held out will do, and the result is None if there is none.
+    With `own`, only a split that is named as held out will do, and the pairs are None if there is none.
     """
+
+    def records(file: Path) -> list[tuple[str, Row]]:
+        wanted = (cfg.answer_column or "answer").strip().lower()
+        return list(read_records(file, wanted, cfg.prompt_column, cfg.split_rules))
+
     name, config, split = _parts(source)
-    path, wanted = Path(name), (answer_column or "answer").strip().lower()
+    path = Path(name)
     if path.is_file():
         if config or split:
             raise UserError(f"{name} is one file, and has no configs or splits. Name it alone.")
-        return None if own else list(read_records(path, wanted, prompt_column))
+        return None, None if own else records(path)
     by_library = config or not path.is_dir() or _is_data_set(path)
-    splits: dict = _load_data_set(name, config) if by_library else _shards(path)
+    splits: dict = _load_data_set(name, config) if by_library else _shards(path, cfg.split_rules)
     if own:
         trained_on = split or ("train" if len(splits) > 1 else next(iter(splits)))
         split = next((s for s in _HELD_OUT if s in splits and s != trained_on), None)
         if split is None:
-            return None
+            return None, None
     usual = [s for s in (_HELD_OUT if held_out else ("train",)) if s in splits]
     split = split or (usual or list(splits) * (len(splits) == 1) or [""])[0]
     if split not in splits:
         raise UserError(f"{name} has the splits {', '.join(splits)}. Name one, as in {name}@{next(iter(splits))}.")
     say(f"{'evaluation' if held_out else 'training'} data: the split `{split}` of {name}")
     if by_library:
-        return [(f"{name}@{split}, row {i}", record) for i, record in enumerate(splits[split].to_list(), 1)]
-    return [pair for file in splits[split] for pair in read_records(file, wanted, prompt_column)]
+        rows = with_filled_arguments(splits[split].to_list())
+        return split, [(f"{name}@{split}, row {i}", record) for i, record in enumerate(rows, 1)]
+    return split, [pair for file in splits[split] for pair in records(file)]
 
 
 def _is_data_set(folder: Path) -> bool:
@@ -78,7 +99,7 @@ def _saved_to_disk(folder: Path) -> bool:
     return (folder / "dataset_dict.json").exists() or ((folder / "state.json").exists() and any(folder.glob("*.arrow")))
 
 
-def _shards(folder: Path) -> dict[str, list[Path]]:
+def _shards(folder: Path, split_rules: int) -> dict[str, list[Path]]:
     """By the split that their names give, so that test rows are never trained on by accident."""
     splits: dict[str, list[Path]] = {}
     for file in sorted(folder.rglob("*"), key=lambda file: re.sub(r"\d+", lambda n: n[0].zfill(20), str(file))):
@@ -88,7 +109,33 @@ def _shards(folder: Path) -> dict[str, list[Path]]:
             splits.setdefault((_SPLIT.findall(str(inside).lower()) or ["train"])[-1], []).append(file)
     if not splits:
         raise UserError(f"the folder {folder} holds no .jsonl, .json, .csv, .tsv or .parquet file.")
+    if split_rules > 1:  # a stored run keeps its split, doubtful or not
+        _refuse_doubtful(folder, [file.relative_to(folder) for files in splits.values() for file in files])
     return splits
+
+
+def _refuse_doubtful(folder: Path, files: list[Path]) -> None:
+    """Either each file has one plain split name in its path, or none has anything like one."""
+    stems = {file: _DATA_FILE.sub(r"\1", file.name).lower() for file in files}
+    marks = {file: (file.parent / stem, _sha256(folder / file)) for file, stem in stems.items()}  # name and content
+    counts = Counter(mark for both in marks.values() for mark in both)
+    if twice := [str(f) for f in files if (folder / f).stat().st_size and any(counts[mark] > 1 for mark in marks[f])]:
+        raise UserError(f"{folder} seems to hold the same rows twice. Keep one of each, or name a file:{listed(twice)}")
+
+    common = os.path.commonprefix(list(stems.values()))  # noqa: RUF071
+    shared = re.sub(r"[^-_.]*$", "", common)  # as in math_train and math_test
+    plain, hinted = {}, {}
+    for file, stem in stems.items():
+        parts = [part.lower() for part in file.parent.parts]
+        names = [*parts, stem, stem.removeprefix(shared)]
+        plain[file] = {found[1] for name in names if (found := _PLAIN_SPLIT.fullmatch(name))}
+        hinted[file] = set(_LIKE_A_SPLIT.findall("/".join([*parts, stem])))
+    doubtful = [str(file) for file in files if len(plain[file]) != 1 or hinted[file] != plain[file]]
+    if doubtful and any(hinted.values()):
+        raise UserError(
+            f"cannot tell the split of some files in {folder}. Give them plain names, such as train.jsonl, "
+            f"test-00001.jsonl or train/NAME.jsonl, or name files with --data and --eval_data:{listed(doubtful)}"
+        )
 
 
 def _load_data_set(name: str, config: str | None) -> dict:

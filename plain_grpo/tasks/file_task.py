@@ -11,7 +11,7 @@ from plain_grpo.config import Config, as_list
 from plain_grpo.errors import UserError
 from plain_grpo.parallel import say
 from plain_grpo.tasks import data_sources
-from plain_grpo.tasks.data_files import cell_at, make_rows
+from plain_grpo.tasks.data_files import answered, cell_at, make_rows
 from rollout import Row, Task
 
 NEED_AN_ANSWER = {"correct", "last_number", "math"}  # built-in rewards
@@ -24,10 +24,20 @@ def defaults(cfg: Config) -> dict[str, Any]:
     return dict(model="Qwen/Qwen2.5-0.5B-Instruct", reward_funcs=[] if cfg.environment_factory else ["correct"])
 
 
-def read(source: str, cfg: Config, held_out: bool = False, own: bool = False) -> list[Row]:
-    records = data_sources.read_split(source, held_out, cfg.answer_column, cfg.prompt_column, own)
-    if records is None:
-        return []
+class TaskWithTestSplit(Task):
+    """Its `test` is the one that the data comes with. Results are reported on it, so it must not choose best/."""
+
+
+def read(source: str, cfg: Config, held_out: bool = False) -> list[Row]:
+    _, records = data_sources.read_split(source, cfg, held_out)
+    return _usable(_as_rows(records or [], source, cfg), cfg)
+
+
+def _usable(rows: list[Row], cfg: Config) -> list[Row]:
+    return answered(rows, keep_nulls=not NEED_AN_ANSWER & set(cfg.reward_funcs)) if cfg.reward_funcs else rows
+
+
+def _as_rows(records: list[tuple[str, Row]], source: str, cfg: Config) -> list[Row]:
     needed, column = bool(NEED_AN_ANSWER & set(cfg.reward_funcs)), cfg.answer_column
     if needed and records and not column and "answer" not in (key.strip().lower() for key in records[0][1]):
         first = records[0][1]
@@ -36,7 +46,7 @@ def read(source: str, cfg: Config, held_out: bool = False, own: bool = False) ->
         if found:
             column = found[0]
             say(f"{source} has no `answer` column, so the answers are taken from {column}")
-    return make_rows(records, source, column, cfg.prompt_column, null_answers=not needed)
+    return make_rows(records, source, column, cfg.prompt_column)
 
 
 def read_eval_data(cfg: Config) -> list[Row]:
@@ -76,23 +86,34 @@ def _evenly_spaced(text: str) -> str:
 
 
 def load(cfg: Config) -> Task:
-    rows = read(str(cfg.data), cfg) if cfg.data else []
-    if cfg.eval_data:
-        return Task(rows, read_eval_data(cfg))
-    if cfg.data and (own_split := read(str(cfg.data), cfg, held_out=True, own=True)):
-        return Task(rows, own_split)
-    if not rows or not (cfg.eval_every if cfg.hold_out is None else cfg.hold_out):
+    if not cfg.data or cfg.eval_data:
+        return Task(read(str(cfg.data), cfg) if cfg.data else [], read_eval_data(cfg))
+    source = str(cfg.data)
+    all_rows = _as_rows(data_sources.read_split(source, cfg, held_out=False)[1] or [], source, cfg)
+    rows = _usable(all_rows, cfg)
+    split, records = data_sources.read_split(source, cfg, held_out=True, own=True)
+    if records is not None:
+        return (TaskWithTestSplit if split == "test" else Task)(rows, _usable(_as_rows(records, source, cfg), cfg))
+    if not (cfg.eval_every if cfg.hold_out is None else cfg.hold_out):
         return Task(rows, [])
-    prompts = list(dict.fromkeys(problem_key(row, cfg) for row in rows))  # a repeated prompt stays on one side
-    size = cfg.eval_size or min(max(len(prompts) // 10, 1), 256)
-    if size >= len(prompts):
+    # Which rows are usable depends on the rewards. The slice must not, or one stage would train on another's.
+    usable = set(map(id, rows))
+    train, test = ([row for row in part if id(row) in usable] for part in hold_out(all_rows, cfg))
+    say(f"no --eval_data: held out a seeded slice of {len(test)} prompts from {cfg.data}, leaving {len(train)} rows")
+    return Task(train, test)
+
+
+def hold_out(rows: list[Row], cfg: Config) -> tuple[list[Row], list[Row]]:
+    """The rows to train on, and one row for each problem of a seeded slice. A repeated problem stays on one side."""
+    keys = [problem_key(row, cfg) for row in rows]
+    problems = list(dict.fromkeys(keys))
+    size = cfg.eval_size or min(max(len(problems) // 10, 1), 256)
+    if size >= len(problems):
         raise UserError(
-            f"holding out {size} of the {len(prompts)} distinct prompts of {cfg.data} leaves none to train on. "
-            "Lower --eval_size, pass --eval_data, or pass --eval_every 0."
+            f"holding out {size} of the {len(problems)} distinct prompts of {cfg.data or cfg.task} leaves none to "
+            "train on. Lower --eval_size, pass --eval_data, or pass --eval_every 0."
         )
-    held = [prompts[i] for i in np.random.default_rng(HOLD_OUT_SEED).permutation(len(prompts))[:size]]
-    by_prompt = {problem_key(row, cfg): row for row in reversed(rows)}
-    test = {prompt: by_prompt[prompt] for prompt in held}
-    train = [row for row in rows if problem_key(row, cfg) not in test]
-    say(f"no --eval_data: held out a seeded slice of {size} prompts from {cfg.data}, leaving {len(train)} rows")
-    return Task(train, list(test.values()))
+    first = dict(zip(reversed(keys), reversed(rows)))
+    held = [problems[i] for i in np.random.default_rng(HOLD_OUT_SEED).permutation(len(problems))[:size]]
+    test = {key: first[key] for key in held}
+    return [row for row, key in zip(rows, keys) if key not in test], list(test.values())

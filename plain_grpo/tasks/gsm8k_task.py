@@ -1,6 +1,5 @@
 """GSM8K (Cobbe et al. 2021, OpenAI, MIT licence): grade-school word problems, 7,473 to train on and 1,319 to test."""
 
-import hashlib
 import http.client
 import os
 import socket
@@ -12,16 +11,14 @@ import torch
 from plain_grpo.config import Config
 from plain_grpo.errors import UserError
 from plain_grpo.tasks import file_task
+from plain_grpo.tasks.data_sources import GSM8K_SHA256 as SHA256
+from plain_grpo.tasks.data_sources import is_gsm8ks
 from rollout import Task
 
 URL = (
     "https://raw.githubusercontent.com/openai/grade-school-math/"
     "3101c7d5072418e28b9008a6636bde82a006892c/grade_school_math/data"
 )
-SHA256 = {
-    "train.jsonl": "17f347dc51477c50d4efb83959dbb7c56297aba886e5544ee2aaed3024813465",
-    "test.jsonl": "3730d312f6e3440559ace48831e51066acaca737f6eabec99bccb9e4b3c39d14",
-}
 
 
 def defaults(cfg: Config) -> dict[str, Any]:
@@ -41,7 +38,7 @@ def download() -> Path:
     folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "plain-grpo" / "gsm8k"
     way_out = f"Or put train.jsonl and test.jsonl from {URL} in a folder, and pass --data FOLDER."
     for name, digest in SHA256.items():
-        if (folder / name).exists() and hashlib.sha256((folder / name).read_bytes()).hexdigest() == digest:
+        if is_gsm8ks(folder / name):
             continue
         folder.mkdir(parents=True, exist_ok=True)
         timeout = socket.getdefaulttimeout()
@@ -65,6 +62,6 @@ def load(cfg: Config) -> Task:
             "for your own data, drop --task, and name a .jsonl, .json, .csv, .tsv or .parquet file or a folder of them."
         )
     train = file_task.read(str(folder / "train.jsonl"), cfg)
-    return Task(
-        train, file_task.read_eval_data(cfg) if cfg.eval_data else file_task.read(str(folder / "test.jsonl"), cfg)
-    )
+    if cfg.eval_data:
+        return Task(train, file_task.read_eval_data(cfg))
+    return file_task.TaskWithTestSplit(train, file_task.read(str(folder / "test.jsonl"), cfg))

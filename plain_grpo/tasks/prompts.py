@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,8 @@ from typing import Any
 from plain_grpo.config import Config
 from plain_grpo.errors import UserError
 from plain_grpo.parallel import warn
+from plain_grpo.tasks.data_files import FilledArguments
+from plain_grpo.tasks.tokenizer import as_a_message, encode_apart, without_breaks
 from rollout import Problem, Row, Tokenizer
 
 TEMPLATES = {
@@ -34,8 +37,8 @@ def read_template(name: str) -> str:
     return template
 
 
-def _conversation(prompt: str | list[dict], template: str, system: str | None) -> list[dict]:
-    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else [dict(m) for m in prompt]
+def _conversation(given: list[dict], template: str, system: str | None) -> list[dict]:
+    messages = [dict(message) for message in given]
     for message in [m for m in messages if m["role"] == "user"][-1:]:
         message["content"] = message["content"].join(SLOT.split(template))
     if system:
@@ -45,23 +48,45 @@ def _conversation(prompt: str | list[dict], template: str, system: str | None) -
     return messages
 
 
-def _render(prompt: str | list, messages: list[dict], tokenizer: Tokenizer, options: dict) -> tuple[str | list, str]:
-    if tokenizer.chat:
-        text = tokenizer.chat(without_nulls(messages), **options)
-        return messages[-1]["content"] if isinstance(prompt, str) else messages, text
-    if not isinstance(prompt, str):
-        raise UserError(
-            "the prompts are chat messages, but there is no chat template. Use text, a chat model, or "
-            "--chat_template FILE."
-        )
-    return messages[-1]["content"], "\n\n".join(m["content"] for m in messages)
+def without_nulls(value: Any, in_arguments_too: bool = False) -> Any:
+    """Parquet gives every object the keys of all, with null for those that it lacked. A template would show them.
+
+    In a call's arguments a null is a value, unless it was filled in like that.
+    """
+    if isinstance(value, list):
+        return [without_nulls(item, in_arguments_too) for item in value]
+    if not isinstance(value, dict):
+        return value
+    in_arguments_too = in_arguments_too or isinstance(value, FilledArguments)
+    kept = {key: without_nulls(item, in_arguments_too) for key, item in value.items() if item is not None}
+    if type(value.get("arguments")) is dict and not in_arguments_too:
+        kept["arguments"] = value["arguments"]
+    return kept
 
 
-def without_nulls(value: Any) -> Any:
-    """Parquet gives every object the keys of all, with null for those that it lacked. A template would show them."""
+def for_template(message: dict, tokenizer: Tokenizer) -> dict:
+    """A message of the data, with its calls' arguments as objects, and with the breaks that keep its text text."""
+    message = without_nulls(message)
+    calls = message.get("tool_calls") or []
+    if not isinstance(calls, list) or not all(
+        isinstance(c, dict) and type(c.get("function", c)) is dict for c in calls
+    ):
+        raise UserError(f"the tool_calls {calls!r:.200} of a message are not a list of objects. Correct that row.")
+    for function in (call.get("function", call) for call in calls):
+        if isinstance(text := function.get("arguments"), str):  # as in OpenAI's logs
+            try:
+                function["arguments"] = json.loads(text.strip() or "{}")
+            except (ValueError, RecursionError):
+                raise UserError(f"the arguments {text!r:.200} of a tool call are not JSON. Correct that row.") from None
+    return _each_text(message, lambda text: as_a_message(text, tokenizer, reply=message["role"] == "assistant"))
+
+
+def _each_text(value: Any, change: Callable[[str], str]) -> Any:
     if isinstance(value, dict):
-        return {key: without_nulls(item) for key, item in value.items() if item is not None}
-    return [without_nulls(item) for item in value] if isinstance(value, list) else value
+        return {key: _each_text(item, change) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_each_text(item, change) for item in value]
+    return change(value) if isinstance(value, str) else value
 
 
 def template_options(row: Row) -> dict[str, Any]:
@@ -98,7 +123,9 @@ def make_problems(rows: list[Row], split: str, cfg: Config, tokenizer: Tokenizer
     for start in range(0, len(rows), 1024):  # the tokenizer is fast on a batch, and greedy for memory on a huge one
         batch = [_problem(row, template, cfg, tokenizer) for row in rows[start : start + 1024]]
         for problem, ids in zip(batch, tokenizer.encode([problem.text for problem in batch])):
-            problem.text, problem.ids = with_bos(problem.text, ids, tokenizer)
+            text = without_breaks(problem.text)
+            ids = ids if text == problem.text else encode_apart(problem.text, tokenizer, at_the_start=True)
+            problem.text, problem.ids = with_bos(text, ids, tokenizer)
             if 0 < len(problem.ids) <= room:
                 problems.append(problem)
     if rows and not problems:
@@ -109,15 +136,26 @@ def make_problems(rows: list[Row], split: str, cfg: Config, tokenizer: Tokenizer
 
 
 def _problem(row: Row, template: str, cfg: Config, tokenizer: Tokenizer) -> Problem:
-    """Without its ids."""
-    if row.get("templated") is True:
-        messages = _conversation(row["prompt"], TEMPLATES["none"], None)
+    """Without its ids, and with the breaks still in its text. Its `messages` keep them, for rendering it again."""
+    prompt = row["prompt"]
+    around = (TEMPLATES["none"], None) if row.get("templated") is True else (template, cfg.system_prompt)
+    given = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    messages, options, shown = _conversation(given, *around), template_options(row), []
+    if tokenizer.chat:
+        if cfg.split_rules == 1 and any(message.get("tool_calls") for message in given):
+            shown = without_nulls(messages, in_arguments_too=True)  # a stored run knows its prompts by their text
+        else:
+            shown = _conversation([for_template(message, tokenizer) for message in given], *around)
+        text = tokenizer.chat(shown, **options)
+    elif isinstance(prompt, str):
+        text = "\n\n".join(message["content"] for message in messages)
     else:
-        messages = _conversation(row["prompt"], template, cfg.system_prompt)
-    prompt, text = _render(row["prompt"], messages, tokenizer, template_options(row))
-    changes = {"prompt": prompt}
-    if cfg.reward_inputs == "trl":
-        changes["prompt"] = messages if tokenizer.chat else prompt
-        if getattr(row, "stored_answer", None) is not None:
-            changes["answer"] = row.stored_answer  # type: ignore[attr-defined]
-    return Problem(row | changes, text, [], messages=messages if tokenizer.chat else [])
+        raise UserError(
+            "the prompts are chat messages, but there is no chat template. Use text, a chat model, or "
+            "--chat_template FILE."
+        )
+    as_messages = not isinstance(prompt, str) or (cfg.reward_inputs == "trl" and tokenizer.chat)
+    changes = {"prompt": messages if as_messages else messages[-1]["content"]}
+    if cfg.reward_inputs == "trl" and getattr(row, "stored_answer", None) is not None:
+        changes["answer"] = row.stored_answer  # type: ignore[attr-defined]
+    return Problem(row | changes, text, [], messages=shown)

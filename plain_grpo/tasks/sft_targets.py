@@ -10,10 +10,10 @@ import numpy as np
 
 from plain_grpo.errors import UserError
 from plain_grpo.tasks import arithmetic
-from plain_grpo.tasks.data_files import before_reply, checked_message, refuse_printed
-from plain_grpo.tasks.prompts import template_options, with_bos, without_nulls
+from plain_grpo.tasks.data_files import before_reply, checked_message, refuse_printed, rows_of
+from plain_grpo.tasks.prompts import for_template, template_options, with_bos, without_nulls
 from plain_grpo.tasks.tokenized import Environment
-from plain_grpo.tasks.tokenizer import encode_apart, splice_messages, splice_text
+from plain_grpo.tasks.tokenizer import as_a_message, encode_apart, splice_messages, splice_text, without_breaks
 from rollout import Completion, Problem, Row, Task, Tokenizer
 
 _MARK = "PLAINGRPOREPLY"  # stands in for a reply, to see what a template puts after one
@@ -36,7 +36,8 @@ def with_replies(task: Task, column: str, prompt_column: str | None, every_turn:
             row["prompt"], row[column] = conversation[:start], conversation[start:]
         return row
 
-    return replace(task, train=[split(row) for row in task.train])
+    train = [split(row) for row in rows_of(task.train)]
+    return replace(task, train=train, test=train if task.test is task.train else task.test)
 
 
 def reply_of(problem: Problem, column: str, source: str) -> dict[str, Any]:
@@ -54,33 +55,44 @@ def reply_of(problem: Problem, column: str, source: str) -> dict[str, Any]:
     return reply
 
 
+def shown_reply(reply: dict[str, Any], tokenizer: Tokenizer) -> dict[str, Any]:
+    """As the template gets it. A stop token that was written at its very end means the end, and is added anyway."""
+    if not tokenizer.chat:
+        return reply
+    for i in tokenizer.stop_ids:
+        reply = reply | {"content": reply["content"].removesuffix(tokenizer.decode([i]))}
+    return for_template(reply, tokenizer)
+
+
 def conversation_text(problem: Problem, reply: dict[str, Any], tokenizer: Tokenizer) -> str:
-    """As the chat template renders it, unless that would lose a part of it or open <think> twice."""
+    """As the chat template renders it, unless that would lose a part of it or open <think> twice. It has breaks."""
     content, opened = reply["content"], problem.text.rstrip().endswith("<think>")
     after_prompt = content.lstrip().removeprefix("<think>").lstrip() if opened and "<think>" in content else content
     if not tokenizer.chat:
         return problem.text + after_prompt
 
-    def render(reply: dict) -> str:
+    def rendered(messages: list[dict], **ending: bool) -> str:
         assert tokenizer.chat
-        *earlier, last = without_nulls(problem.messages)
-        prefilled = last["role"] == "assistant"
-        turns = [last | reply | {"content": last["content"] + reply["content"]}] if prefilled else [last, reply]
-        ending = dict(add_generation_prompt=False, continue_final_message=False)
-        text = tokenizer.chat(earlier + turns, **template_options(problem.row) | ending)
+        text = tokenizer.chat(messages, **template_options(problem.row) | ending)
         bos = "" if tokenizer.bos_id is None else tokenizer.decode([tokenizer.bos_id])
         return text if text.startswith(bos) else bos + text
 
-    whole, asked = render(reply), problem.messages[-1]["content"].strip()
-    end_of_question = problem.text.rfind(asked) + len(asked)
+    def render(reply: dict) -> str:
+        *earlier, last = problem.messages
+        prefilled = last["role"] == "assistant"
+        turns = [last | reply | {"content": last["content"] + reply["content"]}] if prefilled else [last, reply]
+        return rendered(earlier + turns, add_generation_prompt=False, continue_final_message=False)
+
+    prompt, whole, asked = rendered(problem.messages), render(reply), problem.messages[-1]["content"].strip()
+    end_of_question = prompt.rfind(asked) + len(asked)
     turn = whole[end_of_question:]
-    faithful = whole.startswith(problem.text[:end_of_question])  # Mistral's drops the system prompt of a past turn
+    faithful = whole.startswith(prompt[:end_of_question])  # Mistral's drops the system prompt of a past turn
     if "<think>" in content or "</think>" in content:  # DeepSeek's drop the reasoning of a past turn
         thought = content.partition("</think>")[0].replace("<think>", "").strip()
         faithful = faithful and thought in turn and (not opened or turn.count("<think>") == 1)
     if faithful or reply.get("tool_calls"):
         return whole
-    return problem.text + after_prompt + render(reply | {"content": _MARK}).rpartition(_MARK)[2]
+    return prompt + after_prompt + render(reply | {"content": _MARK}).rpartition(_MARK)[2]
 
 
 def left_out(reply: dict[str, Any], text: str) -> list[str]:
@@ -92,7 +104,7 @@ def left_out(reply: dict[str, Any], text: str) -> list[str]:
 
 def split_tokens(problem: Problem, content: str, text: str, tokenizer: Tokenizer) -> tuple[list[int], list[int]]:
     """The context and the target. They are encoded as one text, so a token may span the prompt's end."""
-    whole, own = tokenizer.encode([text, content])
+    whole, own = (encode_apart(part, tokenizer, at_the_start=True) for part in (text, content))
     _, whole = with_bos(text, whole, tokenizer)
     start = 1  # the first token has nothing before it to be predicted from
     while start < min(len(problem.ids), len(whole)) and whole[start] == problem.ids[start]:
@@ -163,19 +175,21 @@ def _of_messages(problem: Problem, messages: list, tokenizer: Tokenizer, turn: _
                 parts[-1] = parts[-1][0][:-spanned], False
             contexts.append(context)
             parts.append((target, True))
-            so_far = replace(so_far, messages=so_far.messages + said)
+            so_far = replace(so_far, messages=[*so_far.messages, shown_reply(said[0], tokenizer)])
         else:
             parts.append((splice_messages(said, tokenizer, options, closed=True), False))
-            text = tokenizer.chat(without_nulls(so_far.messages + said), **options)
-            text, ids = with_bos(text, tokenizer.encode([text])[0], tokenizer)
-            so_far = replace(so_far, messages=so_far.messages + said, text=text, ids=ids)
+            shown = so_far.messages + [for_template(message, tokenizer) for message in said]
+            text = tokenizer.chat(shown, **options)
+            text, ids = with_bos(without_breaks(text), encode_apart(text, tokenizer, at_the_start=True), tokenizer)
+            so_far = replace(so_far, messages=shown, text=text, ids=ids)
     return contexts[0], parts if parts[-1][1] else parts[:-1]
 
 
 def _with_calculator(problem: Problem, text: str, tokenizer: Tokenizer, turn: _Turn) -> tuple[list[int], _Parts]:
     """Each piece is encoded by itself, as it is when the sampler pauses at the = sign and the result is spliced in."""
     context, target = turn(problem, {"role": "assistant", "content": text})
-    rendered = tokenizer.decode(context + target)[len(tokenizer.decode(context)) :]
+    rendered = tokenizer.decode(context + target[:-1])[len(tokenizer.decode(context)) :]
+    rendered = as_a_message(rendered, tokenizer, reply=True) + tokenizer.decode(target[-1:])
     parts: _Parts = []
     start = 0
     for found in arithmetic.WHOLE_SUM.finditer(rendered):

@@ -17,10 +17,10 @@ from plain_grpo.engine import pretrained, run_models
 from plain_grpo.engine.stop_texts import StopTexts
 from plain_grpo.engine.weights import Weights, random_weights
 from plain_grpo.errors import UserError
-from plain_grpo.parallel import rank, warn, world
+from plain_grpo.parallel import rank, world
 from plain_grpo.selection import find_selection
 from plain_grpo.tasks import data_checks, interaction, tools
-from plain_grpo.tasks.data_files import checked_prompt
+from plain_grpo.tasks.data_files import checked_prompt, rows_of
 from plain_grpo.tasks.episodes import EPISODE_ARGUMENTS, Partner
 from plain_grpo.tasks.prompts import make_problems
 from plain_grpo.tasks.reward_calls import choose_verdict, guarded, load_rewards
@@ -55,14 +55,14 @@ class Environment:
 def load_environment(cfg: Config, device: torch.device, task: Task | None = None, trains: bool = True) -> Environment:
     """Without `trains`, the training prompts are not tokenised, and the environment has none."""
     task = task or load_task(cfg)
-    train, test = _rows(task.train, "train"), _rows(task.test, "test") if cfg.eval_every else []
+    all_train, all_test = _rows(task.train, "train"), _rows(task.test, "test")
+    train, for_best = data_checks.divide(task, all_train, all_test, cfg) if trains else (all_train, [])
+    test = all_test if cfg.eval_every else []
     if not isinstance(cfg.eval_data, list):  # each of several has been cut already
         test = test[: cfg.eval_size]
     if not train and not test:
         raise UserError("there are no problems. Pass --data.")
-    if task.test is not task.train and (count := data_checks.overlap(train, test)):
-        warn(f"train and evaluation overlap: {count} of {len(test)} evaluation prompts are also trained on")
-    used = train * trains + test
+    used = train * trains + for_best + test
     columns = set.intersection(*map(set, used)) if used else set(train[0])
     if cfg.sampler_ranks and rank() < world() - cfg.sampler_ranks:  # it never scores, so it holds no reward model
         device = torch.device("meta")
@@ -82,15 +82,18 @@ def load_environment(cfg: Config, device: torch.device, task: Task | None = None
     env.fingerprint = {
         "data": digest(p.row for p in env.train),
         "eval_data": digest(p.row for p in env.test),
-        "split": split_digest(train),
+        "split": split_digest(all_train),  # this and eval_data are of the task as it loads, which commands check
         "chat_template": digest(p.text for p in env.train),
     }
+    if for_best:
+        env.final_test = env.test
+        env.test = make_problems(for_best, "evaluation", cfg, env.tokenizer, env.architecture.context)
     if cfg.lora_rank and cfg.model:  # a checkpoint then holds only the adapters, and relies on this base
         env.fingerprint["model"] = run_models.digest(cfg.model)
     if cfg.reference_model and trains:
         env.reference = _reference_architecture(cfg, task, env)
         env.fingerprint["reference_model"] = run_models.digest(cfg.reference_model)
-    data_checks.warn_of_earlier_training(cfg.model, test, env.fingerprint["split"])
+    data_checks.warn_of_earlier_training(cfg.model, for_best + test, all_train, env.fingerprint["split"])
     return env
 
 
@@ -119,7 +122,7 @@ def _reference_architecture(cfg: Config, task: Task, env: Environment) -> GPTCon
 def _rows(rows: Iterable[Row], name: str) -> list[Row]:
     """A program may give any sequence of rows, such as a datasets.Dataset."""
     checked = []
-    for number, row in enumerate(rows):
+    for number, row in enumerate(rows_of(rows)):
         if not isinstance(row, dict) or "prompt" not in row:
             raise UserError(f'row {number} of the task\'s `{name}` is not a dict with a "prompt": {row!r:.200}')
         if not isinstance(row["prompt"], str):
@@ -144,7 +147,9 @@ def model_environment(cfg: Config, task: Task, columns: set[str] | None = None) 
         raise UserError('these settings have the toy task\'s defaults. For a pretrained model, resolve "task": "file".')
     elif files:
         folder, architecture = files, pretrained.read_config(files)
-        tokenizer = load_tokenizer(folder, cfg.chat_template, cfg.chat_template_kwargs, cfg.chat_template_date)
+        tokenizer = load_tokenizer(
+            folder, cfg.chat_template, cfg.chat_template_kwargs, cfg.chat_template_date, cfg.stop
+        )
     else:
         raise UserError(f"the {cfg.task} task needs --model, and one that has a tokenizer.")
     if tokenizer.size > architecture.vocab_size:
@@ -157,8 +162,9 @@ def model_environment(cfg: Config, task: Task, columns: set[str] | None = None) 
         if env.partner.schemas and tokenizer.chat:
             env.tokenizer = replace(tokenizer, chat=partial(tokenizer.chat, tools=env.partner.schemas))
     pauses_at = env.partner.pauses_at if env.partner else None
-    if cfg.stop or pauses_at:
-        env.stop_texts = StopTexts(cfg.stop, tokenizer.decode, pauses_at)
+    stops = [text for text in cfg.stop if text not in (tokenizer.decode([i]) for i in tokenizer.stop_ids)]
+    if stops or pauses_at:
+        env.stop_texts = StopTexts(stops, tokenizer.decode, pauses_at)
     return env
 
 
@@ -170,7 +176,7 @@ def digest(values: Iterable) -> str:
 
 
 def split_digest(train: Iterable[Row]) -> str:
-    """Of which prompts a run trains on, whatever the template and the model."""
+    """Of a task's training prompts, whatever the template and the model."""
     return digest(row["prompt"] for row in _rows(train, "train"))
 
 

@@ -1,6 +1,8 @@
 """Text to ids and back, exactly as a checkpoint's tokenizer.json defines them."""
 
 import re
+from collections.abc import Sequence
+from dataclasses import replace
 from datetime import datetime
 from functools import cache
 from pathlib import Path
@@ -12,9 +14,13 @@ from rollout import Tokenizer
 
 
 def load_tokenizer(
-    folder: Path, chat_template: str | None = None, variables: dict | None = None, today: str | None = None
-) -> Tokenizer:
-    """`chat_template` is "none", or a Jinja file to use in place of the model's own. It gets `variables`."""
+    folder: Path, chat_template: str | None = None, variables: dict | None = None, today: str | None = None,
+    stop_texts: Sequence[str] = (),
+) -> Tokenizer:  # fmt: skip
+    """`chat_template` is "none", or a Jinja file to use in place of the model's own. It gets `variables`.
+
+    Those of `stop_texts` that are special tokens become stop ids.
+    """
     from jinja2 import TemplateError
     from transformers import PreTrainedTokenizerFast  # slow to import, and the toy task does without
 
@@ -29,6 +35,8 @@ def load_tokenizer(
 
     generation = read_json(folder / "generation_config.json") if (folder / "generation_config.json").exists() else {}
     stops = [hf.eos_token_id, config.get("eos_token_id"), generation.get("eos_token_id")]
+    added = backend.get_added_tokens_decoder()
+    stops += [i for i, token in sorted(added.items()) if token.special and token.content in stop_texts]
     stop_ids = tuple(dict.fromkeys(i for s in stops for i in (s if isinstance(s, list) else [s]) if i is not None))
     if not stop_ids:
         raise UserError(f"{folder} names no end-of-sequence token. Set eos_token_id in its config.json.")
@@ -56,7 +64,9 @@ def load_tokenizer(
         stop_ids=stop_ids,
         bos_id=probe.ids[0] if probe.special_tokens_mask[:1] == [1] else None,
         chat=chat if hf.chat_template else None,
-        added=tuple(token.content for token in backend.get_added_tokens_decoder().values()),
+        # Some tags, such as Qwen's <think>, are not marked as special. Words that were added are ordinary text.
+        added=tuple(t.content for t in added.values() if t.special or re.fullmatch(r"[<\[].*[>\]]", t.content)),
+        special=tuple(token.content for token in added.values() if token.special),
     )
     if config.get("model_type") == "gpt2" and is_gpt2_bpe(spec, tokenizer.size):
         encoding = tiktoken_encoding(spec)
@@ -112,7 +122,7 @@ def tiktoken_encoding(spec: dict) -> Any:
 # ---------------------------------------------------------------------------------------------------------------------
 # The ids that go between two of the model's turns. The turns themselves are never rendered or tokenised again.
 #
-# What comes from outside stays text: <|im_end|> in a tool's output is spelled out, and does not become that token.
+# What comes from outside stays text: <|im_end|> in a row or a tool's output is spelled out, and is not that token.
 
 _BREAK = "\ufdd0"  # a noncharacter. The text on its two sides is encoded apart
 _TURN = "PLAINGRPOTURN"
@@ -128,6 +138,19 @@ def as_plain_text(text: str, tokenizer: Tokenizer) -> str:
     """For `encode_apart`: with a break after the first character of each special token's spelling."""
     text = re.sub(f"[{_BREAK}\ud800-\udfff]", "\ufffd", text)
     return _inside_a_spelling(tokenizer.added).sub(rf"\1{_BREAK}", text)
+
+
+def as_a_message(text: str, tokenizer: Tokenizer, reply: bool) -> str:
+    """As `as_plain_text`, for the tokens that frame a turn and, unless the model is to write it, all special ones.
+
+    Tags such as <think> and <tool_call> stay tokens, as they do when the model is served: prompts ask for them.
+    """
+    if not tokenizer.chat or not _inside_a_spelling(tokenizer.added).search(text):
+        return text
+    ends = [i for i in (*tokenizer.stop_ids, tokenizer.bos_id) if i is not None]
+    frame = tokenizer.chat([{"role": "user", "content": "?"}], tools=None) + tokenizer.decode(ends)
+    controls = {token for token in tokenizer.added if token in frame or (token in tokenizer.special and not reply)}
+    return as_plain_text(text, replace(tokenizer, added=tuple(sorted(controls - {"<think>", "</think>"}))))
 
 
 def encode_apart(text: str, tokenizer: Tokenizer, at_the_start: bool = False) -> list[int]:

@@ -46,6 +46,7 @@ def test_the_sft_gradient_is_transformers_with_the_prompt_masked(flags, monkeypa
 
 def test_sft_resumes_and_each_stage_feeds_the_next(flags, tmp_path):
     flags |= dict(learning_rate=0.01, eval_data=flags["data"], reward_funcs=["last_number"])
+    flags["split_rules"] = 1  # under which the rows that it is scored on are trained on too
     sft.fine_tune(flags | dict(num_train_epochs=60.0, output_dir="sft"))
     for epochs in (25.0, 60.0):
         sft.fine_tune(flags | dict(num_train_epochs=epochs, output_dir="split", resume=True))

@@ -62,7 +62,8 @@ def test_equal_prompts_are_one_problem(text_flags):
     table = evaluate(text_flags["model"], **flags, temperature=0.0, output_dir="scores")
     assert table[text_flags["model"]]["greedy accuracy"] == approx((1 / 3, 0.192, 0.512), abs=1e-3)
     assert json.loads(Path("scores/evaluation.json").read_text())["problems"] == 30
-    tiny.train("run", **text_flags | flags | dict(data=data), max_steps=0, eval_generations=1)
+    other = tiny.write_lines("other.jsonl", [{"prompt": "Another", "solved": False}])
+    tiny.train("run", **text_flags | flags | dict(data=other), max_steps=0, eval_generations=1)
     logged = tiny.read_lines("run/metrics.jsonl")[0]
     assert (logged["eval/accuracy_low"], logged["eval/accuracy_high"]) == approx((0.192, 0.512), abs=1e-3)
 

@@ -37,9 +37,9 @@ def test_spellings():
 def test_the_launcher_and_the_data_choose_the_task(tmp_path, monkeypatch):
     (tmp_path / "a.csv").touch()
     tasks = lambda: [resolved(line).task for line in ("", "--task copy", "--data .", "--data a.csv")]  # noqa: E731
-    assert tasks() == ["copy", "copy", "gsm8k", "file"]
+    assert tasks() == ["copy", "copy", "file", "file"]
     monkeypatch.setenv("LOCAL_RANK", "0")
-    assert tasks() == ["gsm8k", "copy", "gsm8k", "file"]
+    assert tasks() == ["gsm8k", "copy", "file", "file"]
     assert resolved("").model == "Qwen/Qwen2.5-0.5B-Instruct"
 
 

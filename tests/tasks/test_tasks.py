@@ -26,7 +26,8 @@ def server(tmp_path, monkeypatch):
     with http.server.HTTPServer(("127.0.0.1", 0), handler) as httpd:
         threading.Thread(target=httpd.serve_forever, args=(0.01,), daemon=True).start()
         monkeypatch.setattr(gsm8k_task, "URL", f"http://127.0.0.1:{httpd.server_port}")
-        monkeypatch.setattr(gsm8k_task, "SHA256", {n: hashlib.sha256(c).hexdigest() for n, c in CONTENT.items()})
+        for name, content in CONTENT.items():
+            monkeypatch.setitem(gsm8k_task.SHA256, name, hashlib.sha256(content).hexdigest())
         monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         yield served
@@ -50,7 +51,8 @@ def test_a_failed_download_says_so_and_leaves_nothing(server, content, message, 
 
 
 def test_a_folder_skips_the_download(server, tmp_path):
-    assert gsm8k_task.load(cli.resolve({"data": str(server)})).test[0]["prompt"] == "test.jsonl"
+    cfg = cli.resolve({"data": str(server)})
+    assert cfg.task == "gsm8k" and gsm8k_task.load(cfg).test[0]["prompt"] == "test.jsonl"
     assert not (tmp_path / "cache").exists()
 
 
@@ -65,11 +67,6 @@ def test_the_held_out_slice_is_seeded_disjoint_and_announced(tmp_path, capsys):
     assert a.test == b.test and (len(a.test), len(a.train), len(whole.train), whole.test) == (4, 72, 80, [])
     assert not {row["prompt"] for row in a.test} & {row["prompt"] for row in a.train}
     assert "held out a seeded slice of 4" in capsys.readouterr().out
-
-
-def test_overlap_gets_a_warning(text_flags, capsys):
-    tiny.make_run(**text_flags, eval_data=text_flags["data"], eval_size=5)
-    assert "overlap: 5 of 5" in capsys.readouterr().err
 
 
 def test_a_file_from_excel_gives_the_same_run_as_a_clean_one(text_flags, tmp_path):

@@ -185,8 +185,6 @@ def test_refused_json_rows(read, layout, row, cause):
         ("csv", CSV + "a,b,1\n", "line 6: too many cells"),
         ("csv", CSV + "a\n", "line 6: too few cells"),
         ("csv", CSV + ",1\n", "line 6: the prompt is empty"),
-        ("csv", CSV + "a,\n", "line 6: the answer is empty"),
-        ("csv", CSV + "a,NaN\n", "line 6: 'NaN' marks a missing answer"),
         ("csv", CSV + "Total,20.5\n", "line 6: .*total"),
         ("csv", CSV + "a\0,1\n", "line 6: a NUL"),
         ("csv", CSV + "a" * (MAX_ROW_CHARS + 1) + ",1\n", "line 6: the row has more than"),
