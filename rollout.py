@@ -133,7 +133,7 @@ class Completion(Sample):
     old: np.ndarray | None = None  # log-probs before the update; None if the one update computes them anyway
     ref: np.ndarray | None = None  # log-probs under the reference
     # Only in an episode, where the model takes turns with tools or with a user.
-    turns: list[str] = field(default_factory=list)  # what the model wrote in each
+    turns: list[str] = field(default_factory=list)  # what the model wrote in each, without its tool calls
     calls: int = 0  # of tools
     failures: int = 0  # among those calls
 

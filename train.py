@@ -36,6 +36,7 @@ from plain_grpo.run.metrics import step_metrics
 from plain_grpo.run.report import Report, log_evaluation, log_step
 from plain_grpo.run.state import Run, make_run
 from plain_grpo.tasks.tokenized import Environment, load_environment
+from plain_grpo.tasks.user_code import closing_environments
 from rollout import Completion, Rollout, Task, assign_advantages, is_trained_on, microbatches, minibatches
 
 # ---------------------------------------------------------------------------------------------------------------------
@@ -354,6 +355,7 @@ def fit(
     return run_to_the_end(partial(make_run, cfg, env, device, backend, samples))
 
 
+@closing_environments()  # those of --environment_factory
 def train(cfg: Config, task: Task | None = None) -> Run:
     """A whole run, of `task` or else of the task that cfg.task names."""
     cfg, device, backend = start_training(cfg)  # checks the settings; chooses the device and the attention kernel

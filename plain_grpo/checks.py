@@ -175,7 +175,8 @@ def _idle(c: Config, ranks: int, stepwise: Collection[bool]) -> list[str]:
         ("tis_cap", fresh and c.dtype == "float32", "a fresh float32 sampler is the old policy"),
         ("importance_correction", c.tis_cap is None, "--tis_cap, the bound, is not given"),
         ("max_turns", c.interaction in (None, "calculator"), "there is no --interaction function"),
-        ("max_tool_calling_iterations max_tool_output", not (c.tools or c.environment_factory), "there are no tools"),
+        ("max_tool_calling_iterations max_tool_output response_template", not (c.tools or c.environment_factory),
+         "there are no tools"),
         ("tool_timeout tool_threads", not c.plays_episodes, "there are no episodes"),
         ("bessel std_epsilon", c.scale_rewards == "none" and c.multi_objective_aggregation == "sum_then_normalize"
          and not any(stepwise), "nothing is divided by a std"),

@@ -22,7 +22,7 @@ from plain_grpo.config_files import unknown_setting, with_config
 from plain_grpo.errors import UserError
 from plain_grpo.interrupt import Interrupted
 from plain_grpo.tasks import data_sources
-from plain_grpo.tasks.user_code import TASKS, task_module
+from plain_grpo.tasks.user_code import TASKS, closing_environments, task_module
 from plain_grpo.terminal import printable
 from rewards import DEFAULT_WEIGHTS
 
@@ -152,7 +152,8 @@ def run_command(command: Callable[[], object]) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # for what a reward prints, too
     try:
-        command()
+        with closing_environments():
+            command()
         parallel.finish()
     except Interrupted as stop:
         parallel.say(str(stop))

@@ -10,19 +10,21 @@ import tiny
 from plain_grpo.engine import generation
 
 QWEN_TOKENS = ["<|im_start|>", "<|im_end|>", "<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>"]
+LLAMA_TOKENS = ["<|start_header_id|>", "<|eot_id|>", "<|end_header_id|>", "<|python_tag|>"]
 
 
 def save_qwen(folder, template):
-    """A tiny Qwen2 with bytes for tokens, and with one of the templates that TRL ships."""
+    """A tiny model with bytes for tokens, and with one of the templates that TRL ships, such as Qwen's."""
     from transformers import AutoTokenizer
 
     text = (Path(pytest.importorskip("trl").__file__).parent / "chat_templates" / f"{template}.jinja").read_text()
     end = tiny.N_IDS + 1
     tiny.save_checkpoint(folder, "llama", max_position_embeddings=4000, eos_token_id=end)
     tokenizer = AutoTokenizer.from_pretrained(folder)
-    tokenizer.add_tokens(QWEN_TOKENS[:2], special_tokens=True)
-    tokenizer.add_tokens(QWEN_TOKENS[2:])
-    tokenizer.eos_token, tokenizer.chat_template = "<|im_end|>", text
+    tokens = LLAMA_TOKENS if template.startswith("llama") else QWEN_TOKENS
+    tokenizer.add_tokens(tokens[:2], special_tokens=True)
+    tokenizer.add_tokens(tokens[2:])
+    tokenizer.eos_token, tokenizer.chat_template = tokens[1], text
     tokenizer.save_pretrained(folder)
     assert tokenizer.eos_token_id == end
     return tokenizer

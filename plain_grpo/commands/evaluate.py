@@ -38,7 +38,7 @@ from plain_grpo.run.state import load_model, start
 from plain_grpo.tasks.answers import vote_key
 from plain_grpo.tasks.file_task import problem_key
 from plain_grpo.tasks.tokenized import Environment, load_environment
-from plain_grpo.tasks.user_code import load_task
+from plain_grpo.tasks.user_code import closing_environments, load_task
 from plain_grpo.terminal import printable
 from rewards import as_written, extract_answer
 from rollout import Completion, Group, Task
@@ -175,6 +175,7 @@ def present(table: dict[str, dict[str, eval_statistics.Interval]], tokens: list[
         curves.save_figure(figure, folder / "pass_at_k.png")
 
 
+@closing_environments()
 def evaluate(flags: dict[str, Any]) -> dict[str, dict[str, eval_statistics.Interval]]:
     """`flags` as on the command line. Returns, for each column of the table, each measure with its interval."""
     flags = with_config(flags, EvalFlags, FLAGS)

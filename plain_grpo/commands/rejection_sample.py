@@ -23,7 +23,7 @@ from plain_grpo.run.rollouts import sample_function
 from plain_grpo.run.state import load_model, start
 from plain_grpo.tasks.sft_targets import episode_columns
 from plain_grpo.tasks.tokenized import Environment, load_environment
-from plain_grpo.tasks.user_code import load_task
+from plain_grpo.tasks.user_code import closing_environments, load_task
 from rollout import Group, Problem, sample_groups, shuffled_epochs
 
 
@@ -63,6 +63,7 @@ def sft_row(problem: Problem, completion: str, env: Environment, cfg: Config) ->
     return problem.row | {"prompt": prompt, "completion": completion, "templated": True}
 
 
+@closing_environments()
 def rejection_sample(flags: dict[str, Any]) -> Path:
     """`flags` as on the command line. Returns the file, which grows a batch at a time."""
     flags = with_config(flags, RejectionConfig, FLAGS)

@@ -26,7 +26,7 @@ from plain_grpo.run.state import Run, start
 from plain_grpo.run.trackers import check_installed
 from plain_grpo.tasks import sft_targets
 from plain_grpo.tasks.tokenized import Environment, load_environment
-from plain_grpo.tasks.user_code import load_task
+from plain_grpo.tasks.user_code import closing_environments, load_task
 from rollout import Completion, Problem, Task, shuffled_epochs
 
 
@@ -101,6 +101,7 @@ def advance(examples: list[Completion], run: Run, report: Report) -> None:
     log(report, row, show)
 
 
+@closing_environments()
 def fine_tune(flags: dict[str, Any], task: Task | None = None) -> Run:
     """`flags` as on the command line. Accuracy is measured only if they ask for an evaluation."""
     flags = with_config(flags, SFTConfig, FLAGS)

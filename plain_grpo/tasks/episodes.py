@@ -3,10 +3,12 @@
 `play_and_score` takes the place of rollout.sample_and_score.
 """
 
+import math
 import re
 import sys
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import groupby
@@ -16,13 +18,14 @@ import numpy as np
 import torch
 
 from model import SPLICED, Sample, Sampling, Slots, done_rows
-from plain_grpo import interrupt
+from plain_grpo import interrupt, parallel
 from plain_grpo.config import Config
 from plain_grpo.engine.generation import Sampler
 from plain_grpo.engine.stop_texts import StopTexts
 from plain_grpo.errors import UserError
 from plain_grpo.tasks.prompts import template_options, with_bos, without_nulls
 from plain_grpo.tasks.tokenizer import as_plain_text, encode_apart, splice_messages, splice_text, without_breaks
+from plain_grpo.tasks.tool_formats import Turn
 from plain_grpo.tasks.user_code import boundary, explain, restoring, start_in_a_thread
 from rollout import Completion, Group, Problem, TrainerState, completion, reward_arguments, sampling_at, score
 
@@ -41,14 +44,17 @@ EPISODE_ARGUMENTS = {"own_texts", "whole_texts", "completion_mask"}  # with an e
 @dataclass
 class Episode:
     problem: Problem
+    place: int  # among those that are played together
     ids: list[int] = field(default_factory=list)  # so far, with the spliced ones
     text: str = ""  # of those
-    turns: list[str] = field(default_factory=list)  # what the model wrote in each
+    turns: list[str] = field(default_factory=list)  # what the model wrote in each, without its tool calls
     messages: list[dict] = field(default_factory=list)  # its turns and the replies
     calls: int = 0
     failures: int = 0
+    fault: str = ""  # what the first tool that failed raised
+    malformed: str = ""  # its last turn, if that has a call that cannot be read
     environment: Any = None  # its own object from --environment_factory
-    cut_off: bool = False  # in the middle of a sentence, by a reply that did not fit
+    cut_off: bool = False  # by a reply that did not fit
 
 
 @dataclass
@@ -58,10 +64,11 @@ class Partner:
     respond: Callable[[Episode], Reply | Callable[[], Reply]]
     begin: Callable[[Episode], str | None] | None = None  # before the first turn: text to add to the prompt
     schemas: list[dict] = field(default_factory=list)  # the tools that the prompt shows
-    read_turn: Callable[[str, bool], dict] | None = None  # with tools, from a turn's text to a message with its calls
+    read_turn: Callable[[str, str], Turn] | None = None  # with tools; it gets a turn's text, and the text before it
     rewards: dict[str, Callable] = field(default_factory=dict)  # its own, each of weight 1
     pauses_at: re.Pattern | None = None  # where a turn ends in the middle of a sentence
     threads: bool = True  # whether slow replies are made side by side
+    patience: float = 0  # how many more tool calls may fail in a row before a warning
 
 
 # ---------------------------------------------------------------------------------------------------------------------
@@ -97,7 +104,9 @@ def play(
     sampler: Sampler, env: "Environment", problems: list[Problem], seeds: list[list[int]], sampling: Sampling
 ) -> tuple[list[Group], list[Episode]]:
     """For each problem, a group with one completion for each of its seeds. And their episodes, in one list."""
-    episodes = [_begin(problem, env, sampling) for problem, of_group in zip(problems, seeds) for _ in of_group]
+    assert env.partner
+    repeated = [problem for problem, of_group in zip(problems, seeds) for _ in of_group]
+    episodes = [_begin(Episode(problem, place), env, sampling) for place, problem in enumerate(repeated)]
 
     # An environment may give each episode another prompt. Neighbours with the same one still share its computation.
     pairs = zip(episodes, (seed for of_group in seeds for seed in of_group))
@@ -113,14 +122,31 @@ def play(
     prompts, alike_seeds = [same[0][0].problem.ids for same in alike], [[seed for _, seed in same] for same in alike]
     with restoring():
         sampled = sample_turns(sampler, prompts, alike_seeds, sampling, end_turn)
+    _warn_if_all_calls_fail(env.partner, episodes)
     samples = [s for same in sampled for s in same]
     completions = iter([_completion(episode, s, env) for episode, s in zip(episodes, samples)])
     return [[next(completions) for _ in of_group] for of_group in seeds], episodes
 
 
-def _begin(problem: Problem, env: "Environment", sampling: Sampling) -> Episode:
+def _warn_if_all_calls_fail(partner: Partner, episodes: list[Episode]) -> None:
+    """A tool's fault goes to the model, so a broken tool would pass unseen. Each rank knows only of its own calls."""
+    calls = sum(episode.calls for episode in episodes) if partner.read_turn else 0
+    all_failed = sum(episode.failures for episode in episodes) >= calls
+    partner.patience = partner.patience - calls if all_failed else 100
+    if partner.patience >= 0:
+        return
+    partner.patience = math.inf
+    faults = [e.fault for e in episodes if e.fault] or [
+        f"malformed call {e.malformed}" for e in episodes if e.malformed
+    ]
+    where = f" on rank {parallel.rank()}" if parallel.world() > 1 else ""
+    with suppress(OSError):
+        print(f"warning: every tool call{where} fails. The first of {calls}: {faults[0]!r:.1000}", file=sys.stderr)
+
+
+def _begin(episode: Episode, env: "Environment", sampling: Sampling) -> Episode:
     assert env.partner
-    episode, partner = Episode(problem), env.partner
+    problem, partner = episode.problem, env.partner
     if partner.begin:
         interrupt.poll()
         observation = _blaming(partner, episode, partial(_in_this_thread, partner, partial(partner.begin, episode)))
@@ -160,13 +186,15 @@ def _without_stop(ids: list[int], env: "Environment") -> str:
 def _record_turn(episode: Episode, ids: list[int], env: "Environment") -> None:
     assert env.partner
     if ids:
-        before = env.tokenizer.decode(episode.ids[-16:]) if episode.ids else episode.problem.text
         text = _without_stop(ids, env)
-        episode.turns.append(text)
         if env.partner.read_turn:
-            episode.messages.append(env.partner.read_turn(text, before.rstrip().endswith("<think>")))
+            turn = env.partner.read_turn(text, episode.problem.text + env.tokenizer.decode(episode.ids))
+            episode.messages.append(turn.message)
+            episode.turns.append(turn.text)
+            episode.malformed = text if turn.malformed else ""
         else:
             _say(episode, text)
+            episode.turns.append(text)
     episode.ids += ids
     episode.text = _without_stop(episode.ids, env)
 
@@ -216,8 +244,7 @@ def _blaming(partner: Partner, episode: Episode, work: Callable[[], T]) -> T:
 
 
 def _splice(episode: Episode, reply: Reply, env: "Environment", room: int) -> Splice:
-    """As in TRL, a reply that does not fit in what is left of the budget is dropped, and the episode ends."""
-    assert env.partner
+    """As in TRL, a reply that does not fit in what is left of the budget is dropped. The episode is truncated."""
     if reply is None:
         return None
     if isinstance(reply, str):
@@ -226,7 +253,7 @@ def _splice(episode: Episode, reply: Reply, env: "Environment", room: int) -> Sp
         closed = episode.ids[-1] in env.tokenizer.stop_ids
         ids = splice_messages(reply, env.tokenizer, template_options(episode.problem.row), closed)
     if len(ids) > room or not room:
-        episode.cut_off = env.partner.pauses_at is not None
+        episode.cut_off = True
         return None
     if isinstance(reply, str):
         _say(episode, reply)

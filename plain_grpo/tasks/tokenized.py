@@ -25,7 +25,7 @@ from plain_grpo.tasks.episodes import EPISODE_ARGUMENTS, Partner
 from plain_grpo.tasks.prompts import make_problems
 from plain_grpo.tasks.reward_calls import choose_verdict, guarded, load_rewards
 from plain_grpo.tasks.tokenizer import load_tokenizer
-from plain_grpo.tasks.user_code import load_task
+from plain_grpo.tasks.user_code import forget_edited_files, load_task
 from rollout import Problem, Reward, Row, Task, Tokenizer
 
 NO_REWARD = "there is no reward. Pass --reward_funcs, or give the environment a method `get_reward`."
@@ -54,6 +54,7 @@ class Environment:
 
 def load_environment(cfg: Config, device: torch.device, task: Task | None = None, trains: bool = True) -> Environment:
     """Without `trains`, the training prompts are not tokenised, and the environment has none."""
+    forget_edited_files()
     task = task or load_task(cfg)
     all_train, all_test = _rows(task.train, "train"), _rows(task.test, "test")
     train, for_best = data_checks.divide(task, all_train, all_test, cfg) if trains else (all_train, [])
@@ -157,7 +158,7 @@ def model_environment(cfg: Config, task: Task, columns: set[str] | None = None) 
     env = Environment([], [], [], tokenizer, replace(architecture, n_ids=tokenizer.size), folder, {})
     if cfg.plays_episodes:
         check_episodes(cfg)
-        env.partner = interaction.load(cfg, columns) if cfg.interaction else tools.load(cfg, tokenizer)
+        env.partner = interaction.load(cfg, columns) if cfg.interaction else tools.load(cfg, tokenizer, folder)
         env.partner.threads = cfg.tool_threads
         if env.partner.schemas and tokenizer.chat:
             env.tokenizer = replace(tokenizer, chat=partial(tokenizer.chat, tools=env.partner.schemas))

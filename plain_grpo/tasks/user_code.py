@@ -7,13 +7,18 @@ import ctypes
 import importlib
 import importlib.util
 import inspect
+import math
 import os
 import sys
 import threading
+import time
 import traceback
 from collections.abc import Awaitable, Callable, Iterator
 from concurrent import futures
-from contextlib import contextmanager
+from concurrent.futures.thread import _threads_queues
+from contextlib import ExitStack, contextmanager, suppress
+from contextvars import ContextVar
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from types import ModuleType
@@ -33,10 +38,14 @@ TASKS = {  # those that --task takes by name: the module that defines each
     "gsm8k": "plain_grpo.tasks.gsm8k_task",
     "file": "plain_grpo.tasks.file_task",
 }
+_OURS = {"plain_grpo", "grpo", "model", "rollout", "rewards", "toy_copy_task", "train"}  # never imported twice
+_sources: dict[Path, bytes] = {}  # the user's files that have been imported, as they were then
+to_close = ExitStack()  # what has been made for the user, and must be closed when the command ends
 
 
 def task_module(name: str) -> ModuleType:
     """A task's file has two functions: `defaults(cfg)`, which gives its own settings, and `load(cfg)`, its Task."""
+    forget_edited_files()
     if name in TASKS:
         return importlib.import_module(TASKS[name])
     if not name.endswith(".py"):
@@ -75,6 +84,9 @@ def find_function(spec: str, kind: str) -> tuple[str, Callable]:
     else:
         if os.getcwd() not in sys.path:
             sys.path.append(os.getcwd())
+        top = path.partition(".")[0]
+        if top not in _OURS and (file := origin(top)) and Path.cwd().resolve() in file.parents[:2]:
+            _remember(_files_of(file))
         module = _import_module(path, f"the {kind} module {path}")
     if not callable(getattr(module, name, None)):
         raise UserError(f"{path} has no function {name}.{suggest(name, vars(module))}")
@@ -96,7 +108,31 @@ def import_file(path: Path, kind: str = "reward") -> ModuleType:
     _reach_neighbours(path)
     # Its own name, unless that is taken, as by our rewards.py. Either name works in a spawned process.
     own_name = "." not in path.stem and origin(path.stem) == path
+    if not (own_name and path.stem in _OURS):
+        _remember([path])
     return _import_module(path.stem if own_name else by_path.module_name(path), f"the {kind} file {path}")
+
+
+def _remember(files: list[Path]) -> None:
+    for file in files:
+        _sources.setdefault(file.resolve(), file.read_bytes())
+
+
+def forget_edited_files() -> None:
+    """Before a run, so that a notebook's next one gets the files as they are now. During a run, code stays as it was.
+
+    If one has changed, all are imported again, since the others may hold on to its old functions.
+    """
+    if all(file.is_file() and file.read_bytes() == source for file, source in _sources.items()):
+        return
+    for name, module in list(sys.modules.items()):
+        file = getattr(module, "__dict__", {}).get("__file__")
+        if name != "__main__" and isinstance(file, str) and Path(file).resolve() in _sources:
+            del sys.modules[name]
+            with suppress(OSError):  # Python trusts this copy if the edit kept the file's size and its second
+                os.remove(importlib.util.cache_from_source(file))
+    _sources.clear()
+    import_file.cache_clear()
 
 
 def _import_module(name: str, what: str) -> ModuleType:
@@ -116,12 +152,19 @@ def _reach_neighbours(path: Path) -> None:
     files = {name: file for name, file in files.items() if name.isidentifier() and not name.startswith("__")}
     hidden = {name: other for name, file in files.items() if (other := origin(name)) not in (None, file.resolve())}
     # A file that imports its own name, as a user's rewards.py may, can only mean the other one.
-    wanted = sorted(hidden.keys() & _imported_from(path, files) - {path.stem})
+    imported = _imported_from(path, files) - {path.stem}
+    wanted = sorted(hidden.keys() & imported)
     if wanted:
         raise UserError(
             f"{path} imports `{wanted[0]}`, and would get {hidden[wanted[0]]} in place of its neighbour "
             f"{files[wanted[0]]}. Rename the neighbour."
         )
+    for name in imported & files.keys() - _OURS:
+        _remember(_files_of(files[name]))
+
+
+def _files_of(module: Path) -> list[Path]:
+    return list(module.parent.rglob("*.py")) if module.name == "__init__.py" else [module]
 
 
 def origin(name: str) -> Path | None:
@@ -148,7 +191,7 @@ def _imported_from(path: Path, neighbours: dict[str, Path]) -> set[str]:
             for name in {module.partition(".")[0] for module in modules} - names:
                 names.add(name)
                 if file := neighbours.get(name):
-                    unread += file.parent.rglob("*.py") if file.name == "__init__.py" else [file]
+                    unread += _files_of(file)
     return names
 
 
@@ -187,6 +230,13 @@ def restoring() -> Iterator[None]:
     finally:
         os.chdir(folder)
         sys.stdout, sys.stderr = streams
+
+
+@contextmanager
+def closing_environments() -> Iterator[None]:
+    """Around a command, however it ends."""
+    with to_close:
+        yield
 
 
 # ---------------------------------------------------------------------------------------------------------------------
@@ -230,42 +280,118 @@ def call_within(function: Callable[[], Any], seconds: float, in_a_thread: bool) 
     """Its result, awaited if it is async. Without a thread, only an async function can be timed out."""
     if not in_a_thread:
         return awaited(function(), seconds)
-    future, thread = _in_a_thread(lambda: awaited(function(), seconds))
-    if not futures.wait([future], seconds).done:
-        # A thread cannot be killed. This ends a loop in Python, which would otherwise slow the rest of the run.
-        ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread.ident or 0), ctypes.py_object(SystemExit))
-        raise _too_slow(seconds)
-    return future.result()
+    future, thread = _in_a_thread(function)
+    if not futures.wait([future], seconds if seconds < threading.TIMEOUT_MAX else None).done:
+        _unwind(thread)
+        raise _giving_up(seconds)
+    return awaited(future.result(), seconds)
 
 
-def _too_slow(seconds: float | None) -> TimeLimit:
+def _unwind(thread: threading.Thread) -> None:
+    """A thread cannot be killed. This ends a loop in Python, which would otherwise slow the rest of the run."""
+    ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread.ident or 0), ctypes.py_object(SystemExit))
+
+
+def _giving_up(seconds: float) -> TimeLimit:
+    """The call may have left work in a ThreadPoolExecutor. Python would wait for that at its exit, and has no
+    public way to be told not to.
+    """
+    for worker in threading.enumerate():
+        if worker in _threads_queues and (worker.daemon or hasattr(threading, "_shutdown_locks")):  # up to Python 3.12
+            _threads_queues.pop(worker, None)  # type: ignore[attr-defined]
+            getattr(threading, "_shutdown_locks", set()).discard(getattr(worker, "_tstate_lock", None))
     return TimeLimit(f"no result within {seconds:g} s")
 
 
-@cache
-def _event_loop() -> asyncio.AbstractEventLoop:
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, daemon=True).start()
-    return loop
+# ---------------------------------------------------------------------------------------------------------------------
+# All of a user's async code runs on one event loop, since an async client stays bound to the loop that it first met.
+#
+# A function that blocks holds up all the others there. That time is not counted against them.
+
+_PATIENCE = 60.0  # seconds that a call may go on blocking the loop after its time is up
 
 
-_ONE_LOOP = threading.Lock()  # an async client stays bound to the loop that it first met
+class LoopBlocked(UserError):
+    pass
 
 
-def awaited(result: Any, seconds: float | None = None) -> Any:
+@dataclass(eq=False)
+class _Call:
+    busy: float = 0.0  # seconds for which it has held the loop
+    given_up: float = math.inf  # when
+
+
+_current_call: ContextVar[_Call] = ContextVar("call")  # the tasks that a call starts inherit it
+
+
+class _Loop(asyncio.SelectorEventLoop):
+    def __init__(self) -> None:
+        super().__init__()
+        # The seconds that calls have held it, the call that does now, and since when. One value, as threads read it.
+        self.held: tuple[float, _Call | None, float] = (0.0, None, 0.0)
+        self.thread = _in_a_thread(self._run)[1]
+
+    def _run(self) -> None:
+        while True:
+            with suppress(SystemExit, KeyboardInterrupt):  # a task that raises these stops the loop
+                self.run_forever()
+
+    def call_soon(self, callback: Callable, *args: Any, context: Any = None) -> asyncio.Handle:  # type: ignore[override]
+        """Every step of every task is scheduled here."""
+        return super().call_soon(self._timed, callback, *args, context=context)
+
+    def _timed(self, callback: Callable, *args: Any) -> None:
+        busy, call, start = self.held[0], _current_call.get(_Call()), time.monotonic()
+        try:
+            self.held = busy, call, start
+            callback(*args)
+        finally:
+            seconds = time.monotonic() - start
+            self.held = busy + seconds, None, 0.0
+            call.busy += seconds
+
+    def clock_of(self, call: _Call) -> float:
+        """It stands still while another call holds the loop."""
+        own, (busy, holder, since) = call.busy, self.held
+        return (time.monotonic() if holder in (None, call) else since) - (busy - own)
+
+
+_event_loop = cache(_Loop)
+_ONE_LOOP = threading.Lock()
+
+
+def awaited(result: Any, seconds: float = math.inf) -> Any:
     if not inspect.isawaitable(result):
         return result
+    call = _Call()
 
     async def finish(awaitable: Awaitable) -> tuple[Any, BaseException | None]:
         try:
-            async with asyncio.timeout(seconds) as limit:
-                return await awaitable, None
-        except BaseException as error:  # a SystemExit would end the loop
-            return None, _too_slow(seconds) if limit.expired() else error
+            return await awaitable, None
+        except BaseException as error:  # CancelledError and SystemExit too are for the caller
+            return None, error
 
     with _ONE_LOOP:
         loop = _event_loop()
-    value, error = asyncio.run_coroutine_threadsafe(finish(result), loop).result()
+    deadline, token = loop.clock_of(call) + seconds, _current_call.set(call)
+    future = asyncio.run_coroutine_threadsafe(finish(result), loop)
+    try:
+        while not futures.wait([future], min(max(deadline - loop.clock_of(call), 0.01), 1.0)).done:
+            _, holder, since = loop.held
+            if loop.clock_of(call) > deadline:
+                if holder is call:
+                    _unwind(loop.thread)
+                raise _giving_up(seconds)
+            if holder and time.monotonic() > max(since, holder.given_up) + _PATIENCE:
+                _event_loop.cache_clear()  # for the program's next run
+                raise LoopBlocked(
+                    f"an async function still blocks the event loop {_PATIENCE:g} s after its time was up, so no other "
+                    "can run. Make it a plain function, or have it await what it waits for."
+                )
+    finally:
+        call.given_up = time.monotonic() if future.cancel() else math.inf
+        _current_call.reset(token)
+    value, error = future.result()
     if error:
         raise error
     return value

@@ -12,6 +12,7 @@ import pytest
 import tiny
 from plain_grpo import interrupt
 from plain_grpo.errors import UserError
+from plain_grpo.tasks import user_code
 from rollout import Task
 
 TOY = dict(max_steps=2, prompts_per_step=2, eval_every=0, output_dir="run")
@@ -186,3 +187,28 @@ def test_from_python(case, text_flags, tmp_path):
     for steps in (1, 2):
         assert tiny.train(tmp_path / "run", task, **flags, max_steps=steps, resume=True).step == steps
     assert rewards_logged() == {7}
+
+
+@pytest.mark.parametrize(
+    "file, spec, edited",
+    [("note.py", "note.py:f", "note.py"), ("sub/rewards.py", "sub/rewards.py:f", "sub/rewards.py"),
+     ("note.py", "note.py:f", "beside.py"), ("box/note.py", "box.note:f", "box/note.py")],
+)  # fmt: skip
+def test_a_notebook_gets_the_file_as_it_is_now(file, spec, edited, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "dont_write_bytecode", False)
+    source = "VALUE = 1\nruns = []\ndef f(completions): return [runs.append(1) or VALUE + {}] * len(completions)"
+    flat = file == "note.py"
+    tiny.user_file(file, "import beside\n" + source.format("beside.VALUE") if flat else source.format(1))
+    tiny.user_file("beside.py", "VALUE = 1")
+    tiny.user_file("box/__init__.py", "")
+
+    def train(name):
+        tiny.train(tmp_path / name, reward_funcs=[spec], max_steps=1, eval_every=0)
+        return rewards_logged(name), len(user_code.find_function(spec, "reward")[1].__globals__["runs"])
+
+    assert train("first") == ({2}, 1)
+    assert train("same") == ({2}, 2)  # an unchanged file is not run again
+    path, before = Path(edited), os.stat(edited)
+    path.write_text(path.read_text().replace("VALUE = 1", "VALUE = 5"))
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))  # as when the edit comes within the same second
+    assert train("edited") == ({6}, 1)
