@@ -1,10 +1,12 @@
 """The wheel works outside the checkout, and the manual names only what exists."""
 
+import ast
 import re
 import subprocess
 import sys
 import tomllib
 from dataclasses import fields
+from importlib.metadata import packages_distributions
 
 import pytest
 
@@ -23,6 +25,24 @@ SCRIPTS_OWN = "rehearse by output quick metrics run evaluation tokens"
 def test_the_two_lists_of_requirements_agree():
     listed = [line for line in (tiny.ROOT / "requirements.txt").read_text().split("\n") if re.match(r"\w", line)]
     assert listed == tomllib.loads((tiny.ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+
+
+def test_every_package_that_the_source_imports_is_declared():
+    def name_of(requirement):
+        return re.match(r"[\w-]+", requirement)[0].lower().replace("_", "-")
+
+    project = tomllib.loads((tiny.ROOT / "pyproject.toml").read_text())["project"]
+    lists = [project["dependencies"], *project["optional-dependencies"].values()]
+    declared = {name_of(requirement) for requirements in lists for requirement in requirements}
+    folders = ["plain_grpo", "examples", "studies"]
+    files = [*tiny.ROOT.glob("*.py"), *(path for folder in folders for path in (tiny.ROOT / folder).rglob("*.py"))]
+    nodes = [node for path in files if path.name != "test_grpo.py" for node in ast.walk(ast.parse(path.read_text()))]
+    modules = {alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names}
+    modules |= {node.module for node in nodes if isinstance(node, ast.ImportFrom) and not node.level}
+    ours = {*folders, *(path.stem for path in tiny.ROOT.glob("*.py"))}
+    others = {module.split(".")[0] for module in modules} - ours - sys.stdlib_module_names
+    providers = packages_distributions()  # yaml comes from PyYAML. An extra that is not installed goes by its own name
+    assert {module for module in others if not declared & set(map(name_of, providers.get(module, [module])))} == set()
 
 
 def anchors(page):
