@@ -25,6 +25,8 @@ import os, time
 def first(prompts, answer): return [float(a == "0") for a in answer]
 def one_mixed(prompts): return [float(p == "1" and i % 8 == 0) for i, p in enumerate(prompts)]
 def reply(completion, turn): return "+" * turn if len(completion) % 5 else None
+def mostly_tied(completions, answer): return [len(c) % 2 * (int(a) % 3 == 0) for c, a in zip(completions, answer)]
+def only_one(group, notes): return group[:1]
 def raises(prompts): return [1 / (os.environ["RANK"] == "0") for p in prompts]
 def dies(prompts): return [0] * len(prompts) if os.environ["RANK"] == "0" else os.kill(os.getpid(), 9)
 """
@@ -32,6 +34,8 @@ UNEVEN = (
     "plain", "one prompt", "one completion trained", "nothing trained", "gpt2", "lora", "checkpointing", "stale",
     "stop texts", "episodes", "choosing", "experts", "old routes", "experts with lora",
 )  # fmt: skip
+IDLE = [f"{name}, idle" for name in ("plain", "lora", "episodes", "experts", "old routes", "live routes")]
+SHARDED_TOO = [*UNEVEN, *IDLE, "a whole run"]
 
 
 @pytest.fixture(scope="module")
@@ -58,7 +62,14 @@ def cases(checkpoints, tmp_path_factory):
         text | dict(model=str(checkpoints["granitemoe"]), lora_rank=3),
     ]  # fmt: skip
     cases = PRESETS | dict(zip(UNEVEN, uneven, strict=True))
-    cases |= {f"{name}, fsdp": cases[name] | {"fsdp": True} for name in UNEVEN}
+    bases = cases | {"live routes": cases["experts"] | dict(routing_replay="none")}
+    one_completion = dict(prompts_per_step=1, selection=f"{folder}/r.py:only_one", minibatches=1, num_iterations=2)
+    cases |= {name: bases[name.removesuffix(", idle")] | one_completion for name in IDLE}
+    cases["a whole run"] = text | one_completion | dict(
+        reward_funcs=[f"{folder}/r.py:mostly_tied"], dynamic_sampling=True, keep_best=True, output_dir="whole"
+    )  # fmt: skip
+    cases |= {f"{name}, fsdp": cases[name] | {"fsdp": True} for name in SHARDED_TOO} | {"out of order": {}}
+    cases["a whole run, fsdp"]["output_dir"] = "sharded"
     (folder / "cases.json").write_text(json.dumps(cases))
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PYTHONPATH", str(tiny.ROOT))
@@ -82,6 +93,25 @@ def test_two_ranks_equal_one_process(name, cases):
     assert first["held"] + second["held"] == alone["held"] * (1 if "fsdp" in name else 2)
     if "eval_data" in flags:
         assert (first["eval"]["eval/accuracy"], first["eval"]["eval/problems"]) == (0.2, 5)
+
+
+@pytest.mark.xdist_group("ranks")
+@pytest.mark.parametrize("name", [*PRESETS, *SHARDED_TOO, *(f"{name}, fsdp" for name in SHARDED_TOO)])
+def test_all_ranks_issue_the_same_collectives_in_the_same_order(name, cases):
+    """Each by its kind, group, shapes and dtypes. NCCL needs that across groups too, where gloo does not."""
+    _, first, second = cases[name]
+    assert first["collectives"] == second["collectives"]
+    assert any("all_reduce" in kind for kind, *_ in first["collectives"])
+    if "idle" in name or "one completion" in name:
+        idle, busy = sorted([first["trained"], second["trained"]])
+        assert idle == 0 < busy, "one rank has no micro-batch"
+        assert torch.equal(first["weights"], second["weights"])
+
+
+@pytest.mark.xdist_group("ranks")
+def test_another_order_would_show(cases):
+    _, first, second = cases["out of order"]
+    assert first["collectives"] == second["collectives"][::-1] != second["collectives"]
 
 
 def assert_same_run(a, b):

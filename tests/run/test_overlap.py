@@ -7,6 +7,7 @@ import signal
 import subprocess
 import time
 from collections import deque
+from itertools import combinations
 from pathlib import Path
 
 import pytest
@@ -98,19 +99,28 @@ def assert_same_run(a, b):
 
 
 RUNNER = """
-import json, sys, torch, train
+import json, sys, torch, train, on_ranks
 from plain_grpo import cli
 from plain_grpo import parallel
 from plain_grpo.run import curves, overlap
 curves.draw_runs, overlap._MESSAGE_SIZE = lambda *args: None, 9000
+on_ranks.record_collectives()
 for flags in json.loads(open("cases.json").read()):
     run = train.train(cli.resolve(flags))
     if parallel.rank() >= parallel.world() - flags["sampler_ranks"]:
         assert run.optimizer is None and not any(p.requires_grad for p in run.sampler.model.parameters())
     elif flags["sampler_ranks"]:
         assert run.sampler.model is run.policy and run.sampler.graphs is None
+torch.save(on_ranks.collectives(), f"collectives{parallel.rank()}.pt")
 parallel.finish()
 """
+
+
+def assert_same_order(a, b):
+    """Of two ranks' collectives, on the groups that they share. The sides' messages aside, which a thread receives."""
+    a, b = ([c for c in issued if not ("broadcast" in c[0] and c[3] in (["Long"], ["Byte"]))] for issued in (a, b))
+    shared = {c[1] for c in a} & {c[1] for c in b}
+    assert shared and [c for c in a if c[1] in shared] == [c for c in b if c[1] in shared]
 
 
 @pytest.mark.slow
@@ -127,7 +137,10 @@ def test_any_split_of_the_ranks_gives_the_run_of_one_process(ranks, splits, text
     }
     jobs = [flags | dict(sampler_ranks=n, output_dir=f"{name}{n}") for name, flags in cases.items() for n in splits]
     Path("cases.json").write_text(json.dumps(jobs))
-    out = tiny.command(str(tmp_path / tiny.user_file("runner.py", RUNNER)), ranks=ranks, timeout=200).stdout
+    runner = tiny.user_file("runner.py", f"import sys; sys.path.append({str(tiny.ROOT / 'tests')!r})" + RUNNER)
+    out = tiny.command(str(tmp_path / runner), ranks=ranks, timeout=200).stdout
+    for a, b in combinations([torch.load(f"collectives{rank}.pt") for rank in range(ranks)], 2):
+        assert_same_order(a, b)
     assert "per training device" in out and "per sampling device" in out
     for name, flags in cases.items():
         tiny.train(tmp_path / name, **flags)
