@@ -8,6 +8,8 @@ from itertools import pairwise
 
 import torch
 
+from graph_stand_in import kernel
+
 
 def check(q, k, v, *indices):
     assert q.dtype == k.dtype == v.dtype and q.dtype in (torch.float16, torch.bfloat16), "one 16-bit dtype"
@@ -36,6 +38,7 @@ def flash_attn_varlen_func(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, ma
     return torch.cat([attend(q[a:b], k[c:d], v[c:d], causal) for (a, b), (c, d) in spans])
 
 
+@kernel
 def flash_attn_with_kvcache(q, k_cache, v_cache, k, v, *, cache_seqlens, causal=False):
     check(q, k_cache, v_cache, cache_seqlens)
     check(q, k, v)
@@ -51,6 +54,7 @@ def flash_attn_with_kvcache(q, k_cache, v_cache, k, v, *, cache_seqlens, causal=
     return torch.stack(out)
 
 
+@kernel
 def torch_varlen(q, k, v, cu_q, cu_k, max_q, max_k, used=None):
     """aten._flash_attention_forward as we call it. With `used`, it must never look at a sequence's other keys."""
     if used is None:

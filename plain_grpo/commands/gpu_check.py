@@ -1,9 +1,9 @@
-"""`make gpu-check`: test each kernel, train a small GPT in bf16, and time Qwen2.5-0.5B's shape. It needs no network.
+"""`make gpu-check`: test each kernel, NCCL and FSDP, train a small GPT in bf16, and time Qwen2.5-0.5B's shape.
 
 python -m plain_grpo.commands.gpu_check
 python -m plain_grpo.commands.gpu_check --rehearse    # the same at a tiny size, on a CPU
 
-The report is written line by line, so a check that hangs or crashes leaves what came before it.
+It needs no network. The report is written line by line, so a check that hangs or crashes leaves what came before it.
 """
 
 import gc
@@ -23,16 +23,20 @@ from functools import partial
 from pathlib import Path
 
 import torch
+import torch.distributed as dist
+import torch.nn.functional as F
 
 import train
-from model import GPTConfig, choose_backend, fp32_product
-from plain_grpo import cli
+from model import GPT, GPTConfig, Sample, Sampling, allocate_slots, choose_backend, fp32_product
+from plain_grpo import cli, parallel
 from plain_grpo.commands import bench
 from plain_grpo.commands.bench import run_generate
 from plain_grpo.commands.bench_workloads import Job, Workload, make_prompts, save_random_model
 from plain_grpo.config import Config
-from plain_grpo.engine import pretrained, selfcheck
-from plain_grpo.engine.experts import Mixture, can_fuse
+from plain_grpo.engine import pretrained, selfcheck, sharding, weights
+from plain_grpo.engine.cuda_graphs import Graphs
+from plain_grpo.engine.experts import Mixture, can_fuse, check_fused
+from plain_grpo.engine.generation import Sampler
 from plain_grpo.errors import UserError
 from plain_grpo.run.metrics import step_metrics
 from plain_grpo.run.state import make_run, start
@@ -93,6 +97,8 @@ def _kernels(report: _Report, config: GPTConfig, device: torch.device, backend: 
     probe = selfcheck.probe_model(replace(config, mixture=mixture), torch.bfloat16, device)
     what = f"experts, {'fused in a graph' if graphs else 'eager'}"
     report.check(what, partial(selfcheck.check, probe, backend, graphs))
+    if can_fuse(mixture, 128, device, torch.bfloat16) or (device.type == "cpu" and hasattr(F, "grouped_mm")):
+        report.check("experts that get no token", partial(check_fused, device, torch.bfloat16))
     report.check("fp32 logits from bf16", partial(_logits_keep_their_precision, device))
 
 
@@ -104,6 +110,77 @@ def _logits_keep_their_precision(device: torch.device) -> str:
     if not error < 1e-5:
         raise ArithmeticError(f"the relative error is {error:.1e}")
     return f"relative error {error:.1e}"
+
+
+def _two_layers(config: GPTConfig, device: torch.device, backend: str, sharded: bool = False) -> GPT:
+    """Of the real sizes, the head's too, since a library chooses its kernels by size."""
+    model = pretrained.skeleton(replace(config, layers=2))
+    model.dtype, model.backend = torch.bfloat16, backend
+    if sharded:  # by hand, since --fsdp does nothing with one rank
+        sharding.shard(model, device)
+    return weights.load(model.to_empty(device=device), weights.random_weights(model.config, seed=0))
+
+
+@torch.no_grad()
+def _many_rows(config: GPTConfig, device: torch.device, backend: str) -> None:
+    """The sampler's and the trainer's log-probs against plain fp32, a row at a time, so that one wrong row shows."""
+    model = _two_layers(config, device, backend)
+    prompts, seeds = [list(range(1, 2 + p)) for p in range(32)], torch.arange(256).view(32, 8).tolist()
+    graphs = Graphs(allocate_slots(model, 256, 32, 16)) if _has_graphs(device) else None
+    samples = [s for group in Sampler(model, 256, graphs).generate(prompts, seeds, Sampling(16, ())) for s in group]
+    trainers = model.logprobs(samples)[0].cpu()
+    model.dtype, model.backend = torch.float32, "plain"
+    plain = model.logprobs(samples)[0].cpu()
+    scale = plain.std().expand(16)
+    for row, s in enumerate(samples):
+        selfcheck.compare(f"the sampler's log-probs in row {row}", torch.from_numpy(s.logp), plain[row], scale)
+        selfcheck.compare(f"the trainer's log-probs in row {row}", trainers[row], plain[row], scale)
+
+
+def _on_one_rank(config: GPTConfig, device: torch.device, backend: str) -> None:
+    """A sharded model's log-probs and gradient, and a step of its optimizer, against those of a whole one."""
+    samples = [Sample(prompt, prompt[::-1]) for prompt in selfcheck.PROMPTS[:2]]
+
+    def update(sharded: bool) -> list[torch.Tensor]:
+        model = _two_layers(config, device, backend, sharded)
+        logp, _, mask = model.logprobs(samples)
+        logp[mask].sum().backward()
+        optimizer = train.make_optimizer(model, Config())
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        moments = [sharding.whole(optimizer.state[p]["exp_avg"]).flatten() for p in model.parameters()]
+        return [logp.detach()[mask], torch.cat(moments)]
+
+    dist.init_process_group(
+        "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo", store=dist.HashStore(), rank=0, world_size=1
+    )
+    try:
+        dist.all_reduce(torch.ones(1, device=device))  # FSDP leaves its collectives out when it is alone
+        (logp, gradient), (plain, plain_gradient) = update(sharded=True), update(sharded=False)
+    finally:
+        dist.destroy_process_group()
+    selfcheck.compare("a sharded model's log-probs", logp, plain, plain - plain.mean())
+    selfcheck.compare("a sharded model's gradients", gradient, plain_gradient, plain_gradient)
+
+
+def _sharded_steps(device_name: str) -> None:
+    """What each of two ranks runs. It writes no run folder, whose curves would need matplotlib."""
+    cfg, device, backend = start(cli.resolve(dict(task="copy", device=device_name, fsdp=True, eval_every=0)))
+    run = make_run(cfg, load_environment(cfg, device), device, backend)
+    for _ in range(3):
+        row = step_metrics(run, train.step(run))
+        if run.skipped or not (row["logp_gap"] or 0) < selfcheck.TOLERANCE:
+            raise ArithmeticError(f"grad_norm is {row['grad_norm']}, and logp_gap {row['logp_gap']}")
+    parallel.finish()
+
+
+def _on_two_ranks(device: torch.device) -> None:
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc_per_node=2", "--no-python"]
+    program = f"from plain_grpo.commands import gpu_check; gpu_check._sharded_steps({device.type!r})"
+    line = [*torchrun, sys.executable, "-c", program]
+    done = subprocess.run(line, capture_output=True, text=True)
+    if done.returncode:
+        raise RuntimeError(done.stderr[-6000:])
 
 
 def _learns(device: torch.device, tiny: bool) -> str:
@@ -184,6 +261,11 @@ def _check(flags: _Flags) -> None:
         model = save_random_model(Path(scratch), flags.rehearse)
         config = pretrained.read_config(model)
         _kernels(report, config, device, backend)
+        report.check("log-probs at 256 rows", partial(_many_rows, config, device, backend))
+        library = "gloo" if flags.rehearse else "NCCL"
+        report.check(f"{library} and FSDP, on one rank", partial(_on_one_rank, config, device, backend))
+        if flags.rehearse or torch.cuda.device_count() > 1:
+            report.check(f"{library} and FSDP, on two ranks", partial(_on_two_ranks, device))
         report.check("a small GPT learns the copy task in bf16", partial(_learns, device, flags.rehearse))
         cfg = Config(device=device.type, dtype="bfloat16")
         report.check("--compile", partial(selfcheck.check_compiled, config, cfg, device, backend))

@@ -94,12 +94,13 @@ class Experts(nn.Module):
         return torch.cat([self._one(part, weight) for weight, part in zip(weights.unbind(), rows) if part.shape[0]])
 
     def _one(self, x: Tensor, weight: Tensor) -> Tensor:
-        """In bf16, a CPU builds a kernel for each new number of rows, which takes several times as long as the product.
+        """On a CPU, oneDNN builds a kernel for each new number of rows. That is slow, and it keeps about 1 MB for each.
 
-        An expert's number is nearly always new, so we pad it to one of a few.
+        An expert's number is nearly always new, so we pad it to one of a few. The small numbers of decoding recur.
         """
         rows = x.shape[0]
-        if x.is_cpu and x.dtype == torch.bfloat16 and rows > 2 * _ROW_MULTIPLE:
+        by_onednn = x.is_cpu and (x.dtype == torch.bfloat16 or self.linear is not F.linear)
+        if by_onednn and rows > _ROW_MULTIPLE:
             return self.linear(F.pad(x, (0, 0, 0, -rows % _ROW_MULTIPLE)), weight)[:rows]
         return self.linear(x, weight)
 
@@ -108,6 +109,26 @@ def can_fuse(mixture: Mixture, width: int, device: torch.device, dtype: torch.dt
     """Anywhere else, torch's grouped product is a loop too."""
     has_kernel = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] in (9, 10)
     return has_kernel and hasattr(F, "grouped_mm") and dtype == torch.bfloat16 and width % 8 == mixture.width % 8 == 0
+
+
+def check_fused(device: torch.device, dtype: torch.dtype) -> None:
+    """Hold the fused product against the loop where some experts get no token, for which it has been reported wrong."""
+    counts, generator = torch.tensor([0, 40, 0, 0, 1, 150, 0]), torch.Generator().manual_seed(0)
+    experts, ends = Experts(128, Mixture(len(counts), 1, 64)), counts.cumsum(0).to(device, torch.int32)
+    nn.init.normal_(experts.up, generator=generator)
+    experts.to(device, dtype)
+    x, d_y = torch.randn(2, int(counts.sum()), 128, generator=generator).to(device, dtype)
+
+    def results(fused: bool) -> list[Tensor]:
+        experts.fused = fused
+        y = experts._product("up", x.requires_grad_(), ends)
+        torch.full_like(experts.up, torch.nan)  # freed at once, so a gradient that is left unwritten is likely to show
+        return [t.detach().float().cpu() for t in (y, *torch.autograd.grad(y, (x, experts.up), d_y))]
+
+    fast, plain = results(fused=True), results(fused=False)
+    close = all((a - b).norm() < 0.02 * b.norm() for a, b in zip(fast, plain))
+    if not close or fast[-1][counts == 0].any():
+        raise ArithmeticError("the experts' fused product differs from their loop when an expert gets no token")
 
 
 # ---------------------------------------------------------------------------------------------------------------------

@@ -17,7 +17,7 @@ from plain_grpo import parallel
 from plain_grpo.config import Config
 from plain_grpo.engine import lora, weights
 from plain_grpo.engine.cuda_graphs import SHORTEST_SPAN, Graphs
-from plain_grpo.engine.experts import Mixture, can_fuse, with_routes
+from plain_grpo.engine.experts import Mixture, can_fuse, check_fused, with_routes
 from plain_grpo.engine.generation import needs_copy
 from plain_grpo.engine.prepack import prepacked
 from plain_grpo.engine.pretrained import skeleton
@@ -176,13 +176,16 @@ def check_gpu(
     config: GPTConfig, dtype: torch.dtype, device: torch.device, backend: str, graphs: bool
 ) -> tuple[str, bool]:
     """The attention backend to use, and whether to use CUDA graphs."""
-    model = probe_model(config, dtype, device)
+    model, what = probe_model(config, dtype, device), f"{backend} attention"
     try:
         if backend != "plain":
             check(model, backend, False)
+        if backend != "plain" and config.mixture and can_fuse(config.mixture, config.width, device, dtype):
+            what = "the experts' fused product"  # the plain backend loops over the experts
+            check_fused(device, dtype)
     except Exception as error:  # whatever went wrong, the plain path may still be right
         # On every rank, and hard to miss: the run goes on, but more slowly.
-        message = f"{backend} attention FAILED ITS SELF-CHECK: {error!r}\nWARNING: falling back to plain attention"
+        message = f"{what} FAILED ITS SELF-CHECK: {error!r}\nWARNING: falling back to the plain kernels"
         print(f"\nWARNING: {message}\n", file=sys.stderr)
         backend = "plain"
     if graphs and config.mixture and not (backend != "plain" and can_fuse(config.mixture, config.width, device, dtype)):

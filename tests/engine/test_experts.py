@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 from dataclasses import replace
 
 import numpy as np
@@ -10,6 +11,8 @@ import torch
 from pytest import approx
 from torch.utils.flop_counter import FlopCounterMode
 
+import flash_stand_in
+import graph_stand_in
 import model as gpt
 import rollout
 import tiny
@@ -47,6 +50,12 @@ def their_pass(hf, c, forced=None):
     for hook in hooks:
         hook.remove()
     return logp, chosen
+
+
+def fuse(model):
+    for module in model.modules():
+        if isinstance(module, Experts):
+            module.fused = True
 
 
 def prepared(run):
@@ -101,14 +110,47 @@ def test_the_gradient_after_the_routers_have_moved_twice(flags, mode, more):
 @pytest.mark.parametrize("fused", [False, True])
 def test_an_expert_that_gets_no_token(flags, fused):
     model, hf = tiny.ours(flags["model"]), tiny.theirs(flags["model"])
-    for module in model.modules():
-        if isinstance(module, Experts):
-            module.fused = fused
+    if fused:
+        fuse(model)
     s = gpt.Sample([7], [8, 9])  # two tokens take at most four of the six experts
     token_logprobs(model, [s])[0].sum().backward()
     hf(torch.tensor([[7, 8]])).logits[0].log_softmax(-1)[[0, 1], [8, 9]].sum().backward()
     tiny.assert_near(*tiny.gradients_beside(model, hf))
     assert (model.blocks[0].experts.up.grad.flatten(1) == 0).all(1).sum() >= 2
+
+
+def shifts_after_an_empty_group(x, weights, offs, right=torch.nn.functional.grouped_mm):
+    empty = offs.diff(prepend=offs.new_zeros(1)) == 0
+    return right(x, weights[torch.arange(len(offs)) - empty.cumsum(0)], offs=offs)
+
+
+def leaves_in_an_empty_groups_gradient(rubbish, right=torch.nn.functional.grouped_mm):
+    def grouped_mm(x, weights, offs):
+        empty = offs.diff(prepend=offs.new_zeros(1)) == 0
+        if weights.requires_grad:
+            weights.register_hook(lambda gradient: gradient.masked_fill(empty[:, None, None], rubbish))
+        return right(x, weights, offs=offs)
+
+    return grouped_mm
+
+
+@pytest.mark.parametrize(
+    "fault", [shifts_after_an_empty_group, *map(leaves_in_an_empty_groups_gradient, (1e-6, torch.nan))]
+)
+def test_the_self_check_finds_a_product_that_is_wrong_only_for_an_empty_expert(fault, flags, monkeypatch, capsys):
+    def trusted():
+        config = replace(pretrained.read_config(pretrained.locate(flags["model"])), head_dim=64)
+        return selfcheck.check_gpu(config, torch.bfloat16, torch.device("cpu"), "flash", graphs=False)[0]
+
+    monkeypatch.setitem(sys.modules, "flash_attn", flash_stand_in)
+    for module in (selfcheck, weights):
+        monkeypatch.setattr(module, "can_fuse", lambda *args: True)
+    assert trusted() == "flash"
+    x, matrices = torch.ones(8, 8), torch.arange(128.0).view(2, 8, 8).requires_grad_()
+    ends = torch.tensor([3, 8], dtype=torch.int32)
+    assert torch.equal(fault(x, matrices, ends), torch.cat([x[:3] @ matrices[0], x[3:] @ matrices[1]]))
+    monkeypatch.setattr(torch.nn.functional, "grouped_mm", fault)
+    assert trusted() == "plain" and "fused product FAILED ITS SELF-CHECK" in capsys.readouterr().err
 
 
 def test_the_cost_follows_the_active_experts():
@@ -126,8 +168,9 @@ def test_the_cost_follows_the_active_experts():
 def test_every_path_of_the_sampler_records_the_same_routes_in_episodes(flags, path, monkeypatch):
     flags |= dict(interaction=lambda turn: "+" * turn, stop=list("aeiou0123456789"), max_completion_length=24)
     hf, run = tiny.theirs(flags["model"]), tiny.make_run(**flags, slots=5)
-    monkeypatch.setattr(cuda_graphs, "capture", lambda step, pool: step() or step)
+    monkeypatch.setattr(cuda_graphs, "capture", graph_stand_in.capture)
     if path == "replay":
+        fuse(run.sampler.model)  # the loop reads each expert's number of rows, which a graph would freeze
         run.sampler.graphs = cuda_graphs.Graphs(gpt.allocate_slots(run.sampler.model, 5, 60, 24))
     if path == "prepacked":
         monkeypatch.setattr(prepack, "MIN_WEIGHTS", 0)
@@ -172,6 +215,20 @@ def test_padding_in_bf16_leaves_few_shapes_and_the_same_values_and_gradients():
     assert shapes == {96, 128}
 
 
+@torch.no_grad()
+def test_the_sampler_in_fp32_gives_onednn_few_numbers_of_rows(flags, monkeypatch):
+    model, shapes, by_onednn = tiny.ours(flags["model"]), set(), prepack._by_onednn
+    experts = next(module for module in model.modules() if isinstance(module, Experts))
+    x = torch.randn(200, 32, generator=torch.Generator().manual_seed(0))
+    monkeypatch.setattr(prepack, "MIN_WEIGHTS", 0)
+    monkeypatch.setattr(prepack, "_by_onednn", lambda weight, x: shapes.add(len(x)) or by_onednn(weight, x))
+    with prepack.prepacked(model, 4):
+        for rows in range(1, 201):
+            got = experts._product("up", x[:rows], torch.full((experts.mixture.experts,), rows))
+            tiny.assert_near(got, x[:rows] @ experts.up[0].T)
+    assert shapes == {*range(8, 32), *range(32, 225, 32)}
+
+
 def test_a_fused_decode_step_and_its_recording_never_wait_for_the_device(flags):
     model = pretrained.skeleton(pretrained.read_config(pretrained.locate(flags["model"])))
     model.dtype = torch.bfloat16
@@ -185,9 +242,7 @@ def test_a_fused_decode_step_and_its_recording_never_wait_for_the_device(flags):
 
     with pytest.raises(NotImplementedError, match="meta"):
         generate()
-    for module in model.modules():
-        if isinstance(module, Experts):
-            module.fused = True
+    fuse(model)
     with pytest.raises(SystemExit):
         generate()
 

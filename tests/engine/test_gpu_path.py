@@ -10,12 +10,13 @@ import pytest
 import torch
 
 import flash_stand_in
+import graph_stand_in
 import model as gpt
 import tiny
 import train
 from model import Sampling, pad, token_logprobs
 from plain_grpo.commands import gpu_check
-from plain_grpo.engine import cuda_graphs, pretrained, selfcheck
+from plain_grpo.engine import cuda_graphs, generation, pretrained, selfcheck, sharding
 from plain_grpo.errors import UserError
 
 CPU = torch.device("cpu")
@@ -25,13 +26,9 @@ STOPS = tuple(range(0, 272, 12))
 
 @pytest.fixture
 def stand_ins(monkeypatch):
-    def capture(step, pool):
-        step()
-        return step
-
     monkeypatch.setitem(sys.modules, "flash_attn", flash_stand_in)
     monkeypatch.setattr(gpt, "torch_varlen", flash_stand_in.torch_varlen)
-    monkeypatch.setattr(cuda_graphs, "capture", capture)
+    monkeypatch.setattr(cuda_graphs, "capture", graph_stand_in.capture)
 
 
 def assert_like_fp32(fast, checkpoint):
@@ -97,6 +94,40 @@ def test_a_decode_step_never_waits_for_the_device_nor_leaves_it(checkpoint, sett
         gpt.decode_eagerly(model, slots, 4, Sampling(6, (1, 2)))
 
 
+def test_the_stand_in_for_a_graph_keeps_addresses_and_host_values():
+    total, weight, held = torch.zeros(3), torch.nn.Parameter(torch.ones(())), dict(x=torch.ones(()), number=1)
+
+    def step():
+        total.add_(torch.stack([held["x"] * weight, torch.ones(()) * held["number"], torch.ones(()) * int(held["x"])]))
+
+    replay = graph_stand_in.capture(step, None)
+    assert total.tolist() == [1, 1, 1], "the warm-up computes, and the capture does not"
+    held["x"].fill_(10)
+    held["number"] = 10
+    replay()
+    assert total.tolist() == [11, 2, 2], "only the change in place is seen"
+    held["x"], weight.data = torch.tensor(100.0), torch.tensor(100.0)
+    replay()
+    assert total.tolist() == [21, 3, 3]
+
+
+def with_a_stale_address(model, slots, sampling):
+    gpt.decode_step(model, slots, sampling)
+    slots.token = slots.token.clone()
+
+
+def with_a_frozen_value(model, slots, sampling):
+    slots.length.copy_(torch.tensor(slots.length.tolist()))
+    gpt.decode_step(model, slots, sampling)
+
+
+@pytest.mark.parametrize("step", [with_a_stale_address, with_a_frozen_value])
+def test_a_step_that_no_graph_can_hold_fails_the_self_check(step, checkpoints, stand_ins, monkeypatch):
+    monkeypatch.setattr(cuda_graphs, "decode_step", step)
+    with pytest.raises(UserError, match=r"failed its self-check.*--no-cuda_graphs"):
+        trusted(checkpoints["qwen2"])
+
+
 def test_buckets():
     assert [cuda_graphs.bucket(live, 40) for live in (1, 8, 9, 16, 17, 33, 40)] == [8, 8, 16, 16, 32, 40, 40]
     assert cuda_graphs.bucket(2, 3) == 3
@@ -116,15 +147,19 @@ def test_replaying_padded_buckets_gives_the_eager_samples(checkpoint, rows, stan
     assert {size for size, _, _ in graphs.replays} <= {8, 16, 32, rows}
 
 
-def test_a_capture_that_fails_in_a_run_names_the_way_out(checkpoints, monkeypatch):
+@pytest.mark.parametrize("where", ["the self-check", "a kept cache", "a cache for each call"])
+def test_a_capture_that_fails_stops_the_run_and_names_the_way_out(where, checkpoints, stand_ins, monkeypatch):
     def refuse(step, pool):
         raise RuntimeError("operation not permitted when stream is capturing")
 
     monkeypatch.setattr(cuda_graphs, "capture", refuse)
     model = tiny.ours(checkpoints["llama"])
-    graphs = cuda_graphs.Graphs(gpt.allocate_slots(model, 2, 40, 4))
-    with pytest.raises(UserError, match="--no-cuda_graphs"):
-        gpt.generate(model, [[5]], [[0]], Sampling(4, STOPS), graphs.slots, graphs.decode)
+    graphs = cuda_graphs.Graphs(gpt.allocate_slots(model, 2, 40, 4)) if where == "a kept cache" else None
+    with pytest.raises(UserError, match=r"--no-cuda_graphs\.\n\(operation not permitted"):
+        if where == "the self-check":
+            trusted(checkpoints["llama"])
+        else:
+            generation.Sampler(model, 2, graphs, captures_anew=not graphs).generate([[5]], [[0]], Sampling(4, STOPS))
 
 
 def test_torchs_kernel_needs_no_graph_for_each_length(checkpoints, stand_ins, monkeypatch):
@@ -137,7 +172,7 @@ def test_torchs_kernel_needs_no_graph_for_each_length(checkpoints, stand_ins, mo
 
 @pytest.mark.parametrize("anew", [False, True])
 def test_graphs_follow_merged_adapters_and_a_long_cache_is_let_go(anew, text_flags, stand_ins, monkeypatch):
-    flags, caches, addresses = text_flags | dict(lora_rank=2, learning_rate=0.02), [], set()
+    flags, caches = text_flags | dict(lora_rank=2, learning_rate=0.02), []
     eager, run = tiny.make_run(**flags, merge_lora=False), tiny.make_run(**flags)
     if anew:
         run.sampler.captures_anew = True
@@ -146,7 +181,6 @@ def test_graphs_follow_merged_adapters_and_a_long_cache_is_let_go(anew, text_fla
 
     def watched(model, slots, sampling):
         caches.append(weakref.ref(slots.cache._base))
-        addresses.add(model.blocks[0].qkv.packed.keywords["weight"].data_ptr())
         gpt.decode_step(model, slots, sampling)
 
     monkeypatch.setattr(cuda_graphs, "decode_step", watched)
@@ -155,7 +189,6 @@ def test_graphs_follow_merged_adapters_and_a_long_cache_is_let_go(anew, text_fla
         assert [c.ids for c in got] == [c.ids for c in expected]
         tiny.assert_near(pad([c.logp for c in got]), pad([c.logp for c in expected]))
         assert (caches[-1]() is None) == anew
-    assert anew or len(addresses) == 1
 
 
 def test_each_set_of_graphs_has_its_own_stream(monkeypatch):
@@ -174,8 +207,10 @@ def test_gpu_check_rehearses_with_no_more_than_torch_and_transformers(tmp_path, 
     subprocess.run(["make", "-C", tiny.ROOT, "gpu-check", "BIN=nowhere", f"PYTHON={sys.executable}", flags], check=True)
     report = (tmp_path / "report.txt").read_text()
     assert re.findall(r"(?m)^ok +([^:(]*[^:( ])", report) == [
-        "plain attention, eager", "experts, eager", "fp32 logits from bf16", "a small GPT learns the copy task in bf16",
-        "--compile", "8 rows, generate", "8 rows, eager", "8 rows, compiled",
+        "plain attention, eager", "experts, eager", "experts that get no token", "fp32 logits from bf16",
+        "log-probs at 256 rows", "gloo and FSDP, on one rank", "gloo and FSDP, on two ranks",
+        "a small GPT learns the copy task in bf16", "--compile",
+        "8 rows, generate", "8 rows, eager", "8 rows, compiled",
     ]  # fmt: skip
     assert report.count("times as fast as generate") == 2 and "\n0 failed" in report
 
@@ -189,6 +224,33 @@ def test_gpu_check_tries_every_kernel_and_reports_a_wrong_one(checkpoints, stand
     assert (
         verdicts == [("ok", "flash")] * 2 + [("FAILED", "torch")] * 2 + [("ok", "plain")] * 2 and report.failures == 2
     )
+
+
+def test_gpu_check_finds_one_wrong_row_of_256(checkpoints, stand_ins, monkeypatch):
+    def last_row_lost(*args, cached_attention=gpt.cached_attention):
+        attend = cached_attention(*args)
+        return lambda layer, q, k, v: attend(layer, q, k, v) * (torch.arange(len(q)) < 255)[:, None, None]
+
+    config = pretrained.read_config(checkpoints["qwen2"])
+    monkeypatch.setattr(gpu_check, "_has_graphs", lambda device: True)
+    gpu_check._many_rows(config, CPU, "plain")
+    monkeypatch.setattr(gpt, "cached_attention", last_row_lost)
+    with pytest.raises(ArithmeticError, match="row 255"):
+        gpu_check._many_rows(config, CPU, "plain")
+
+
+def test_gpu_check_shards_a_model_on_one_rank_and_finds_a_wrong_gradient(checkpoints, monkeypatch):
+    def halving(model, device, shard=sharding.shard):
+        shard(model, device)
+        for block in model.blocks:
+            block.qkv.register_full_backward_hook(lambda _, d_input, d_output: (d_input[0] / 2,))
+
+    config = pretrained.read_config(checkpoints["qwen2"])
+    gpu_check._on_one_rank(config, CPU, "plain")
+    monkeypatch.setattr(sharding, "shard", halving)
+    with pytest.raises(ArithmeticError, match="gradients"):
+        gpu_check._on_one_rank(config, CPU, "plain")
+    assert not torch.distributed.is_initialized()
 
 
 def trusted(checkpoint):

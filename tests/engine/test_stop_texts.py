@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import graph_stand_in
 import tiny
 from model import Sampling, allocate_slots
 from plain_grpo.engine import cuda_graphs, generation
@@ -22,7 +23,7 @@ def test_it_is_the_unstopped_completion_cut_there(slots, replay, checkpoints, mo
     ends = [next((n for n in range(41) if any(t in decode(s.ids[:n]) for t in texts)), None) for s in whole]
     assert None in ends and len(set(ends)) > 3
 
-    monkeypatch.setattr(cuda_graphs, "capture", lambda step, pool: step() or step)
+    monkeypatch.setattr(cuda_graphs, "capture", graph_stand_in.capture)
     graphs = cuda_graphs.Graphs(allocate_slots(model, slots, 30, 40, 20)) if replay else None
     groups = generation.Sampler(model, slots, graphs, StopTexts(texts, decode)).generate(PROMPTS, SEEDS, sampling)
     for got, s, n in zip([s for group in groups for s in group], whole, ends, strict=True):
