@@ -9,6 +9,7 @@ import pytest
 import torch
 from pytest import approx
 
+import graph_stand_in
 import grpo
 import model as gpt
 import rollout
@@ -101,7 +102,7 @@ def test_the_gradient_is_that_of_a_masked_batch_through_transformers(flags, sett
 
 @pytest.mark.parametrize("slots, tokens, replay", [(1, 1, False), (5, 90, False), (5, 90, True), (12, 999, True)])
 def test_any_split_and_replay_give_the_same_episodes_and_gradient(flags, slots, tokens, replay, monkeypatch):
-    monkeypatch.setattr(cuda_graphs, "capture", lambda step, pool: step() or step)
+    monkeypatch.setattr(cuda_graphs, "capture", graph_stand_in.capture)
     results = []
     for split in ({}, dict(slots=slots, microbatch_tokens=tokens)):
         run = tiny.make_run(**flags, **split, top_k=60)
