@@ -30,6 +30,7 @@ MAX_COLUMNS = 256  # every row gets every key, so rows with ever new keys would 
 MAX_HEADER_LINE = 100
 MAX_EXPANSION = 100  # of a compressed file, to so many times its size
 ALWAYS_UNPACKED = 128_000_000  # bytes; a small file may expand further than MAX_EXPANSION, up to this
+ROW_BYTES = 100  # the least that a row or a line counts for, since an empty one takes memory too
 _ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
 MISSING_CELLS = {"NaN", "nan", "NULL", "null", "#N/A", "#DIV/0!", "#VALUE!", "#REF!", "#NAME?", "#NUM!"}
 TOO_DEEP = f"the row is nested more than {MAX_DEPTH} levels deep. Flatten it."
@@ -174,7 +175,10 @@ def read_bytes(path: Path) -> bytes:
         if file.seek(unpacking_limit(path) + 1) > unpacking_limit(path):  # seeking keeps nothing in memory
             raise too_compressed(path)
         file.seek(0)
-        return file.read()
+        raw = file.read()
+    if ROW_BYTES * max(map(raw.count, (b"\n", b"\r", b'{"'))) > unpacking_limit(path):
+        raise too_compressed(path)
+    return raw
 
 
 def read_text(path: Path, split_rules: int) -> str:
@@ -396,7 +400,7 @@ def unpacked_sizes(content: Any) -> Iterator[int]:
         return spelled_out(array.values) if hasattr(array, "values") else array.nbytes
 
     about = pq.read_metadata(content)
-    yield 200 * about.num_rows  # an empty row, in Python
+    yield ROW_BYTES * about.num_rows
     for group, column in product(range(about.num_row_groups), range(about.num_columns)):
         chunk = about.row_group(group).column(column)
         yield chunk.total_uncompressed_size + chunk.num_values * max(about.schema.column(column).length, 8)

@@ -72,6 +72,12 @@ def test_a_small_gz_that_expands_to_a_gigabyte_is_refused_unread(name):
     refused_within(10, name, "expands to more than 128,000,000 bytes")
 
 
+@pytest.mark.parametrize("name, row", [("d.csv.gz", b"\n"), ("d.json.gz", b'{"prompt":"a"},')])
+def test_so_is_one_with_millions_of_tiny_rows(name, row):
+    Path(name).write_bytes(gzip.compress(row * 1_300_000))
+    refused_within(50, name, "expands to more than 128,000,000 bytes")
+
+
 LONG = pa.DictionaryArray.from_arrays([0] * 2000, ["x" * 500_000])
 
 
