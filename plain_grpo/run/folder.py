@@ -131,7 +131,8 @@ def inherit(flags: dict[str, Any], models: list[str]) -> dict[str, Any]:
     if {"task", "data"} & flags.keys() or not (found := settings_of(models)):
         return flags
     model, run = found
-    inherited = {name: run[name] for name in (*TASK_SETTINGS, "eval_every") if run.get(name, []) != []}
+    names = (*TASK_SETTINGS, "eval_every", "keep_best")  # these two decide which rows were held out
+    inherited = {name: run[name] for name in names if run.get(name, []) != []}
     inherited.pop("code_sandbox", None)  # a folder from somebody else must not switch the sandbox off
     if "eval_data" in flags:
         inherited.pop("eval_size", None)

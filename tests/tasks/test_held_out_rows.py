@@ -1,6 +1,7 @@
 """Which rows a run trains on, and which it is scored on."""
 
 import gzip
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,8 @@ import torch
 
 import tiny
 from plain_grpo import cli
+from plain_grpo.commands.evaluate import evaluate
+from plain_grpo.commands.rejection_sample import rejection_sample
 from plain_grpo.errors import UserError
 from plain_grpo.tasks import file_task
 from plain_grpo.tasks.tokenized import load_environment
@@ -145,6 +148,23 @@ def test_a_run_with_a_slice_for_best_resumes_exactly_and_keeps_its_slice(text_fl
     assert weights[0] == weights[1]
     with pytest.raises(UserError, match="--keep_best was True and is now False"):
         tiny.train("parts", **flags, keep_best=False, resume=True)
+
+
+def test_later_commands_score_the_test_split_and_leave_the_slice_alone(text_flags):
+    seen = []
+
+    def spy(prompts):
+        seen.extend(prompts)
+        return [1] * len(prompts)
+
+    flags = text_flags | dict(data=folder_of("train.jsonl", "test.jsonl", rows=10), keep_best=True, eval_generations=1)
+    env = tiny.train("run", **flags, max_steps=1).env
+    evaluate(dict(model=["run"], reward_funcs=[spy], temperature=0.0, device="cpu"))
+    assert set(seen) == set(asked(env.final_test)) and len(env.final_test) == 10
+    seen.clear()
+    with suppress(UserError):  # that no completion was finished
+        rejection_sample(dict(model="run", reward_funcs=[spy], num_generations=1, device="cpu"))
+    assert set(seen) == set(asked(env.train)) and len(env.train) == 9
 
 
 def test_no_recipe_chooses_best_by_the_problems_that_it_reports():
