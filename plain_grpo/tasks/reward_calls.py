@@ -14,6 +14,7 @@ from plain_grpo import interrupt
 from plain_grpo.checks import check_choice, suggest
 from plain_grpo.config import Config
 from plain_grpo.errors import UserError
+from plain_grpo.tasks import code_reward, json_rewards
 from plain_grpo.tasks.answers import check_math_verify
 from plain_grpo.tasks.arithmetic import arithmetic_steps
 from plain_grpo.tasks.data_files import REWARD_ARGUMENTS
@@ -28,21 +29,27 @@ from plain_grpo.tasks.user_code import (
 )
 from plain_grpo.terminal import printable
 from rewards import BUILT_IN
-from rollout import Reward, Steps, accepted, judges_first
+from rollout import Reward, Row, Steps, accepted, judges_first
 
 NAMED_REWARDS = BUILT_IN | {"arithmetic_steps": arithmetic_steps}
+NAMED_REWARDS |= {"json_schema": json_rewards.json_schema, "json_match": json_rewards.json_match}
+# These check the rows and the machine, and then return the reward.
+_LOADERS = {"code": code_reward.load, "json_schema": json_rewards.load_schema, "json_match": json_rewards.load_match}
 # These give 1 for right, 0 for wrong and None for a row that they cannot judge. They are first asked for a verdict.
 JUDGE_ANSWERS = {"correct", "last_number", "math", "copy", "code", "json_match"}
 _OUR_MODULES = ("rewards", "toy_copy_task")
 
 
-def load_rewards(cfg: Config, own: dict[str, Callable], columns: set[str], device: torch.device) -> list[Reward]:
-    """`own` are the task's named functions, and `columns` those that all of its rows have."""
+def load_rewards(
+    cfg: Config, own: dict[str, Callable], rows: list[Row], columns: set[str], device: torch.device
+) -> list[Reward]:
+    """`own` are the task's named functions, and `columns` those that all of its `rows` have."""
     weights = cfg.reward_weights or [1.0] * len(cfg.reward_funcs)
     if len(weights) != len(cfg.reward_funcs):
         raise UserError(f"--reward_weights has {len(weights)} values for the rewards {' '.join(cfg.reward_funcs)}.")
     rewards: list[Reward] = []
-    named = NAMED_REWARDS | own
+    loaded = {name: load(cfg, rows) for name, load in _LOADERS.items() if name in cfg.reward_funcs and name not in own}
+    named = _LOADERS | NAMED_REWARDS | loaded | own
     for spec, weight in zip(cfg.reward_funcs, weights):
         name, function = find(spec, named, device)
         if missing := missing_arguments(function, REWARD_ARGUMENTS | columns):

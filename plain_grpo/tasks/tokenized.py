@@ -67,7 +67,7 @@ def load_environment(cfg: Config, device: torch.device, task: Task | None = None
     columns = set.intersection(*map(set, used)) if used else set(train[0])
     if cfg.sampler_ranks and rank() < world() - cfg.sampler_ranks:  # it never scores, so it holds no reward model
         device = torch.device("meta")
-    rewards = load_rewards(cfg, task.rewards, columns | _episode_arguments(cfg), device)
+    rewards = load_rewards(cfg, task.rewards, used, columns | _episode_arguments(cfg), device)
     data_checks.check_answers(used, cfg)
 
     env = model_environment(cfg, task, columns)

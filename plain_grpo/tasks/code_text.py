@@ -1,0 +1,212 @@
+"""Finding the program in a completion, as chat models write it. It is parsed here, and never run."""
+
+import ast
+import re
+import textwrap
+from dataclasses import dataclass
+
+DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+_END_OF_THINKING = re.compile(r"</think(?:ing)?>|\[/THINK\]|<\|channel\|>final<\|message\|>")
+_THINKING = re.compile(r"<think(?:ing)?>|\[THINK\]")
+_TAG = re.compile(r"^[ \t]*<(?:answer|code|solution)>|</(?:answer|code|solution)>[ \t]*$", re.MULTILINE)
+_OPENING = re.compile(r"(?<![`~])(`{3,}|~{3,})[ \t]*+([\w+#-]*+)[^`]*+$")
+_PYTHON = ("", "py", "py3", "python", "python3")
+_TOP_LEVEL = re.compile(r"[^\s#]")
+_LIKE_CODE = re.compile(r"(?:def|async|class|import|from|for|while|if|try|with)\b|@|[\w.,*()\[\] ]+(?::.*)?=|[\w.]+\(")
+_MAX_PARSES = 200  # for one block, so that a degenerate text does not take quadratic time
+_READS = {"input", "stdin", "open", "fileinput"}
+_WRITES = {"print", "stdout"}
+_OF_EXAMPLES = {"input", "stdin", "argv", "unittest", "doctest", "pytest"}
+
+
+@dataclass
+class Block:
+    text: str
+    language: str | None  # as its fence names it, or None for what stands between fences
+
+
+def after_thinking(completion: str, prompt: str = "") -> str:
+    """The reply proper. If the thinking has not ended, there is none. The prompt may have opened it."""
+    *thoughts, reply = _END_OF_THINKING.split(completion.replace("\r\n", "\n"))
+    if _THINKING.match(reply.lstrip()) or (not thoughts and prompt.rstrip().endswith("<think>")):
+        return ""
+    return _TAG.sub("", reply)
+
+
+def blocks(reply: str) -> list[Block]:
+    """The fenced blocks and the text between them, in order. The last fence may be left open."""
+    found, fence, margin = [Block("", None)], "", 0
+    for line in reply.split("\n"):
+        indent = len(line) - len(line.lstrip())
+        if not fence and (opening := _OPENING.search(line)):
+            found[-1].text += line[: opening.start()]
+            found.append(Block("", opening[2].lower()))
+            fence, margin = opening[1], indent
+        elif fence and line.lstrip().startswith(fence) and indent < margin + 4:  # a deeper one is in a docstring
+            found.append(Block("", None))
+            fence = ""
+        elif fence and line.rstrip().endswith(fence) and line.strip() != fence and not _OPENING.match(line.lstrip()):
+            found[-1].text += line[min(margin, indent) :].rstrip().removesuffix(fence)
+            found.append(Block("", None))
+            fence = ""
+        else:
+            found[-1].text += line[min(margin, indent) if fence else 0 :] + "\n"
+    return found
+
+
+def parse(text: str) -> list[ast.stmt] | int:
+    """Its statements or, if it is not Python, the index of the line at fault."""
+    try:
+        compile(text, "solution", "exec")  # which also refuses a `return` outside a function
+        return ast.parse(text).body
+    except SyntaxError as error:
+        return (error.lineno or 1) - 1
+    except (ValueError, RecursionError, MemoryError):
+        return 0
+
+
+def statements(text: str) -> list[ast.stmt]:
+    """The top-level statements that are whole and valid. Prose before, between and behind them is left out."""
+    lines = textwrap.dedent(text).split("\n")
+    tops = [i for i, line in enumerate(lines) if _TOP_LEVEL.match(line)]
+    found: list[ast.stmt] = []
+    start, end = 0, len(lines)
+    for _ in range(_MAX_PARSES):
+        parsed = parse("\n".join(lines[start:end]))
+        if isinstance(parsed, list):
+            found += parsed
+            start = end
+        else:  # try again without the statement that holds the fault
+            end = max((i for i in tops if i <= min(start + parsed, end - 1)), default=start)
+            if end > start:
+                continue
+        start, end = next((i for i in tops if i > start and _LIKE_CODE.match(lines[i])), len(lines)), len(lines)
+        if start == end:
+            break
+    return [statement for statement in found if not _does_nothing(statement)]
+
+
+def _does_nothing(statement: ast.stmt) -> bool:
+    """As a line of output or of prose that happens to be Python: `[1, 2]`, `Done`, `Output: 3`."""
+    if isinstance(statement, ast.Expr):
+        return not any(isinstance(node, ast.Call) for node in ast.walk(statement))
+    return isinstance(statement, ast.Pass) or (isinstance(statement, ast.AnnAssign) and statement.value is None)
+
+
+def python_blocks(reply: str) -> list[list[ast.stmt]]:
+    """Beside fenced code, the text between the fences counts only where it defines something."""
+    if isinstance(parse(reply), list):
+        return [statements(reply)]
+    parsed = [(block, statements(block.text)) for block in blocks(reply) if block.language in (None, *_PYTHON)]
+    fenced = any(body for block, body in parsed if block.language is not None)
+    return [body for block, body in parsed if block.language is not None or not fenced or defined(body)]
+
+
+def looks_like_code(reply: str) -> bool:
+    return bool(re.search(r"```py|^[ \t]*def \w+\(", reply, re.MULTILINE))
+
+
+def defined(body: list[ast.stmt]) -> set[str]:
+    return {statement.name for statement in body if isinstance(statement, DEFINITIONS)}
+
+
+def mentioned(*trees: ast.AST) -> set[str]:
+    nodes = [node for tree in trees for node in ast.walk(tree)]
+    return {n.id for n in nodes if isinstance(n, ast.Name)} | {n.attr for n in nodes if isinstance(n, ast.Attribute)}
+
+
+def bound(tree: ast.AST) -> set[str]:
+    """The names that it defines, imports or assigns to, or to a part of."""
+    names = set()
+    for node in ast.walk(tree):
+        if isinstance(node, DEFINITIONS):
+            names.add(node.name)
+        elif isinstance(node, ast.alias):
+            names.add(node.asname or node.name.partition(".")[0])
+        elif isinstance(node, ast.arg):
+            names.add(node.arg)
+        elif isinstance(getattr(node, "ctx", None), ast.Store):
+            while isinstance(node, ast.Attribute | ast.Subscript):
+                node = node.value
+            names |= {node.id} if isinstance(node, ast.Name) else set()
+    return names
+
+
+def free(tree: ast.AST) -> set[str]:
+    """The names that it takes from outside."""
+    names = [node for node in ast.walk(tree) if isinstance(node, ast.Name)]
+    own = {node.id for node in names if isinstance(node.ctx, ast.Store)}
+    own |= {node.arg for node in ast.walk(tree) if isinstance(node, ast.arg)}
+    return {node.id for node in names} - own
+
+
+def script(reply: str) -> list[ast.stmt]:
+    """For standard input and output: the last block that reads and prints, or else all blocks in a row."""
+    bodies = python_blocks(reply)
+    whole = [i for i, body in enumerate(bodies) if mentioned(*body) & _READS and mentioned(*body) & _WRITES]
+    if not whole:
+        return [statement for body in bodies for statement in body]
+    last, declarations = whole[-1], (*DEFINITIONS, ast.Import, ast.ImportFrom)
+    before = [s for body in bodies[:last] for s in body if isinstance(s, declarations) or _is_constant(s)]
+    called_later = all(isinstance(s, declarations) or _is_constant(s) for s in bodies[last])
+    return before + [s for body in bodies[last : None if called_later else last + 1] for s in body]
+
+
+def _is_constant(statement: ast.stmt) -> bool:
+    return isinstance(statement, ast.Assign) and not mentioned(statement.value)
+
+
+def functions(reply: str, head: str = "", entry_point: str = "") -> list[ast.stmt]:
+    """For tests that call it: all blocks in a row, so a later definition replaces an earlier one.
+
+    `head` is the start of the program, which the reply may repeat or only continue.
+    """
+    body = [statement for block in python_blocks(reply) for statement in block]
+    written = defined([statement for statement in body if not _is_stub(statement)])
+    body = [s for s in body if not (_is_stub(s) and defined([s]) <= written | {entry_point})]
+    if head and entry_point not in written and (continued := _continued(reply, head, entry_point)):
+        return continued + [s for s in body if isinstance(s, (*DEFINITIONS, ast.Import, ast.ImportFrom))]
+    return statements(head) + body if body else []
+
+
+def _is_stub(statement: ast.stmt) -> bool:
+    return isinstance(statement, ast.FunctionDef) and all(map(_does_nothing, statement.body))
+
+
+def _continued(reply: str, head: str, entry_point: str) -> list[ast.stmt]:
+    for block in blocks(reply):
+        text = block.text.lstrip("\n")
+        indented = re.search(r"^[ \t]+\S", text, re.MULTILINE)
+        readings = [text[indented.start() :]] if indented else []
+        if not text[:1].isspace():  # it may have lost the indentation of all its lines, or of the first
+            readings = [textwrap.indent(text, "    "), "    " + text, *readings]
+        for reading in readings:
+            body = statements(f"{head.rstrip()}\n{reading}")
+            nodes = [node for s in body if defined([s]) == {entry_point} for node in ast.walk(s)]
+            if any(isinstance(node, ast.Return | ast.Yield | ast.YieldFrom) for node in nodes):
+                return body
+    return []
+
+
+def without_examples(body: list[ast.stmt], tested: set[str]) -> list[tuple[ast.stmt, bool]]:
+    """Leave out what tries the `tested` names or reads input, unless the definitions need its result.
+
+    Each statement comes with whether it stands behind a tested definition, where it may be the rest of an example.
+    """
+    definitions = [statement for statement in body if isinstance(statement, DEFINITIONS)]
+    own = defined(body) & tested
+    signs = _OF_EXAMPLES | own
+    signs |= defined([d for d in definitions if mentioned(d) & signs])  # such as a main()
+    needed = tested.union(*map(free, definitions))
+    first = next((i for i, statement in enumerate(body) if bound(statement) & tested), len(body))
+    kept = []
+    for i, statement in reversed(list(enumerate(body))):
+        if isinstance(statement, ast.ImportFrom) and i > first and bound(statement) <= own:
+            continue  # from my_file import the_function
+        if not isinstance(statement, DEFINITIONS):
+            if bound(statement) & needed:
+                needed |= mentioned(statement)
+            elif mentioned(statement) & signs:
+                continue
+        kept.append((statement, i > first))
+    return kept[::-1]
