@@ -11,6 +11,7 @@ from plain_grpo.engine import generation
 
 QWEN_TOKENS = ["<|im_start|>", "<|im_end|>", "<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>"]
 LLAMA_TOKENS = ["<|start_header_id|>", "<|eot_id|>", "<|end_header_id|>", "<|python_tag|>"]
+GPT_OSS_TOKENS = ["<|start|>", "<|call|>", "<|channel|>", "<|message|>", "<|end|>", "<|return|>"]
 
 
 def save_qwen(folder, template):
@@ -21,7 +22,7 @@ def save_qwen(folder, template):
     end = tiny.N_IDS + 1
     tiny.save_checkpoint(folder, "llama", max_position_embeddings=4000, eos_token_id=end)
     tokenizer = AutoTokenizer.from_pretrained(folder)
-    tokens = LLAMA_TOKENS if template.startswith("llama") else QWEN_TOKENS
+    tokens = {"llama3": LLAMA_TOKENS, "gptoss": GPT_OSS_TOKENS}.get(template[:6], QWEN_TOKENS)
     tokenizer.add_tokens(tokens[:2], special_tokens=True)
     tokenizer.add_tokens(tokens[2:])
     tokenizer.eos_token, tokenizer.chat_template = tokens[1], text

@@ -64,7 +64,7 @@ class Partner:
     respond: Callable[[Episode], Reply | Callable[[], Reply]]
     begin: Callable[[Episode], str | None] | None = None  # before the first turn: text to add to the prompt
     schemas: list[dict] = field(default_factory=list)  # the tools that the prompt shows
-    read_turn: Callable[[str, str], Turn] | None = None  # with tools; it gets a turn's text, and the text before it
+    read_turn: Callable[[str, str, str], Turn] | None = None  # with tools: (a turn's text, what is before it, its stop)
     rewards: dict[str, Callable] = field(default_factory=dict)  # its own, each of weight 1
     pauses_at: re.Pattern | None = None  # where a turn ends in the middle of a sentence
     threads: bool = True  # whether slow replies are made side by side
@@ -188,7 +188,8 @@ def _record_turn(episode: Episode, ids: list[int], env: "Environment") -> None:
     if ids:
         text = _without_stop(ids, env)
         if env.partner.read_turn:
-            turn = env.partner.read_turn(text, episode.problem.text + env.tokenizer.decode(episode.ids))
+            stop = env.tokenizer.decode(ids[-1:]) if ids[-1] in env.tokenizer.stop_ids else ""
+            turn = env.partner.read_turn(text, episode.problem.text + env.tokenizer.decode(episode.ids), stop)
             episode.messages.append(turn.message)
             episode.turns.append(turn.text)
             episode.malformed = text if turn.malformed else ""

@@ -179,11 +179,36 @@ def splice_messages(messages: list[dict], tokenizer: Tokenizer, options: dict[st
     if not tokenizer.chat:
         raise UserError("messages between turns need a chat template. Return text, or pass --chat_template FILE.")
     exchange = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _TURN}]
-    replies = [message | {"content": as_plain_text(message["content"], tokenizer)} for message in messages]
-    _, found, after = tokenizer.chat(exchange + replies, **options).partition(_TURN)
+    replies = [  # the name of a result is the model's, and may be any text too
+        message
+        | {key: as_plain_text(message[key], tokenizer) for key in ("content", "name") if type(message.get(key)) is str}
+        for message in messages
+    ]
+    text = _after_a_call(replies, tokenizer, options) or tokenizer.chat(exchange + replies, **options)
+    _, found, after = text.partition(_TURN)
     if not found or not all(message["content"].strip() in after for message in replies if message["role"] == "user"):
         raise UserError(f"the chat template does not show the messages {messages!r:.200} after an assistant's turn.")
     for stop in (tokenizer.decode([i]) for i in tokenizer.stop_ids):
         if closed and after.lstrip().startswith(stop):
             return encode_apart(after.lstrip().removeprefix(stop), tokenizer)
     return encode_apart(after, tokenizer)
+
+
+def _after_a_call(replies: list[dict], tokenizer: Tokenizer, options: dict[str, Any]) -> str | None:
+    """Some templates show a result only after a call. This is the stand-in, that call's stop token, and the rest."""
+    assert tokenizer.chat
+    if replies[0]["role"] != "tool":
+        return None
+    function = {"name": replies[0].get("name") or "tool", "arguments": {"text": _TURN}}
+    call = {"role": "assistant", "content": "", "tool_calls": [{"type": "function", "function": function}]}
+    exchange = [{"role": "user", "content": "?"}, call]
+    try:
+        alone = tokenizer.chat(exchange, **options | {"continue_final_message": False}).partition(_TURN)[2].rstrip()
+        after = tokenizer.chat(exchange + replies, **options).partition(_TURN)[2]
+    except UserError:  # it writes no calls, and may still show what an interaction returns
+        return None
+    for stop in (tokenizer.decode([i]) for i in tokenizer.stop_ids):
+        rest_of_call = alone.removesuffix(stop)
+        if after.startswith(rest_of_call + stop):
+            return _TURN + after.removeprefix(rest_of_call)
+    return None

@@ -29,9 +29,10 @@ class Turn:
 class Format:
     opening: re.Pattern  # of a call
     parse: Callable[..., dict]  # (text, prefix=, tools=) -> a message. It raises on a malformed call
+    with_stop: bool = False  # whether it gets the stop token too, as others' response templates expect
 
-    def read(self, text: str, before: str, tools: list[dict]) -> Turn:
-        """`before` is the text that the turn follows, which may have opened a <think>. A call inside that is none."""
+    def read(self, text: str, before: str, stop: str, tools: list[dict]) -> Turn:
+        """`text` lies between `before`, which may have opened a <think>, and `stop`. A call in thinking is none."""
         message: dict[str, Any] = {"role": "assistant", "content": text}
         rest = text
         if before.rstrip().endswith("<think>") or text.lstrip().startswith("<think>"):
@@ -43,12 +44,14 @@ class Format:
         opening = self.opening.search(rest)
         own_text = text[: len(text) - len(rest) + opening.start()] if opening else text
         try:
-            parsed = self.parse(rest, prefix=before, tools=tools)
+            parsed = self.parse(rest + stop * self.with_stop, prefix=before, tools=tools)
             calls = [_checked(call["function"]) for call in parsed.pop("tool_calls", None) or []]
         except RecursionError:
             parsed, calls = {}, [_checked({"name": "unknown", "arguments": None})]
         except (ValueError, LookupError, TypeError):
             return Turn(message, own_text, malformed=bool(opening))
+        if isinstance(parsed.get("content"), str):
+            parsed["content"] = parsed["content"].removesuffix(stop)
         if not calls:
             return Turn(message | parsed, text)
         return Turn(message | {"content": ""} | parsed | {"tool_calls": calls}, own_text)
@@ -125,7 +128,8 @@ _LLAMA = {
 }
 
 
-def _by_template(template: Any, source: str) -> Format:
+def _by_template(template: Any, source: str = "") -> Format:
+    """`source` names a template that is not ours."""
     from transformers.utils.chat_parsing import parse_response
     from transformers.utils.chat_parsing.response_templates import load_response_template
 
@@ -134,7 +138,7 @@ def _by_template(template: Any, source: str) -> Format:
     except (ValueError, TypeError) as error:
         raise UserError(f"{source} is not a response template of transformers: {error}") from error
     opening = getattr(loaded.fields.get("tool_calls"), "open_re", None)
-    return Format(opening or re.compile("(?!)"), partial(parse_response, response_template=loaded))
+    return Format(opening or re.compile("(?!)"), partial(parse_response, response_template=loaded), bool(source))
 
 
 # ---------------------------------------------------------------------------------------------------------------------
@@ -145,7 +149,7 @@ _PROBE = {"name": "probe", "description": "A probe.", "parameters": {"type": "ob
 _RESULT = {"role": "tool", "name": "probe", "content": "PROBERESULT"}
 
 
-def choose(cfg: Config, tokenizer: Tokenizer, folder: Path | None, schemas: list[dict]) -> Callable[[str, str], Turn]:
+def choose(cfg: Config, tokenizer: Tokenizer, folder: Path | None, schemas: list[dict]) -> Callable[..., Turn]:
     """The reader of this model's turns. `folder` has the tokenizer's files, and `schemas` are the tools."""
     whose = f"the chat template of {cfg.chat_template or cfg.model}"
     tools = [*schemas, {"type": "function", "function": _PROBE}]
@@ -156,13 +160,13 @@ def choose(cfg: Config, tokenizer: Tokenizer, folder: Path | None, schemas: list
         )
 
     def reads(form: Format, argument: str) -> bool:
-        before, text, calls = _probe(tokenizer, tools, argument)
-        turn = form.read(text, before, tools)
-        return turn.message.get("tool_calls") == calls and turn.text != text
+        text, before, stop = _probe(tokenizer, tools, argument)
+        turn = form.read(text, before, stop, tools)
+        return turn.message.get("tool_calls") == _exchange(argument)[1]["tool_calls"] and turn.text != text
 
     readers = [form for form in _candidates(cfg, folder) if reads(form, "word")]
     if not readers:
-        example = f"{whose} writes a tool call as {_probe(tokenizer, tools, 'word')[1]!r:.300}"
+        example = f"{whose} writes a tool call as {_probe(tokenizer, tools, 'word')[0]!r:.300}"
         if cfg.response_template:
             raise UserError(f"{example}, and --response_template {cfg.response_template} does not read that back.")
         raise UserError(
@@ -181,7 +185,7 @@ def _candidates(cfg: Config, folder: Path | None) -> list[Format]:
         except (OSError, ValueError, RecursionError) as error:
             raise UserError(f"--response_template {cfg.response_template} is not a JSON file: {error}") from error
         return [_by_template(template, f"--response_template {cfg.response_template}")]
-    known = [Format(re.compile("<tool_call>"), _parse_json_in_tags), _by_template(_XML, ""), _by_template(_LLAMA, "")]
+    known = [Format(re.compile("<tool_call>"), _parse_json_in_tags), _by_template(_XML), _by_template(_LLAMA)]
     settings = folder and folder / "tokenizer_config.json"
     if settings and settings.is_file() and (own := read_json(settings).get("response_template")):
         return [_by_template(own, f"without --response_template, the `response_template` in {settings}"), *known]
@@ -206,8 +210,8 @@ def _shows_tools(tokenizer: Tokenizer, tools: list[dict]) -> bool:
     return "probe" in prompt and _RESULT["content"] in spliced and whole.endswith(spliced.lstrip())
 
 
-def _probe(tokenizer: Tokenizer, tools: list[dict], argument: str) -> tuple[str, str, list[dict]]:
-    """A turn with one call, as the chat template writes it: the text before it, its own text, and its calls."""
+def _probe(tokenizer: Tokenizer, tools: list[dict], argument: str) -> tuple[str, str, str]:
+    """A turn with one call, as the chat template writes it: its text, what comes before, and its stop token."""
     assert tokenizer.chat
     exchange = _exchange(argument)
     whole = tokenizer.chat(exchange, tools=tools)
@@ -215,6 +219,6 @@ def _probe(tokenizer: Tokenizer, tools: list[dict], argument: str) -> tuple[str,
     before = re.sub(r"<[^<>]*\Z", "", before)  # a <think> in one and a <tool_call> in the other start alike
     spliced = tokenizer.decode(splice_messages([_RESULT], tokenizer, {"tools": tools}, closed=True))
     text = whole[len(before) :].removesuffix(spliced.lstrip())
-    for stop in tokenizer.stop_ids:
-        text = text.partition(tokenizer.decode([stop]))[0]
-    return before, text, exchange[1]["tool_calls"]
+    stops = [stop for stop in (tokenizer.decode([i]) for i in tokenizer.stop_ids) if stop in text]
+    stop = min(stops, key=text.index, default="")
+    return text[: text.index(stop)] if stop else text, before, stop

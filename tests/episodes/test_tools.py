@@ -345,6 +345,20 @@ def test_an_unknown_format_needs_a_response_template(one_qwen, tmp_path, monkeyp
     assert calls() == (1, 0)
 
 
+@pytest.mark.parametrize(
+    "template, text",
+    [("llama3_2", bare("multiply", a=3, b=4)),  # its response template closes a call at the stop token
+     ("gptoss", ' to=functions.multiply<|channel|>commentary json<|message|>{"a": 3, "b": 4}')],  # no call, no result
+)  # fmt: skip
+def test_a_response_template_from_elsewhere_gives_trls_ids(template, text, tmp_path, monkeypatch):
+    model = model_of(template, tmp_path)
+    theirs = pytest.importorskip("trl.chat_template_utils").add_response_schema(model[1]).response_template
+    (tmp_path / "format.json").write_text(json.dumps(theirs))
+    (c, _), _, _ = play(*model, [text, "Twelve."], monkeypatch, tools=[multiply], response_template="format.json")
+    expected, _ = by_trl(*model, [text, "Twelve."], {}, tools=[multiply])
+    assert [c.prompt_ids, c.ids, c.mask.astype(int).tolist()] == expected and (c.calls, c.failures) == (1, 0)
+
+
 def test_a_tokenizers_template_that_stumbles_over_tags_gives_way_to_ours(one_qwen, monkeypatch):
     tiny.edit_json(one_qwen[0] / "tokenizer_config.json", response_template=own_template("<tool_call>", "</tool_call>"))
     (c, _), _, _ = play(*one_qwen, [tagged("echo", text="</tool_call>"), "Done."], monkeypatch, tools=[echo])
