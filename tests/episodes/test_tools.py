@@ -544,3 +544,21 @@ def test_a_reset_that_hangs_is_named(one_qwen, wait, monkeypatch):
 
     with pytest.raises(UserError, match=r"Hangs.reset gave no result within 0.05 s. Raise --tool_timeout"):
         play(*one_qwen, ["Done."], monkeypatch, environment_factory=Hangs, tool_timeout=0.05)
+
+
+def test_reused_environments_give_the_same_episodes_for_any_slots(one_qwen, monkeypatch):
+    texts, results = [call("add", '{"n": 2}'), call("add", '{"n": 3}'), "Five."], []
+    for slots in (1, 4):
+        first, run, _ = play(*one_qwen, texts, monkeypatch, environment_factory=Counter, num_generations=4, slots=slots)
+        results += [(c.ids, c.rewards["Counter"]) for c in first + run.roll_out(2, 1).completions]
+    assert results == [(results[0][0], 5)] * 16
+
+
+def test_a_stored_run_keeps_close_in_its_prompts(one_qwen, monkeypatch):
+    class Closes(Counter):
+        def close(self) -> None:
+            """Closes."""
+
+    for rules in (1, 2):
+        (c, _), _, _ = play(*one_qwen, ["Done."], monkeypatch, environment_factory=Closes, split_rules=rules)
+        assert ('"close"' in c.prompt) == (rules == 1)
