@@ -51,7 +51,7 @@ class Objective:
     kl_to_go: bool = False  # in the reward, a token pays only for the KL from itself on (REINFORCE++)
     reference_reset_every: int = 0  # copy the policy into the reference every so many steps; 0: never
     # --- sampler mismatch
-    tis_cap: float | None = None  # truncated importance sampling: the largest trainer / sampler weight
+    tis_cap: float | None = None  # truncated importance sampling: the largest weight; unset, 2 for a stale sampler
     importance_correction: str = "token_truncate"  # how --tis_cap bounds that weight
     off_policy_mask_threshold: float | None = None  # skip a completion if A < 0 and mean log(sampler / policy) > this
     # --- DAPO

@@ -31,7 +31,7 @@ from plain_grpo.engine.weights import copy_weights
 from plain_grpo.errors import UserError, out_of_memory
 from plain_grpo.run import checkpoint, overlap
 from plain_grpo.run.held_out import evaluate_run
-from plain_grpo.run.lifecycle import open_run, start_training, with_length
+from plain_grpo.run.lifecycle import is_last_step, open_run, start_training, with_length
 from plain_grpo.run.metrics import step_metrics
 from plain_grpo.run.report import Report, log_evaluation, log_step
 from plain_grpo.run.state import Run, make_run
@@ -325,7 +325,7 @@ def loop(run: Run, report: Report, advance: Advance) -> None:
     """Save and evaluate when it is time to, then take a step, until the last."""
     cfg = run.cfg
     while True:
-        last = run.step == cfg.max_steps
+        last = is_last_step(run)  # at cfg.max_steps, or earlier if a --selection has left no prompt
 
         # Save before evaluating, so that the final evaluation leaves no trace in a run that is extended later.
         if last or (run.step > 0 and every(cfg.save_every, run.step)):

@@ -8,6 +8,7 @@ from datetime import date
 
 from plain_grpo.config import CHOICES, Config
 from plain_grpo.errors import UserError
+from plain_grpo.files import TOO_DEEP, too_deep
 
 POSITIVE = """prompts_per_step num_generations minibatches num_iterations sampler_refresh_every max_completion_length
     top_p slots microbatch_tokens eval_size eval_generations save_total_limit max_sampling_rounds max_ones lora_alpha
@@ -33,6 +34,8 @@ def check_choice(name: str, value: str, options: Collection[str]) -> None:
 def check_values(settings: dict) -> None:
     """Each setting on its own."""
     for name, setting in settings.items():
+        if too_deep(setting):
+            raise UserError(f"--{name} {TOO_DEEP}.")
         for value in setting if isinstance(setting, list) else [setting]:
             if name in CHOICES and value is not None:
                 check_choice(name, value, CHOICES[name])
@@ -156,7 +159,7 @@ def _idle(c: Config, ranks: int, stepwise: Collection[bool]) -> list[str]:
     clip, sapo = "epsilon epsilon_high delta", "sapo_temperature_pos sapo_temperature_neg"
     vespo = "vespo_k_pos vespo_lambda_pos vespo_k_neg vespo_lambda_neg"
     on_policy = c.minibatches * c.num_iterations == 1
-    fresh = c.sampler_refresh_every == 1 and not c.sampler_lag
+    fresh = not c.samples_stale
     level = "importance_sampling_level"
     by_token = any(stepwise) or (c.kl_in_reward and c.kl_to_go)
     by_ratio = ("" if c.surrogate == "reinforce" else "surrogate ") + ("" if by_token else level)
@@ -215,10 +218,8 @@ def _seldom_meant(c: Config, stepwise: Collection[bool]) -> list[str]:
             "--surrogate reinforce has no ratio, so only the first update on each rollout is unbiased; the papers make "
             "one, with --num_iterations 1 --minibatches 1"
         )
-    if c.sampler_refresh_every > 1 and c.tis_cap is None:
-        lines.append("ratios are taken against the current policy, so only --tis_cap corrects for the stale sampler")
-    if c.sampler_lag and c.tis_cap is None:
-        lines.append("the sampler lags a step behind the policy, and nothing corrects for that; add --tis_cap 2")
+    if c.samples_stale and c.tis_cap is None:
+        lines.append("--tis_cap is none, so nothing corrects for the stale sampler; --tis_cap 2 would")
     if "correct" in c.reward_funcs and c.prompt_template == "none" and not c.system_prompt:
         lines.append(
             "the `correct` reward wants a marked answer. If your prompts do not ask for one, add --prompt_template "

@@ -18,8 +18,9 @@ import grpo
 from plain_grpo import parallel
 from plain_grpo.checks import check_values
 from plain_grpo.config import CHOICES, C, Config, as_list
-from plain_grpo.config_files import unknown_setting, with_config
+from plain_grpo.config_files import NULL_IS_ZERO, run_to_resume, unknown_setting, with_config
 from plain_grpo.errors import UserError
+from plain_grpo.files import TOO_DEEP
 from plain_grpo.interrupt import Interrupted
 from plain_grpo.tasks import data_sources
 from plain_grpo.tasks.user_code import TASKS, closing_environments, task_module
@@ -28,7 +29,7 @@ from rewards import DEFAULT_WEIGHTS
 
 
 def resolve(flags: dict[str, Any]) -> Config:
-    """Base defaults, then the task's, then --algo's, then --config's, then `flags`. Programs call this too."""
+    """Base defaults, then the task's, then --algo's, then a resumed run's, then --config's, then `flags`."""
     return resolve_as(Config, flags)
 
 
@@ -52,6 +53,8 @@ def resolve_as(cls: type[C], flags: dict[str, Any]) -> C:
             if flags.setdefault(name, value) != value:
                 raise UserError(f"--loss_type {flags['loss_type']} means --{name} {value}. Drop one of the two.")
     cfg = cls(**settings | flags)
+    if cfg.samples_stale and cfg.tis_cap is None and "tis_cap" not in flags:
+        cfg.tis_cap = 2.0
     weights = cfg.reward_weights or [DEFAULT_WEIGHTS.get(name, 1.0) for name in cfg.reward_funcs]
     return replace(cfg, kl_estimator=cfg.kl_name, reward_weights=weights)
 
@@ -91,13 +94,32 @@ def parse(
     for name, (heading, comment) in comments(cls).items():
         if name in names:
             text = describe(name, comment, cls, shown or {}).replace("%", "%%")
-            add_group(heading).add_argument(f"--{name}", help=text, **argument(types[name]))
+            kind = types[name] | None if name in NULL_IS_ZERO else types[name]
+            options: dict[str, Any] = {"action": "append", "help": text} | argument(kind)
+            add_group(heading).add_argument(f"--{name}", **options)
     flags, unknown = parser.parse_known_args([respell(word) for word in (sys.argv[1:] if argv is None else argv)])
     if unknown:
         word = unknown[0].partition("=")[0]
         hint = unknown_setting(word.removeprefix("--").removeprefix("no-"), names)
         raise UserError(f"{word} is not a flag here.{hint} See --help.")
-    return vars(flags)
+    given = {name: as_list(values) for name, values in vars(flags).items()}  # a value for each time that a flag stands
+    run = run_to_resume({name: values[-1] for name, values in given.items()})
+    return {name: _one_value(name, values, run) for name, values in given.items()}
+
+
+def _one_value(name: str, values: list, run: dict[str, Any]) -> Any:
+    """Of a flag that may be repeated. Lists add up. Otherwise the last one holds, so that a line can be appended to."""
+    last = values[-1]
+    # A run from before lists added up was started with the last alone, and a requeued job repeats its command line.
+    as_it_started = run.get("split_rules") == 1 and as_list(run.get(name)) == as_list(last)
+    if isinstance(last, list) and not as_it_started:
+        return [item for items in values for item in items]
+    if any(value != last for value in values):
+        if name == "data" and not as_it_started:
+            raise UserError(f"--data is given as {' and as '.join(values)}, and takes one source. Join the files.")
+        shown = " ".join(map(str, as_list(last))) or "none"
+        parallel.say(f"notice: --{name} is given {len(values)} times, and only the last holds: {shown}")
+    return last
 
 
 def comments(cls: type) -> dict[str, tuple[str, str]]:
@@ -120,7 +142,8 @@ def respell(word: str) -> str:
 
 def argument(kind: Any) -> dict[str, Any]:
     if type(None) in typing.get_args(kind):
-        return argument(typing.get_args(kind)[-2])  # of `str | list[str] | None`, the list
+        kind = typing.get_args(kind)[-2]  # of `str | list[str] | None`, the list
+        return argument(kind) | ({"type": _or_none(kind)} if kind in (int, float) else {})
     if typing.get_origin(kind) is list:
         return argument(typing.get_args(kind)[0]) | {"nargs": "+"}
     if kind is bool:
@@ -130,10 +153,21 @@ def argument(kind: Any) -> dict[str, Any]:
     return {"type": kind, "metavar": {int: "N", float: "X"}.get(kind, "TEXT")}
 
 
+def _or_none(kind: type) -> Callable[[str], Any]:
+    def read(text: str) -> Any:
+        return None if text.lower() in ("none", "null") else kind(text)
+
+    read.__name__ = kind.__name__  # argparse says "invalid int value"
+    return read
+
+
 def _json_object(text: str) -> dict:
-    with suppress(ValueError):
-        if isinstance(value := json.loads(text), dict):
-            return value
+    try:
+        with suppress(ValueError):
+            if isinstance(value := json.loads(text), dict):
+                return value
+    except RecursionError:
+        raise argparse.ArgumentTypeError(f"it {TOO_DEEP}") from None
     raise argparse.ArgumentTypeError(f"""{text} is not a JSON object, such as '{{"enable_thinking": false}}'""")
 
 

@@ -85,7 +85,7 @@ class Config(RolloutSettings):
     # --- optimizer
     learning_rate: float = 1e-6  # of AdamW, at the end of the warm-up
     lr_scheduler_type: str = "constant"  # after the warm-up; the other two fall to 0 by the end of the run
-    warmup_steps: int = 0  # optimizer steps of linear warm-up
+    warmup_steps: float = 0  # optimizer steps of linear warm-up; below 1, it is --warmup_ratio
     warmup_ratio: float = 0.0  # or the same as a share of all the run's optimizer steps
     adam_beta1: float = 0.9  # the decay of the mean gradient
     adam_beta2: float = 0.999  # and of its mean square
@@ -112,10 +112,11 @@ class Config(RolloutSettings):
     eval_temperature: float = 0.0  # 0 is greedy
     eval_generations: int = 1  # samples of each held-out problem
     save_every: int = 50  # also at the end and on any stop; 0: only then
-    save_total_limit: int = 1  # checkpoints kept
+    save_total_limit: int | None = 1  # checkpoints kept; none: all
     keep_best: bool = False  # keep the model with the best held-out accuracy in best/
     export_dtype: str = "float32"  # of model/ and best/; a 16-bit type rounds small updates away
-    resume: bool = False  # continue from the last checkpoint in --output_dir, or start if there is none
+    resume: bool = False  # continue the run in --output_dir, with its settings, or start if there is none
+    accept_edits: bool = False  # resume although the code of a reward, a tool or the task has been edited
     log_samples: int = 1  # groups a step that go into samples.jsonl; -1: all
     report_to: list[str] = field(default_factory=list)  # also log to these
 
@@ -128,6 +129,10 @@ class Config(RolloutSettings):
         self.sampler_lag = self.sampler_lag or int(self.sampler_ranks > 0)
         if isinstance(self.eval_data, list) and len(self.eval_data) < 2:
             self.eval_data = self.eval_data[0] if self.eval_data else None
+
+    @property
+    def samples_stale(self) -> bool:
+        return self.sampler_lag > 0 or self.sampler_refresh_every > 1
 
     @property
     def plays_episodes(self) -> bool:

@@ -1,6 +1,7 @@
 """Settings from a file: --config, and the config.json that a run leaves in its folder."""
 
 import json
+import math
 import os
 import re
 import typing
@@ -13,8 +14,9 @@ import yaml
 
 import grpo
 from plain_grpo.checks import suggest
+from plain_grpo.config import CHOICES
 from plain_grpo.errors import UserError
-from plain_grpo.files import RUN_MARK, read_json
+from plain_grpo.files import MAX_DEPTH, RUN_MARK, TOO_DEEP, read_json, too_deep
 from plain_grpo.selection import SELECTIONS
 from plain_grpo.tasks.reward_calls import NAMED_REWARDS
 from plain_grpo.tasks.user_code import TASKS
@@ -31,7 +33,12 @@ _NO_PATHS: dict[str, Collection[str]] = {  # whatever files of these names there
     "selection": SELECTIONS,
     "interaction": ("calculator",),
 }
-_NOT_COPIED = ("output_dir", "resume", "code_sandbox")  # a run from somebody else must not switch the sandbox off
+# A run from somebody else must not switch the sandbox off.
+_NOT_COPIED = ("output_dir", "resume", "accept_edits", "code_sandbox")
+_FOR_THE_MACHINE = ("slots", "microbatch_tokens", "merge_lora", "device", "sampler_ranks")  # --resume chooses anew
+_FREE_TEXTS = ("stop", "system_prompt", "prompt_template")
+NULL_IS_ZERO = ("top_k", "warmup_ratio", "max_grad_norm")  # as in TRL
+MAX_YAML_SIZE = 100_000  # of the file in bytes, and of its values in characters once aliases are written out
 _REPLACES = {  # a flag, and the settings of a file or of an earlier run that make no sense beside it
     "reward_funcs": ("reward_weights", "accuracy_reward"),
     "chat_template": ("chat_template_kwargs",),
@@ -43,31 +50,105 @@ _REPLACES = {  # a flag, and the settings of a file or of an earlier run that ma
 
 
 def with_config(flags: dict[str, Any], cls: type, only: Collection[str] = ()) -> dict[str, Any]:
-    """`flags` over the settings in the file that their "config" names, of the fields of `cls` (or `only` those)."""
-    flags = dict(flags)
-    if not (name := flags.pop("config", None)):
-        return flags
-    path = Path(name) / "config.json" if os.path.isdir(name) else Path(name)
+    """`flags` over the file that their "config" names, and both over the settings of the run that they resume.
+
+    Only the fields of `cls` are taken from a file, or `only` those.
+    """
     types = typing.get_type_hints(cls)
     types = {f.name: types[f.name] for f in fields(cls) if f.name != "config" and (not only or f.name in only)}
-    if RUN_MARK in _read(path):
-        run = run_settings(path)
-        settings = {key: run[key] for key in types if key in run and key not in _NOT_COPIED}
-        if "data" in flags:
-            settings.pop("task", None)
-        if flags.get("algo"):  # the file holds every setting, and would leave the preset nothing to set
-            objective = {f.name for f in fields(grpo.Objective)} | {"loss_type"}
-            settings = {key: value for key, value in settings.items() if key not in objective}
-        if settings.get("warmup_ratio"):
-            settings.pop("warmup_steps", None)
-    else:
-        settings = _read_yaml(path, types)
-    if {"surrogate", "aggregation"} & flags.keys() and settings.get("loss_type") in grpo.LOSS_TYPES:
-        settings["surrogate"], settings["aggregation"] = grpo.LOSS_TYPES[settings.pop("loss_type")]
-    return overridden(settings, flags)
+    flags = _respelled(flags)
+    if name := flags.pop("config", None):
+        path = Path(name) / "config.json" if os.path.isdir(name) else Path(name)
+        if RUN_MARK in (content := _read(path)):
+            settings = _taken_over(run_settings(path), flags, types)
+            if "data" in flags:
+                settings.pop("task", None)
+        else:
+            settings = _respelled(_read_yaml(content, path, types))
+        flags = overridden(settings, flags)
+    if run := run_to_resume(flags):
+        flags = _resuming(run, flags, cls, types)
+    return flags
+
+
+def _respelled(settings: dict[str, Any]) -> dict[str, Any]:
+    """With ~ written out in paths, and with our values in the place of TRL's."""
+    settings = dict(settings)
+    for name in settings.keys() & {*PATHS, "output_dir", "config"}:
+        settings[name] = _from_home(settings[name])
+    for name in settings.keys() & NULL_IS_ZERO:
+        settings[name] = settings[name] or 0
+    if settings.get("max_steps") == -1:  # the epochs decide
+        del settings["max_steps"]
+    if settings.get("lr_scheduler_type") == "constant_with_warmup":
+        settings["lr_scheduler_type"] = "constant"
+    if (scale := str(settings.get("scale_rewards")).lower()) in ("true", "false"):
+        settings["scale_rewards"] = "group" if scale == "true" else "none"
+    if isinstance(warmup := settings.get("warmup_steps"), float):
+        if 0 < warmup < 1 and not settings.get("warmup_ratio"):
+            settings["warmup_ratio"] = settings.pop("warmup_steps")
+        elif warmup.is_integer() or 1 < warmup < math.inf:
+            settings["warmup_steps"] = int(warmup)
+    return settings
+
+
+def _from_home(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_from_home(item) for item in value]
+    return os.path.expanduser(value) if isinstance(value, str) and value.startswith("~") else value
+
+
+def _taken_over(run: dict[str, Any], flags: dict[str, Any], names: Collection[str]) -> dict[str, Any]:
+    """A run stores every setting, also those that were only defaults, and that `flags` should get to change."""
+    settings = {key: run[key] for key in names if key in run and key not in _NOT_COPIED}
+    if flags.get("algo"):
+        objective = {f.name for f in fields(grpo.Objective)} | {"loss_type"}
+        settings = {key: value for key, value in settings.items() if key not in objective}
+    if run.get("tis_cap") is None and not run.get("sampler_lag") and run.get("sampler_refresh_every") == 1:
+        settings.pop("tis_cap", None)
+    if settings.get("warmup_ratio"):
+        settings.pop("warmup_steps", None)
+    return settings
+
+
+def run_to_resume(flags: dict[str, Any]) -> dict[str, Any]:
+    """The stored settings of the run that `flags` resume. Empty if there is none."""
+    if not (flags.get("resume") and flags.get("output_dir")):
+        return {}
+    path = Path(_from_home(flags["output_dir"])) / "config.json"
+    return run_settings(path) if path.is_file() and RUN_MARK in _read(path) else {}
+
+
+def _resuming(run: dict[str, Any], flags: dict[str, Any], cls: type, names: Collection[str]) -> dict[str, Any]:
+    if ("completion_column" in run) != ("completion_column" in names):
+        command = "grpo-sft" if "completion_column" in run else "train.py"
+        raise UserError(f"cannot resume {flags['output_dir']}: it is a run of {command}. Resume it with that command.")
+    given = cls(**{name: value for name, value in flags.items() if name in names})
+    changed = {
+        name: flags[name] for name in names if name in flags and real(getattr(given, name)) != real(run.get(name))
+    }
+    settings = _taken_over(run, changed, names)
+    for name in _FOR_THE_MACHINE:
+        if name != "microbatch_tokens" or run.get("aggregation") != "microbatch_mean":  # there it shapes the loss
+            settings.pop(name, None)
+    if flags.get("num_train_epochs") or (run.get("num_train_epochs") and cls().num_train_epochs is None):
+        settings.pop("max_steps", None)  # it follows from the epochs
+    return overridden(settings, changed) | flags
+
+
+def real(value: Any) -> Any:
+    """One spelling for a path, and for the path in file.py:function."""
+    if isinstance(value, list):
+        return [real(item) for item in value]
+    if isinstance(value, str) and (".py:" in value or os.path.exists(os.path.expanduser(value))):
+        return os.path.realpath(os.path.expanduser(value))
+    return value
 
 
 def overridden(settings: dict[str, Any], flags: dict[str, Any]) -> dict[str, Any]:
+    settings = dict(settings)
+    if {"surrogate", "aggregation"} & flags.keys() and settings.get("loss_type") in grpo.LOSS_TYPES:
+        settings["surrogate"], settings["aggregation"] = grpo.LOSS_TYPES[settings.pop("loss_type")]
     replaced = {key for flag in flags for key in _REPLACES.get(flag, ())}
     return {key: value for key, value in settings.items() if key not in replaced} | flags
 
@@ -75,6 +156,10 @@ def overridden(settings: dict[str, Any], flags: dict[str, Any]) -> dict[str, Any
 def run_settings(path: Path) -> dict[str, Any]:
     """A config.json, or a checkpoint's state.json, with its paths made to work from any folder."""
     saved = read_json(path)
+    if not isinstance(saved, dict):
+        raise UserError(f"{path} does not hold a run's settings.")
+    if any(map(too_deep, saved.get("settings", saved).values())):
+        raise UserError(f"cannot read {path}: it {TOO_DEEP}.")
     settings = saved | saved.get("settings", {})
     settings.setdefault("split_rules", 1)  # a run that does not say was started under the first
     started_in = settings.get("working_dir")
@@ -104,17 +189,18 @@ def unknown_setting(name: str, known: Collection[str], dashes: str = "--") -> st
 
 def _read(path: Path) -> bytes:
     try:
-        return path.read_bytes()
+        with path.open("rb") as file:
+            return file.read(100 * MAX_YAML_SIZE)  # enough to tell a run's config.json, and that YAML is too long
     except OSError as error:
-        raise UserError(f"cannot read --config {path}: {error.strerror}.") from None
+        raise UserError(f"cannot read the settings in {path}: {error.strerror}.") from None
 
 
-def _read_yaml(path: Path, types: dict[str, Any]) -> dict[str, Any]:
+def _read_yaml(content: bytes, path: Path, types: dict[str, Any]) -> dict[str, Any]:
     """Each value is read by its setting's type. YAML alone would make text of 1e-6, and false of the text No."""
     settings: dict[str, Any] = {}
     faults = []
     try:
-        root = yaml.compose(_read(path), yaml.SafeLoader)
+        root = _compose(content, path)
         if not isinstance(root, yaml.MappingNode):
             raise UserError(f"--config {path} must hold lines of `name: value`.")
         for key, node in root.value:
@@ -125,23 +211,80 @@ def _read_yaml(path: Path, types: dict[str, Any]) -> dict[str, Any]:
                 faults.append(f"{place}: {name} is set twice.")
             else:
                 try:
-                    settings[name] = _value(node, types[name])
+                    settings[name] = _value(node, types[name] | None if name in NULL_IS_ZERO else types[name], name)
                 except ValueError as error:
                     faults.append(f"{place}: {name} must be {error}.")
+            if len(faults) == 50:  # it is some other file, and each suggestion takes time
+                break
     except yaml.YAMLError as error:
-        raise UserError(f"--config {path} is not valid YAML: {error}") from None
+        raise UserError(f"--config {path} is not valid YAML: {error}\nText with signs in it needs 'quotes'.") from None
     if faults:
         raise UserError("\n".join(faults))
     return settings
 
 
-def _value(node: yaml.Node, kind: Any) -> Any:
+def _compose(content: bytes, path: Path) -> yaml.Node | None:
+    """An alias stands for a whole node, so a few lines can stand for billions of values, or for a loop."""
+    too_long = UserError(f"--config {path} has more than {MAX_YAML_SIZE:,} characters, counting what aliases repeat.")
+    if len(content) > MAX_YAML_SIZE:
+        raise too_long
+    try:
+        root = yaml.compose(content, yaml.SafeLoader)
+    except RecursionError:
+        raise UserError(f"--config {path} {TOO_DEEP}.") from None
+    size, unread = 0, [(root, 0)] if root else []
+    while unread:
+        node, depth = unread.pop()
+        size += len(node.value)
+        if size > MAX_YAML_SIZE:
+            raise too_long
+        if isinstance(node, yaml.CollectionNode):
+            if depth > MAX_DEPTH:
+                raise UserError(f"--config {path} {TOO_DEEP}.")
+            pairs = node.value if isinstance(node, yaml.MappingNode) else [node.value]
+            unread += [(inner, depth + 1) for pair in pairs for inner in pair]
+    return root
+
+
+def _check_text(node: yaml.ScalarNode, name: str, may_be_null: bool) -> None:
+    """Refuses text that YAML reads otherwise than its writer is likely to have meant."""
+    text, end = node.value, node.end_mark
+    if node.style == '"' and re.search(r"[\0\a\b\v\f\x1b]", text):
+        raise ValueError(
+            r"in single quotes, as in '\boxed{}': in double quotes, a backslash starts a control character"
+        )
+    if node.style:
+        return
+    lost = re.compile(r"[ \t]+#\S" if text else r"[ \t]+#")  # after some text, "# " starts a comment on purpose
+    if name in _FREE_TEXTS and lost.match(end.buffer or "", end.pointer):
+        raise ValueError(f"in quotes if it has a #, which starts a comment, as in {name}: '####'. For no text, omit it")
+    if name in _FREE_TEXTS and re.search(r"\\n(?![a-z])", text):
+        raise ValueError(r"""in quotes: "\n" is a line break, and '\n' is those two characters""")
+    if node.tag.startswith("!"):
+        raise ValueError(f"in quotes if it starts with !, as in {name}: '{node.tag} ...'")
+    takes_none = name in ("prompt_template", "chat_template") or "none" in CHOICES.get(name, ())
+    null = node.tag.endswith(":null") and not may_be_null
+    if null or (text.lower() == "none" and not (takes_none and text == "none")):
+        nothing = "none" if takes_none else "null" if may_be_null else "left out"
+        raise ValueError(f"{nothing} to have none, or in quotes to be that text, as in {name}: '{text}'")
+
+
+def _value(node: yaml.Node, kind: Any, name: str) -> Any:
     options = typing.get_args(kind)
-    if type(None) in options:
-        return None if node.tag.endswith(":null") else _value(node, options[-2])
-    if typing.get_origin(kind) is list:
-        items = node.value if isinstance(node, yaml.SequenceNode) else [] if node.tag.endswith(":null") else [node]
-        return [_value(item, options[0]) for item in items]
+    optional = type(None) in options
+    kind = options[-2] if optional else kind
+    item_kind = typing.get_args(kind)[0] if typing.get_origin(kind) is list else None
+    if isinstance(node, yaml.ScalarNode):
+        is_text = str in (kind, item_kind)
+        if is_text:
+            _check_text(node, name, may_be_null=optional or bool(item_kind))
+        null = node.tag.endswith(":null") or (not is_text and node.value.lower() == "none")
+        if null and (optional or item_kind):
+            return None if optional else []
+    if item_kind:
+        return [
+            _value(item, item_kind, name) for item in (node.value if isinstance(node, yaml.SequenceNode) else [node])
+        ]
     wanted = {bool: "true or false", int: "a whole number", float: "a number", dict: "a mapping", str: "text"}[kind]
     try:
         if kind in (bool, dict):
@@ -149,7 +292,7 @@ def _value(node: yaml.Node, kind: Any) -> Any:
             value = json.loads(json.dumps(value, default=str) if isinstance(value, dict | bool) else str(value))
         else:
             value = kind(node.value) if isinstance(node, yaml.ScalarNode) else None
-    except ValueError:
+    except (ValueError, TypeError):
         value = None
     if not isinstance(value, kind):
         raise ValueError(wanted + (" (put quotes around text that starts with a brace)" if kind is str else ""))
@@ -192,7 +335,7 @@ _ADVICE = {  # names, where a * stands for any ending: the advice
     "sync_ref_model ref_model_sync_steps ref_model_mixup_alpha": "--reference_reset_every copies the whole policy",
     "use_bias_correction_kl": "use --kl_estimator k3_unbiased for true, and k3 for false",
     "vllm_structured_outputs_regex vllm_importance_sampling_clip_min": _MISSING,
-    "vllm_importance_sampling_*": "--importance_correction is the mode, and --tis_cap the cap, which turns it on",
+    "vllm_importance_sampling_*": "--importance_correction is the mode, and --tis_cap the cap, or none",
     "log_completions num_completions_to_print log_unique_prompts": "use --log_samples",
     "generation_kwargs": "use --temperature, --top_k, --top_p and --stop",
     "optim optim_args": "the optimizer is always AdamW",

@@ -11,6 +11,8 @@ from typing import Any
 from plain_grpo.errors import UserError
 
 RUN_MARK = b'"plain_grpo_format"'  # a run's config.json has this key, and a model's does not
+MAX_DEPTH = 32  # of the lists and mappings in a setting
+TOO_DEEP = f"is nested more than {MAX_DEPTH} levels deep"
 
 
 def read_json(path: Path) -> Any:
@@ -18,6 +20,15 @@ def read_json(path: Path) -> Any:
         return json.loads(path.read_text(encoding="utf-8"))
     except (OSError, ValueError) as error:
         raise UserError(f"cannot read {path}: {error}") from error
+    except RecursionError:
+        raise UserError(f"cannot read {path}: it {TOO_DEEP}.") from None
+
+
+def too_deep(value: Any, levels_left: int = MAX_DEPTH) -> bool:
+    if not isinstance(value, list | dict):
+        return False
+    items = value.values() if isinstance(value, dict) else value
+    return not levels_left or any(too_deep(item, levels_left - 1) for item in items)
 
 
 def flush(path: Path) -> None:
@@ -39,21 +50,34 @@ def _remove(path: Path) -> None:
 @contextmanager
 def write_then_rename(path: Path, partial_name: str | None = None) -> Iterator[Path]:
     """Yields a path at which to make a file or a folder. It becomes `path` once all of it is on the disk."""
-    partial, replaced = path.with_name(partial_name or f".{path.name}"), path.with_name(".replaced")
+    partial, replaced = path.with_name(partial_name or f".{path.name}"), path.with_name(f".{path.name}.replaced")
     try:
         _remove(partial)  # a process that was killed may have left one
+        _finish_swap(replaced)
         yield partial
         for written in [*partial.glob("*"), partial]:
             flush(written)
         if partial.is_dir() and path.exists():  # one folder cannot be renamed over another
-            _remove(replaced)
             path.rename(replaced)
         partial.replace(path)
         flush(path.parent)
-        if path.is_dir() and replaced.is_dir():
-            for old in replaced.iterdir():  # what we have not written again is the user's, such as a model card
-                if not os.path.lexists(path / old.name):
-                    old.rename(path / old.name)
-            _remove(replaced)
+        _finish_swap(replaced)
     finally:
         _remove(partial)
+
+
+def finish_swaps(folder: Path) -> None:
+    """Tidy up after a process that was killed while it put one folder in the place of another."""
+    for replaced in list(folder.glob(".*.replaced")):
+        _finish_swap(replaced)
+
+
+def _finish_swap(replaced: Path) -> None:
+    path = replaced.with_name(replaced.stem.removeprefix("."))
+    if replaced.is_dir() and not path.exists():  # the new folder never arrived
+        replaced.rename(path)
+    elif replaced.is_dir():
+        for old in replaced.iterdir():  # what we have not written again is the user's, such as a model card
+            if not os.path.lexists(path / old.name):
+                old.rename(path / old.name)
+    _remove(replaced)

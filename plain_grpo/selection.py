@@ -29,13 +29,10 @@ def roll_out_selecting(
     """rollout.roll_out under the selection. New notes stay in the rollout until its step is done: it may be redone."""
     selection, new_notes, passed_over = find_selection(cfg.selection or ""), dict[str, dict](), []
 
-    def retired(problem: Problem) -> bool:
-        return bool(notes and notes.get(_key(problem), {}).get("retired"))
-
     def skip(problem: Problem) -> bool:
-        if retired(problem):
+        if retired := _retired(problem, notes):
             passed_over.append(problem)
-        return retired(problem)
+        return retired
 
     def sample_and_select(problems: list[Problem], seeds: list, temperature: float, steps_done: int) -> list[Group]:
         groups = sample(problems, seeds, temperature, steps_done)
@@ -45,11 +42,19 @@ def roll_out_selecting(
                 new_notes[key] = _apply(selection, group, own_copy(new_notes.get(key, notes.get(key, {}))), cfg)
         return groups
 
-    if all(map(retired, data)):
+    if all_retired(data, notes):
         interrupt.fail(UserError(f"--selection {cfg.selection} has retired every prompt, so training ends here."))
     rollout = roll_out(sample_and_select, data, cfg, step, cursor, skip)
     rollout.retired, rollout.notes = len(passed_over), new_notes
     return rollout
+
+
+def all_retired(data: list[Problem], notes: dict[str, dict]) -> bool:
+    return all(_retired(problem, notes) for problem in data)
+
+
+def _retired(problem: Problem, notes: dict[str, dict]) -> bool:
+    return bool(notes and notes.get(_key(problem), {}).get("retired"))
 
 
 def _key(problem: Problem) -> str:

@@ -3,7 +3,7 @@
 checkpoint/step-00000012/
     state.json             the format, the settings, the counters, the other files' hashes, and the logs' lengths
     policy.safetensors     the trained weights
-    adam_STATE.safetensors Adam's step, exp_avg and exp_avg_sq
+    adam_*, optimizer*     the optimizer's state, as optimizer_state.py lays it out
     reference.safetensors  if there is a reference model
     sampler.safetensors    if the sampler is stale
     rollout.json           if a signal came during an update; the folder is then step-00000012+UPDATES_DONE
@@ -26,9 +26,10 @@ from safetensors.torch import save_file
 
 from plain_grpo import interrupt, parallel
 from plain_grpo.config import Config
-from plain_grpo.engine import experts, memory, run_models, sharding, weights
+from plain_grpo.engine import experts, memory, run_models, weights
 from plain_grpo.errors import UserError
 from plain_grpo.files import flush, read_json
+from plain_grpo.run import optimizer_state
 from plain_grpo.run.folder import LOGS, atomic_folder, cut_log, holds_a_run, log_sizes, set_logs_aside
 from plain_grpo.run.resumption import check_same_run
 from plain_grpo.run.rollouts import Lag
@@ -36,7 +37,6 @@ from plain_grpo.run.state import Run
 from rollout import Completion, Rollout
 
 FORMAT = 1
-ADAM = ("step", "exp_avg", "exp_avg_sq")
 _SNAPSHOT_SHARE = {"cpu": 1 / 32, "mps": 1 / 32, "cuda": 1 / 4}  # of the host's memory, which only a GPU leaves idle
 ARRAYS = dict.fromkeys(("logp", "entropy", "advantage", "old", "ref"), np.float32) | {"kept": np.int32, "mask": bool}
 
@@ -53,10 +53,9 @@ def _has_own_reference(run: Run) -> bool:
 
 
 def tensor_files(run: Run) -> Iterator[tuple[str, weights.Weights]]:
-    policy, state = run.policy, run.optimizer.state
+    policy = run.policy
     yield "policy", weights.read(policy, trained_only=True)
-    for key in ADAM:
-        yield f"adam_{key}", ((n, sharding.whole(state[p][key])) for n, p in policy.named_parameters() if p in state)
+    yield from optimizer_state.tensor_files(run.optimizer, policy)
     if _has_own_reference(run):
         yield "reference", weights.read(run.reference)
     if (stale := run.sampler.to_save(policy, run.step, in_an_update=run.rollout is not None)) is not None:
@@ -102,7 +101,8 @@ def wait_for_the_last(run: Run) -> None:
 
 def _snapshot_fits(run: Run) -> bool:
     policy = run.policy
-    size = sum(12 * p.numel() for p in policy.parameters() if p.requires_grad)
+    size = sum(4 * p.numel() for p in policy.parameters() if p.requires_grad)
+    size += optimizer_state.size(run.optimizer, policy)
     copies = _has_own_reference(run) + (run.cfg.sampler_refresh_every > 1)
     size += copies * policy.dtype.itemsize * sum(p.numel() for p in policy.parameters())
     return size < _SNAPSHOT_SHARE[policy.device.type] * memory.capacity(torch.device("cpu")) * parallel.local_world()
@@ -110,7 +110,7 @@ def _snapshot_fits(run: Run) -> bool:
 
 def _texts(run: Run, folder: Path) -> dict[str, str]:
     """The JSON files, as the run stands now. state.json has yet to get the hashes."""
-    texts = {}
+    texts = {"optimizer.json": optimizer_state.text(run.optimizer, run.policy)}
     if run.rollout:
         texts["rollout.json"] = json.dumps(asdict(run.rollout), default=_for_json)
     if isinstance(run.roll_out, Lag):
@@ -140,7 +140,7 @@ def _write(path: Path, files: Iterable[tuple[str, dict]], get_texts: Callable[[]
             flush(folder / name)
         state["files"] = {file.name: run_models.file_hash(file) for file in sorted(target.iterdir())}
         (target / "state.json").write_text(json.dumps(state, indent=2))
-    for old in saved(folder)[: -cfg.save_total_limit]:
+    for old in saved(folder)[: -cfg.save_total_limit] if cfg.save_total_limit else []:
         _prune(old)
 
 
@@ -160,9 +160,11 @@ def _for_json(x: object) -> list | str:
 def _prune(path: Path) -> None:
     """Only the files that a checkpoint has. Whatever a user has put among them stays, and the folder with it."""
     if not path.is_symlink():
-        for name in ("policy", "reference", "sampler", *(f"adam_{key}" for key in ADAM)):
-            (path / f"{name}.safetensors").unlink(missing_ok=True)
-        for name in ("rollout.json", "ahead.json", "state.json"):
+        ours = {f"{name}.safetensors" for name in ("policy", "reference", "sampler", *optimizer_state.ADAM_FILES)}
+        ours |= {"rollout.json", "ahead.json"}
+        with suppress(UserError):
+            ours |= set(read_json(path / "state.json").get("files", ()))
+        for name in [*ours.intersection(os.listdir(path)), "state.json"]:
             (path / name).unlink(missing_ok=True)
         with suppress(OSError):
             path.rmdir()
@@ -178,7 +180,7 @@ def _damage(path: Path) -> str | None:
         return None  # `find` reports a wrong format
     files = state.get("files")
     if files is None:  # a checkpoint without a list: its state tells which files it must have
-        names = ["policy", *(f"adam_{key}" for key in ADAM)]
+        names = ["policy", *optimizer_state.ADAM_FILES]
         names += ["reference"] * bool(state["settings"]["beta"] and not state["settings"]["lora_rank"])
         names += ["sampler"] * (state["counters"]["version"] != state["counters"]["step"])
         files = dict.fromkeys([f"{name}.safetensors" for name in names] + ["rollout.json"] * ("+" in path.name))
@@ -240,12 +242,7 @@ def load(run: Run, path: Path) -> dict[str, int]:
         setattr(holder, name, state["counters"][name])
     run.env.notes = state.get("notes", {})
     weights.load(policy, read_file(path / "policy.safetensors"))
-    parameters = dict(policy.named_parameters())
-    for key in ADAM:
-        for name, tensor in read_file(path / f"adam_{key}.safetensors"):
-            p = parameters[name]
-            value = torch.empty((), device=p.device) if key == "step" else torch.empty_like(p)
-            run.optimizer.state[p][key] = value.copy_(sharding.like(value, tensor))
+    optimizer_state.load(run.optimizer, policy, path, read_file)
     if _has_own_reference(run):
         weights.load(run.reference, read_file(path / "reference.safetensors"))
     stale = path / "sampler.safetensors"

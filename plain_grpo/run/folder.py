@@ -21,7 +21,7 @@ from plain_grpo import parallel
 from plain_grpo.config_files import overridden, run_settings
 from plain_grpo.engine import run_models
 from plain_grpo.errors import UserError
-from plain_grpo.files import RUN_MARK, write_then_rename
+from plain_grpo.files import RUN_MARK, finish_swaps, write_then_rename
 
 ROOT = Path(__file__).resolve().parents[2]  # the checkout, or site-packages
 FORMAT = 1  # of config.json and the logs
@@ -67,6 +67,7 @@ def claim(output_dir: str | None, name: str, resume: bool = False) -> Iterator[P
             folder.mkdir(parents=True, exist_ok=True)
             locks.append(filelock.FileLock(folder / ".lock"))
             locks[0].acquire(timeout=0)
+            finish_swaps(folder)
         except filelock.Timeout as error:
             raise UserError(f"another run is writing to {folder}. Stop it, or choose another --output_dir.") from error
         except OSError as error:

@@ -96,7 +96,7 @@ def evaluate_run(run: Run, folder: Path | None = None) -> dict[str, Any]:
     """The evaluation line of metrics.jsonl. The run's `folder` gets the completions, and the best model."""
     cfg, env = run.cfg, run.env
     if run.overlap:
-        groups = run.overlap.sample_test(run.step)
+        groups = run.overlap.sample_test(run.step, cfg.max_steps)
     else:
         with up_to_date(run.sampler, run.policy, run.step):
             groups = sample_test(run.sampler, env, cfg, cfg.eval_generations, cfg.eval_temperature, run.step)

@@ -1,6 +1,7 @@
 """What comes before a run's first step and after its last: checks, resuming, saving on a signal, and the export."""
 
 import math
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -12,13 +13,16 @@ from plain_grpo import interrupt, parallel
 from plain_grpo.checks import check_training, notices
 from plain_grpo.config import Config
 from plain_grpo.errors import UserError
-from plain_grpo.run import checkpoint, exports
+from plain_grpo.run import checkpoint, edits, exports
 from plain_grpo.run.folder import claim
 from plain_grpo.run.report import Report, open_report
 from plain_grpo.run.rollouts import Lag
 from plain_grpo.run.state import Run, start
 from plain_grpo.run.trackers import check_installed
+from plain_grpo.selection import all_retired
 from plain_grpo.tasks.tokenized import Environment
+
+_SLOW_DISK = 0.1  # GB a second
 
 
 def start_training(cfg: Config) -> tuple[Config, torch.device, str]:
@@ -59,11 +63,13 @@ def open_run(
         parallel.say("notice: no effect from --routing_replay: the model has no experts")
     if cfg.lora_rank and env.architecture.mixture:
         parallel.say("notice: LoRA adapts the attention and any dense MLPs. The experts and their routers stay frozen")
+    env.fingerprint |= edits.fingerprint(cfg)
     with claim(cfg.output_dir, Path(cfg.task).stem, cfg.resume) as folder:
         saved = parallel.on_main(lambda: checkpoint.find(folder, cfg, env.fingerprint))
         run = make_run()
         run.optimizer = make_optimizer(run.policy, run.cfg)
         checkpoint.restore(run, folder, saved)
+        _check_time_to_save(run)
         with open_report(run, folder) as report, interrupt.deferred():
             with _saving_on_a_stop(run, report):
                 if run.rollout and isinstance(run.roll_out, Lag):  # it may have stopped before the next one came in
@@ -71,6 +77,26 @@ def open_run(
                 yield run, report
             exports.export(run.policy, env, run.cfg, folder, run.step)
     parallel.say(f"done: the model is in {folder / 'model'}, and the curves in {folder / 'curves.png'}")
+
+
+def _check_time_to_save(run: Run) -> None:
+    """torchrun reads its limit before any worker starts, so a worker cannot raise it."""
+    gigabytes = 12e-9 * sum(p.numel() for p in run.policy.parameters() if p.requires_grad)
+    seconds = int(os.environ.get("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", 30))
+    if "TORCHELASTIC_RUN_ID" in os.environ and gigabytes / _SLOW_DISK > seconds:
+        parallel.say(
+            f"notice: torchrun kills its workers {seconds} s after a signal, unless it has --shutdown-timeout, and a "
+            f"checkpoint has about {gigabytes:.0f} GB. To save on a stop, start it with "
+            f"TORCH_ELASTIC_SHUTDOWN_TIMEOUT={max(600, math.ceil(gigabytes / _SLOW_DISK))} (torch 2.13 or later)"
+        )
+
+
+def is_last_step(run: Run) -> bool:
+    """The run ends at --max_steps, or as soon as its selection has retired every prompt."""
+    if run.step < run.cfg.max_steps and all_retired(run.env.train, run.env.notes):
+        parallel.say(f"--selection {run.cfg.selection} has retired every prompt, so the run ends at step {run.step}")
+        run.cfg.max_steps = run.step
+    return run.step == run.cfg.max_steps
 
 
 @contextmanager
@@ -83,7 +109,7 @@ def _saving_on_a_stop(run: Run, report: Report) -> Iterator[None]:
 
     def save() -> None:
         checkpoint.save(run, report.folder)
-        parallel.say(f"saved at step {run.step}. To go on, add: --resume --output_dir {report.folder}")
+        parallel.say(f"saved at step {run.step}. To go on, the flags are: --resume --output_dir {report.folder}")
 
     hook = run.optimizer.register_step_pre_hook(note_the_step)
     try:

@@ -3,7 +3,7 @@
 The training ranks run the usual loop, as if they were the whole job. The sampling ranks obey their orders:
 
     ("draw", step, cursor, notes, version)   reply with that step's rollout
-    ("evaluate", step)                       reply with the held-out groups
+    ("evaluate", step, last_step)            reply with the held-out groups
     ("load", names), ("return", names)       take those weights, or give them back for a checkpoint
     ("end", reason)
 
@@ -223,6 +223,8 @@ class _Remote(Sampler):
             self._seconds["samplers_waited"] = max(training - sampling, 0.0)
 
     def follow(self, policy: GPT, step: int) -> None:
+        if self._drawing is None:  # nothing was drawn beside this update
+            self._seconds = dict.fromkeys(self._seconds, 0.0)
         self._wait()
         lap = parallel.stopwatch()
         self._send(weights.read(policy, trained_only=True), list(_trained(policy)))
@@ -249,8 +251,8 @@ class _Remote(Sampler):
         for batch in _batches((name, tensor) for name, tensor in saved if name in trained):  # in the file's order
             self._send(batch, [name for name, _ in batch])
 
-    def sample_test(self, step: int) -> list[Group]:
-        self.link.send("evaluate", step)
+    def sample_test(self, step: int, last_step: int) -> list[Group]:
+        self.link.send("evaluate", step, last_step)
         kind, content = self.link.receive()
         if kind == "stopped":
             raise _stop_for(content)
@@ -324,7 +326,7 @@ def _draw(sampler: Sampler, env: Environment, cfg: Config, step: int, cursor: in
     return rollout, max(parallel.gather(memory.measured_peak(sampler.model.device)))
 
 
-def _evaluate(sampler: Sampler, env: Environment, cfg: Config, step: int) -> list[Group]:
-    sampler.version = step
+def _evaluate(sampler: Sampler, env: Environment, cfg: Config, step: int, last_step: int) -> list[Group]:
+    sampler.version, cfg = step, replace(cfg, max_steps=last_step)  # a selection may end the run early
     with up_to_date(sampler, sampler.model, step):
         return held_out.sample_test(sampler, env, cfg, cfg.eval_generations, cfg.eval_temperature, step)

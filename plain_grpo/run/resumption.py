@@ -1,6 +1,5 @@
 """Whether a saved run is the one that the settings ask for, and what it settled when it started."""
 
-import os
 from dataclasses import asdict, replace
 from datetime import date
 from pathlib import Path
@@ -8,9 +7,10 @@ from typing import Any
 
 from plain_grpo import parallel
 from plain_grpo.config import C, Config
-from plain_grpo.config_files import PATHS, run_settings
+from plain_grpo.config_files import PATHS, real, run_settings
 from plain_grpo.errors import UserError
 from plain_grpo.files import read_json
+from plain_grpo.run import edits
 from plain_grpo.run.folder import TASK_SETTINGS, settings_of
 from plain_grpo.tasks.prompts import make_problems
 from plain_grpo.tasks.sft_targets import with_replies
@@ -22,7 +22,7 @@ MAY_CHANGE = {
     "max_steps", "num_train_epochs", "slots", "microbatch_tokens", "fsdp", "gradient_checkpointing", "cuda_graphs",
     "device", "output_dir", "resume", "save_every", "save_total_limit", "report_to", "log_samples", "eval_every",
     "keep_best", "export_dtype", "config", "tool_threads", "tool_timeout", "sampler_ranks", "compile", "merge_lora",
-    "code_sandbox", "check_rewards",
+    "code_sandbox", "check_rewards", "accept_edits",
     "data", "eval_data",  # the files may move: it is their content that is compared
     "hold_out", "chat_template_date",  # these two show in the fingerprints of the data and of the prompts
 }  # fmt: skip
@@ -58,7 +58,7 @@ def check_same_run(folder: Path, saved: Path, cfg: Config, fingerprint: dict[str
     changed = [
         name
         for name, value in now.items()
-        if name not in free and value != before[name] and not (name in PATHS and _real(value) == _real(located[name]))
+        if name not in free and value != before[name] and not (name in PATHS and real(value) == real(located[name]))
     ]
     contents = ["data", "eval_data", "model", "reference_model", "chat_template"]
     contents = [name for name in contents if name in old.keys() & fingerprint]
@@ -79,6 +79,13 @@ def check_same_run(folder: Path, saved: Path, cfg: Config, fingerprint: dict[str
     ]
     if changes:
         raise UserError(f"cannot resume {folder}: {'; '.join(changes)}. Put that back, or choose another --output_dir.")
+    if saved.name == "state.json":  # without a checkpoint, the run starts again
+        edits.check(folder, old, cfg, fingerprint)
+        if "split_rules" not in state["settings"]:
+            parallel.say(
+                "notice: an earlier release saved this run. It keeps its settings and its split of the data. The other "
+                f"changes that CHANGELOG.md lists apply from step {state['counters']['step'] + 1} on"
+            )
     if cfg.max_steps != before["max_steps"] and (cfg.lr_scheduler_type != "constant" or cfg.warmup_ratio):
         parallel.say(
             f"notice: the run had {before['max_steps']} steps and now has {cfg.max_steps}. From here on, the learning "
@@ -88,15 +95,6 @@ def check_same_run(folder: Path, saved: Path, cfg: Config, fingerprint: dict[str
 
 def _owner(name: str, cfg: Config) -> str | None:
     return f"that of {cfg.model}" if name == "chat_template" else cfg.data
-
-
-def _real(value: Any) -> Any:
-    """One spelling for a path, and for the path in file.py:function."""
-    if isinstance(value, list):
-        return [_real(item) for item in value]
-    if isinstance(value, str) and (".py:" in value or os.path.exists(os.path.expanduser(value))):
-        return os.path.realpath(os.path.expanduser(value))
-    return value
 
 
 # ---------------------------------------------------------------------------------------------------------------------

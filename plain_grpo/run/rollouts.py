@@ -7,7 +7,7 @@ from functools import partial
 from plain_grpo import interrupt, parallel
 from plain_grpo.config import Config
 from plain_grpo.engine.generation import Sampler
-from plain_grpo.selection import roll_out_selecting
+from plain_grpo.selection import all_retired, roll_out_selecting
 from plain_grpo.tasks.episodes import play_and_score
 from plain_grpo.tasks.tokenized import Environment
 from rollout import Group, Problem, Rollout, SampleAndScore, roll_out, sample_and_score
@@ -68,8 +68,9 @@ class Lag:
 
     def draw_the_next(self, step: int, cursor: int, current: Rollout) -> None:
         """It follows on from `current`, which the run has not counted yet."""
-        if step + 1 not in self.ahead:
-            self.start(step + 1, cursor + current.prompts_used, self.env.notes | current.notes)
+        notes = self.env.notes | current.notes
+        if step + 1 not in self.ahead and not all_retired(self.env.train, notes):
+            self.start(step + 1, cursor + current.prompts_used, notes)
 
     def start(self, step: int, cursor: int, notes: dict) -> None:
         self.ahead[step] = self.draw(step, cursor, notes)

@@ -147,9 +147,7 @@ def _reach_neighbours(path: Path) -> None:
     folder = path.parent
     if str(folder) not in sys.path:
         sys.path.append(str(folder))
-    files = {file.stem: file for file in folder.glob("*.py")}
-    files |= {file.parent.name: file for file in folder.glob("*/__init__.py")}
-    files = {name: file for name, file in files.items() if name.isidentifier() and not name.startswith("__")}
+    files = _modules_in(folder)
     hidden = {name: other for name, file in files.items() if (other := origin(name)) not in (None, file.resolve())}
     # A file that imports its own name, as a user's rewards.py may, can only mean the other one.
     imported = _imported_from(path, files) - {path.stem}
@@ -159,8 +157,19 @@ def _reach_neighbours(path: Path) -> None:
             f"{path} imports `{wanted[0]}`, and would get {hidden[wanted[0]]} in place of its neighbour "
             f"{files[wanted[0]]}. Rename the neighbour."
         )
-    for name in imported & files.keys() - _OURS:
-        _remember(_files_of(files[name]))
+    _remember(imported_neighbours(path))
+
+
+def _modules_in(folder: Path) -> dict[str, Path]:
+    files = {file.stem: file for file in folder.glob("*.py")}
+    files |= {file.parent.name: file for file in folder.glob("*/__init__.py")}
+    return {name: file for name, file in files.items() if name.isidentifier() and not name.startswith("__")}
+
+
+def imported_neighbours(path: Path) -> list[Path]:
+    """The files of the modules and packages beside `path` that it imports, other than ours."""
+    files = {name: file for name, file in _modules_in(path.parent).items() if name not in _OURS}
+    return [file for name in sorted(_imported_from(path, files) & files.keys()) for file in _files_of(files[name])]
 
 
 def _files_of(module: Path) -> list[Path]:

@@ -15,7 +15,7 @@ BASE = dict(
     prompts_per_step=4, num_generations=6, max_completion_length=5, num_iterations=3, learning_rate=0.01, beta=0.1,
     reward_funcs=("copy", "random"),
 )  # fmt: skip
-SAPO, VESPO, STALE = dict(surrogate="sapo"), dict(surrogate="vespo"), dict(sampler_refresh_every=5)
+SAPO, VESPO, STALE = dict(surrogate="sapo"), dict(surrogate="vespo"), dict(sampler_refresh_every=5, tis_cap=None)
 ROUNDING = 5e-3  # Adam magnifies the rounding in a gradient that is truly 0
 OPTIONS = [  # an option, its value, and what must be set for it to matter
     *((name, value, {})

@@ -82,8 +82,8 @@ def test_sigkill_at_random_moments(tmp_path):
 def test_a_full_disk_leaves_the_last_checkpoint_whole(limit, message, tmp_path, capsys):
     """A limit on file sizes makes real writes fail half-way."""
     resource = pytest.importorskip("resource")
-    tiny.train(tmp_path / "whole", max_steps=4)
-    tiny.train(tmp_path / "run", max_steps=2)
+    tiny.train(tmp_path / "whole", max_steps=4, log_samples=2)
+    tiny.train(tmp_path / "run", max_steps=2, log_samples=2)  # so that this log is longer than config.json
     before = resource.getrlimit(resource.RLIMIT_FSIZE)
     limit = limit or (tmp_path / "run" / "samples.jsonl").stat().st_size
     try:

@@ -112,3 +112,14 @@ def test_ranks_do_not_fall_back_to_the_cpu_when_cuda_cannot_start(monkeypatch):
     with pytest.raises(UserError, match=r"driver.*--device cpu"):
         tiny.train("refused", task="copy", device="auto")
     assert tiny.train("asked_for", task="copy", device="cpu").step == 3
+
+
+def test_a_repeated_flag_drops_nothing_unsaid(capsys):
+    cfg = resolved(
+        "--reward_funcs copy --reward_weights 1 --stop a b --reward_funcs random --reward_weights 1 --stop c"
+    )
+    assert (cfg.reward_funcs, cfg.reward_weights, cfg.stop) == (["copy", "random"], [1, 1], ["a", "b", "c"])
+    assert resolved("--seed 1 --seed 1").seed == 1 and not capsys.readouterr().out
+    assert resolved("--seed 1 --seed 2").seed == 2 and "--seed is given 2 times" in capsys.readouterr().out
+    with pytest.raises(UserError, match=r"a\.jsonl and as b\.jsonl"):
+        resolved("--data a.jsonl --data b.jsonl")

@@ -4,6 +4,7 @@ import dataclasses
 import re
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -113,3 +114,99 @@ def test_another_chat_template_drops_the_files_variables():
 def test_every_list_setting_takes_one_value_from_a_program():
     for name, value in dict(report_to="none", stop="end", reward_funcs="copy", tools="mine.py:f").items():
         assert getattr(Config(**{name: value}), name) == [value]
+
+
+@pytest.mark.parametrize(
+    "text, message",
+    [("stop: ####", "stop: '####'"), ("stop:\n  - end\n  - ####", "in quotes"), ("system_prompt: #1 rule", "comment"),
+     ("system_prompt: End with #### and the number", "comment"), ("system_prompt: None", "null to have none.*'None'"),
+     ("eval_data: none", "null to have none"), ("chat_template: None", "none to have none"),
+     ("prompt_template: null", "none to have none"), ("stop: [a, null]", "in quotes"), (r"stop: \n\n", "line break"),
+     (r'system_prompt: "Use \boxed{}"', "single quotes"), ("system_prompt: !be brief", "starts with !"),
+     ("stop: Question:", "needs 'quotes'")],
+)  # fmt: skip
+def test_text_that_yaml_would_change_is_refused_with_the_quoting(text, message):
+    with pytest.raises(UserError, match=message):
+        from_yaml(text)
+
+
+def test_quoted_text_and_ordinary_comments_are_read_as_written():
+    cfg = from_yaml(r"""
+        stop:  # three of them
+          - '####'
+          - "\n"
+          - C#  # a language
+        system_prompt: 'None'
+        prompt_template: Put \boxed{} around {question}  # ours
+        chat_template: none
+        model:  # the task's
+        delta: None
+    """)
+    assert (cfg.stop, cfg.system_prompt, cfg.chat_template) == (["####", "\n", "C#"], "None", "none")
+    assert (cfg.prompt_template, cfg.model, cfg.delta) == (r"Put \boxed{} around {question}", None, None)
+
+
+def test_a_path_may_start_at_home(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(home := tmp_path / "home"))
+    tiny.user_file("home/x.jsonl", "{}")
+    tiny.user_file("home/r.yaml", "data: ~/x.jsonl\noutput_dir: ~/run\nreward_funcs: [~/r.py:f]\nsystem_prompt: ~/a")
+    cfg = cli.resolve(cli.parse(["--config=~/r.yaml", "--eval_data=~/x.jsonl"], None))
+    assert (cfg.data, cfg.eval_data, cfg.output_dir) == (f"{home}/x.jsonl", f"{home}/x.jsonl", f"{home}/run")
+    assert (cfg.reward_funcs, cfg.system_prompt) == ([f"{home}/r.py:f"], "~/a")
+
+
+@pytest.mark.parametrize(
+    "name, text, value, meaning",
+    [("warmup_steps", "0.1", 0.1, dict(warmup_steps=0, warmup_ratio=0.1)),
+     ("warmup_steps", "7.5", 7.5, dict(warmup_steps=7)), ("warmup_ratio", "null", None, dict(warmup_ratio=0)),
+     ("lr_scheduler_type", "constant_with_warmup", "constant_with_warmup", dict(lr_scheduler_type="constant")),
+     ("top_k", "null", None, dict(top_k=0)), ("max_grad_norm", "null", None, dict(max_grad_norm=0)),
+     ("scale_rewards", "false", False, dict(scale_rewards="none")), ("max_steps", "-1", -1, {}),
+     ("scale_rewards", "True", True, dict(scale_rewards="group"))],
+)  # fmt: skip
+def test_trls_values_in_a_file_as_a_flag_and_from_a_program(name, text, value, meaning):
+    flags = cli.parse([f"--{name}", text], None)
+    assert from_yaml(f"{name}: {text}") == cli.resolve(flags) == cli.resolve({name: value}) == cli.resolve(meaning)
+
+
+def test_a_fraction_warms_up_as_long_as_in_transformers():
+    from transformers import TrainingArguments
+
+    cfg = from_yaml("warmup_steps: 0.1\nmax_steps: 33\nnum_iterations: 1")
+    reached = next(n for n in range(33) if train.learning_rate(n, cfg) == cfg.learning_rate) + 1
+    assert reached == TrainingArguments.get_warmup_steps(SimpleNamespace(warmup_steps=0.1), 33) == 4
+
+
+def test_no_limit_keeps_every_checkpoint():
+    tiny.train("run", config=tiny.user_file("r.yaml", "save_total_limit: null\nsave_every: 1"))
+    assert len(tiny.saved_steps("run")) == 3
+
+
+BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{i}: &a{i} [{', '.join([f'*a{i - 1}'] * 9)}]\n" for i in range(1, 20))
+DEEP = '{"a": ' * 5000 + "1" + "}" * 5000
+
+
+@pytest.mark.parametrize(
+    "text, message",
+    [(BOMB + "chat_template_kwargs: {a: *a19}", "100,000 characters"), ("stop: &a [*a]", "32 levels"),
+     (f"seed: &a {'1' * 9000}\nstop: [{'*a, ' * 20}]", "100,000 characters"), ("#" * 100_001, "100,000 characters"),
+     ("stop: " + "[" * 5000, "32 levels"), (f"chat_template_kwargs: {DEEP}", "32 levels"),
+     (f'{{"plain_grpo_format": 1, "stop": {DEEP}}}', "32 levels"),
+     (f'{{"plain_grpo_format": 1, "stop": {"[" * 600}{"]" * 600}}}', "32 levels")],
+    ids=lambda text: text[:24],
+)  # fmt: skip
+def test_a_file_that_unfolds_without_end_is_refused_at_a_limit(text, message):
+    with pytest.raises(UserError, match=message):
+        from_yaml(text)
+
+
+def test_the_limit_on_nesting_is_the_same_for_a_flag_and_a_file():
+    def as_a_flag(text):
+        return cli.resolve(cli.parse(["--chat_template_kwargs", text], None))
+
+    for read in (as_a_flag, lambda text: from_yaml(f"chat_template_kwargs: {text}")):
+        assert read('{"a": ' * 32 + "1" + "}" * 32).chat_template_kwargs
+        for depth in (33, 600, 5000):
+            with pytest.raises(UserError, match="32 levels"):
+                read('{"a": ' * depth + "1" + "}" * depth)
+    assert from_yaml("stop: &texts [a, b]\nchat_template_kwargs: {x: *texts}").chat_template_kwargs == {"x": ["a", "b"]}
