@@ -64,6 +64,7 @@ class GPTConfig:
     query_scale: float = 1.0  # the queries,
     residual_scale: float = 1.0  # what a block adds to the stream,
     logit_scale: float = 1.0  # and the logits
+    names: str = ""  # whose names its MLPs have in a Hugging Face folder, if they are not Llama's
     mixture: Any = None  # the sizes of the experts that plain_grpo/engine/experts.py puts in place of the MLPs
 
 

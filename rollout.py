@@ -520,9 +520,13 @@ def at_high_entropy_only(completions: list[Completion], share: float) -> list[Co
 # BNPO's microbatch_mean, which is defined by the split.
 
 
-def microbatches(samples: Sequence[AnySample], ranks: int, budget: int) -> list[list[AnySample]]:
+def microbatches(
+    samples: Sequence[AnySample], ranks: int, budget: int, most: int | None = None
+) -> list[list[AnySample]]:
     """The micro-batches of all `ranks` processes. Rank r takes [r::ranks]; empty ones give each the same number."""
     hands = [fill(share, budget) for share in split_evenly(samples, ranks)]
+    if most:  # a limit on the completions in each, beside that on its tokens
+        hands = [[batch[i : i + most] for batch in hand for i in range(0, len(batch), most)] for hand in hands]
     return [batch or [] for turn in zip_longest(*hands) for batch in turn]
 
 

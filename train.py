@@ -34,7 +34,7 @@ from plain_grpo.run.held_out import evaluate_run
 from plain_grpo.run.lifecycle import is_last_step, open_run, start_training, with_length
 from plain_grpo.run.metrics import step_metrics
 from plain_grpo.run.report import Report, log_evaluation, log_step
-from plain_grpo.run.state import Run, make_run
+from plain_grpo.run.state import Run, make_run, move_seen
 from plain_grpo.tasks.tokenized import Environment, load_environment
 from plain_grpo.tasks.user_code import closing_environments
 from rollout import Completion, Rollout, Task, assign_advantages, is_trained_on, microbatches, minibatches
@@ -279,7 +279,7 @@ def learning_rate(updates: int, cfg: Config) -> float:
 def cut_up(completions: list[Completion], cfg: Config) -> list[list[Completion]]:
     """The micro-batches of all ranks."""
     assert cfg.microbatch_tokens, "if it is not given, it is chosen when the model is loaded"
-    return microbatches(completions, parallel.world(), cfg.microbatch_tokens)
+    return microbatches(completions, parallel.world(), cfg.microbatch_tokens, cfg.microbatch_completions)
 
 
 def my_turns(batches: list[list[Completion]], cfg: Config) -> Iterator[int]:
@@ -333,7 +333,7 @@ def loop(run: Run, report: Report, advance: Advance) -> None:
 
         evaluation_due = len(run.env.test) > 0 and (last or every(cfg.eval_every, run.step))
         if evaluation_due and report.evaluated < run.step:  # a resumed run may have this one in its log already
-            log_evaluation(report, evaluate_run(run, report.folder))
+            log_evaluation(report, evaluate_run(run, report.folder) | move_seen(run))
 
         if last:
             return

@@ -12,7 +12,7 @@ from plain_grpo.files import TOO_DEEP, too_deep
 
 POSITIVE = """prompts_per_step num_generations minibatches num_iterations sampler_refresh_every max_completion_length
     top_p slots microbatch_tokens eval_size eval_generations save_total_limit max_sampling_rounds max_ones lora_alpha
-    num_train_epochs cispo_cap tis_cap sapo_temperature_pos sapo_temperature_neg
+    microbatch_completions num_train_epochs cispo_cap tis_cap sapo_temperature_pos sapo_temperature_neg
     vespo_lambda_pos vespo_lambda_neg max_prompt_length adam_epsilon top_entropy_quantile max_turns tool_timeout
     max_tool_output code_timeout""".split()  # noqa: SIM905
 AT_MOST_ONE = ("top_p", "epsilon", "overlong_buffer", "warmup_ratio", "top_entropy_quantile", "sampler_lag")

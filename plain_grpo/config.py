@@ -73,7 +73,7 @@ class Config(RolloutSettings):
     # --- what to train on, and against
     selection: str | None = None  # file.py:function, which picks completions to train on or retires prompts
     reference_model: str | None = None  # the KL penalty's reference, with the same tokenizer; unset, --model
-    routing_replay: str = "sampler"  # in a mixture of experts, whose routes the update takes; none lets it choose anew
+    routing_replay: str | None = None  # in a mixture of experts, whose routes the update takes; unset, the sampler's
     # --- shorthand
     algo: str | None = None  # a preset for the whole objective; other flags override it
     loss_type: str | None = None  # TRL's name for a surrogate with an aggregation
@@ -99,6 +99,7 @@ class Config(RolloutSettings):
     # --- speed and memory (in one --dtype, these change the result only by rounding; bnpo is the exception)
     slots: int | None = None  # completions that a rank decodes at once; unset, chosen to fit
     microbatch_tokens: int | None = None  # packed tokens in one backward pass; unset, chosen to fit
+    microbatch_completions: int | None = None  # and the most completions; unset, limited only where rows are padded
     fsdp: bool = False  # shard weights, gradients, Adam and the reference over the ranks
     gradient_checkpointing: bool = False  # compute each block again in backward, in place of keeping its activations
     cuda_graphs: bool = True  # on a GPU, replay the decode step as a CUDA graph
@@ -114,7 +115,7 @@ class Config(RolloutSettings):
     save_every: int = 50  # also at the end and on any stop; 0: only then
     save_total_limit: int | None = 1  # checkpoints kept; none: all
     keep_best: bool = False  # keep the model with the best held-out accuracy in best/
-    export_dtype: str = "float32"  # of model/ and best/; a 16-bit type rounds small updates away
+    export_dtype: str = "float32"  # of model/ and best/; a 16-bit type keeps small updates only on average
     resume: bool = False  # continue the run in --output_dir, with its settings, or start if there is none
     accept_edits: bool = False  # resume although the code of a reward, a tool or the task has been edited
     log_samples: int = 1  # groups a step that go into samples.jsonl; -1: all

@@ -26,6 +26,14 @@ MORE_FAMILIES = {  # each with the settings that set it apart
     "olmo2": {},
     "granite": GRANITE,
     "granitemoe": GRANITE | dict(num_local_experts=6, num_experts_per_tok=2, intermediate_size=16),
+    "granitemoehybrid": GRANITE
+    | dict(
+        num_local_experts=0,
+        shared_intermediate_size=40,
+        layer_types=["attention"] * 2,
+        position_embedding_type="rope",
+        mamba_n_heads=4,
+    ),
     "qwen3_moe": dict(
         num_experts=6, num_experts_per_tok=2, moe_intermediate_size=16, num_hidden_layers=3, mlp_only_layers=[1]
     ),

@@ -43,6 +43,7 @@ class Flags:
     device: str = "auto"  # auto is cuda where there is one, else cpu
     dtype: str = "auto"  # auto is bfloat16 on a GPU that has it
     compile: bool = False  # time our side with --compile too
+    library: bool = False  # and with --model_impl transformers
 
 
 def run_ours(job: Job) -> Steps:
@@ -131,8 +132,8 @@ def show(name: str, results: dict[str, tuple[Steps, float]], rates: tuple[float,
         for side, (steps, _) in results.items():
             seconds, cells = steps[i]["sample"] + steps[i].get("update", 0), speeds(steps[i])
             print(f"{side:16}{steps[i]['tokens']:8}{seconds:9.1f}" + "".join(f"{x:10.1f}" for x in cells))
-            for first in ("ours", "compiled"):
-                if first in results and side not in (first, "compiled"):
+            for first in ("ours", "compiled", "library"):
+                if first in results and list(results).index(first) < list(results).index(side):
                     ratios = (a / b for a, b in zip(speeds(results[first][0][i]), cells))
                     print(f"{first + ' / ' + side:33}" + "".join(f"{ratio:10.2f}" for ratio in ratios))
         print(
@@ -171,6 +172,7 @@ def bench(flags: Flags, scratch: Path) -> None:
         w = WORKLOADS[name]
         job = Job("ours", w, model, make_prompts(w, model, flags.data), cfg.device, cfg.dtype)
         jobs = [job, *[replace(job, side="compiled", settings={"compile": True})] * flags.compile]
+        jobs += [replace(job, side="library", settings={"model_impl": "transformers"})] * flags.library
         jobs += [replace(job, side=peer) for peer in peers if w.peers]
         show(name, {job.side: apart(run_side, job) for job in jobs}, rates)
 

@@ -118,7 +118,7 @@ def _two_layers(config: GPTConfig, device: torch.device, backend: str, sharded: 
     model.dtype, model.backend = torch.bfloat16, backend
     if sharded:  # by hand, since --fsdp does nothing with one rank
         sharding.shard(model, device)
-    return weights.load(model.to_empty(device=device), weights.random_weights(model.config, seed=0))
+    return weights.load(weights.allocate(model, device), weights.random_weights(model.config, seed=0))
 
 
 @torch.no_grad()

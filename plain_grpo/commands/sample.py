@@ -42,7 +42,7 @@ _FROM_THE_RUN = (
 )  # fmt: skip
 FLAGS = (
     *_FROM_THE_RUN, "config", "model", "prompt", "num_generations", "temperature", "top_k", "top_p", "dtype", "device",
-    "seed",
+    "model_impl", "seed",
 )  # fmt: skip
 DEFAULTS = dict(task="file", temperature=0.0, num_generations=1)
 

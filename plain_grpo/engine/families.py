@@ -97,6 +97,16 @@ def _granite_moe(hf: dict) -> GPTConfig:
     return replace(_granite(hf), mixture=Mixture(experts, active, hf["intermediate_size"], family="granitemoe"))
 
 
+def _granite_4(hf: dict) -> GPTConfig:
+    """Of this family, only the dense models whose every layer is attention."""
+    require({"num_local_experts": 8} | hf, "num_local_experts", 0)
+    require({"position_embedding_type": None} | hf, "position_embedding_type", "rope")
+    for kind in hf.get("layer_types") or ["mamba"]:
+        require({"layer_types": kind}, "layer_types", "attention", "full_attention")
+    c = _granite(hf | {"layer_types": None, "intermediate_size": hf.get("shared_intermediate_size", 1024)})
+    return replace(c, mlp_bias=False, names="granitemoehybrid")
+
+
 def _qwen3_moe(hf: dict) -> GPTConfig:
     c = replace(llama(hf, num_key_value_heads=4), qk_norm=True, mlp_bias=False)
     listed, step = hf.get("mlp_only_layers") or [], hf.get("decoder_sparse_step", 1)
@@ -120,6 +130,7 @@ FAMILIES: dict[str, Callable[[dict], GPTConfig]] = {  # by model_type
     "olmo2": _olmo2,
     "granite": _granite,
     "granitemoe": _granite_moe,
+    "granitemoehybrid": _granite_4,
     "qwen3_moe": _qwen3_moe,
 }
 

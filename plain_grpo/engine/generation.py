@@ -9,7 +9,7 @@ import torch
 from model import GPT, Sample, Sampling, Slots, allocate_slots, decode_eagerly, done_rows
 from plain_grpo import interrupt
 from plain_grpo.config import Config
-from plain_grpo.engine import sharding, weights
+from plain_grpo.engine import library_model, sharding, weights
 from plain_grpo.engine.cuda_graphs import Graphs
 from plain_grpo.engine.experts import with_routes
 from plain_grpo.engine.prepack import prepacked
@@ -107,6 +107,8 @@ def keeps_cache(cfg: Config) -> bool:
 
 def make_sampler(model: GPT, cfg: Config, longest_prompt: int, stop: StopTexts | None, trains: bool = False) -> Sampler:
     assert cfg.slots, "memory.fit chooses it"
+    if isinstance(model, library_model.LibraryModel):
+        library_model.check_sampler(model)
     sampler = Sampler(model, cfg.slots, stop=stop, merges_lora=bool(cfg.lora_rank and cfg.merge_lora))
     sampler.keeps_routes = trains and cfg.routing_replay != "old"  # under `none` too, to log how they change
     if model.device.type != "cuda" or not cfg.cuda_graphs:

@@ -14,15 +14,19 @@ from torch import Tensor, nn
 
 from model import GPT, Linear, Sample
 from plain_grpo.engine import extend
-from plain_grpo.engine.pretrained import hf_modules
+from plain_grpo.engine.pretrained import hf_modules, is_added
+from plain_grpo.engine.rounding import dither, fits_bf16, sample_of
+from plain_grpo.engine.sharding import whole
+from plain_grpo.errors import UserError
 
 
 class Adapter(nn.Module):
     """Where we fuse several of the checkpoint's matrices, such as q, k and v, each has its own A and B, as in PEFT."""
 
-    def __init__(self, inputs: int, parts: dict[str, int], rank: int, alpha: float) -> None:
+    def __init__(self, inputs: int, parts: dict[str, int], rank: int, alpha: float, name: str, seed: int) -> None:
         super().__init__()
         self.parts, self.rank, self.alpha, self.on = parts, rank, alpha, True
+        self.name, self.seed = name, seed  # for the dither of the matrix that it adapts
         self.a = nn.Parameter(torch.empty(len(parts) * rank, inputs, device="meta"))
         self.b = nn.Parameter(torch.empty(sum(parts.values()), rank, device="meta"))
 
@@ -35,6 +39,11 @@ class Adapter(nn.Module):
         pairs = zip(a.split(self.rank), b.split([*self.parts.values()]))
         return self.alpha / self.rank * torch.cat([b_part @ a_part for a_part, b_part in pairs])
 
+    def merged(self, weight: Tensor, a: Tensor, b: Tensor, for_bf16: bool) -> Tensor:
+        """The adapted weight, in fp32. A base that bf16 holds exactly needs a dither, or rounding undoes the sum."""
+        total = self.matrix(a, b).add_(weight)
+        return dither(total, self.seed, self.name) if for_bf16 and fits_bf16(weight) else total
+
 
 class AdaptedLinear(Linear):
     lora: Adapter
@@ -46,13 +55,16 @@ class AdaptedLinear(Linear):
         return super().product(x, weight, bias)
 
 
-def add_lora(model: GPT, rank: int, alpha: float) -> None:
+def add_lora(model: GPT, rank: int, alpha: float, seed: int = 0) -> None:
     model.requires_grad_(False)
-    for name, linear in list(model.blocks.named_modules(prefix="blocks")):
-        if isinstance(linear, Linear):
+    in_blocks = set(model.blocks.modules())
+    for name, linear in list(model.named_modules()):
+        if isinstance(linear, Linear) and linear in in_blocks and not is_added(f"{name}.weight"):
             parts = {part: rows or linear.out_features for part, rows in hf_modules(name, model.config).items()}
             extend(linear, AdaptedLinear)
-            linear.lora = Adapter(linear.in_features, parts, rank, alpha)
+            linear.lora = Adapter(linear.in_features, parts, rank, alpha, name, seed)
+    if not adapters(model):
+        raise UserError("--lora_rank finds no nn.Linear to adapt in this model's blocks.")
 
 
 def adapters(model: GPT) -> dict[str, Adapter]:
@@ -92,15 +104,32 @@ class Base:
 @torch.no_grad()
 def merged_weight(linear: Any, dtype: torch.dtype) -> Tensor:
     """The adapter is rounded to `dtype` first, as it is in a forward pass and on its way to a sampling rank."""
+    if not isinstance(linear, AdaptedLinear):  # one that a fork has added
+        return linear.weight
     a, b = (p.to(dtype).float() for p in (linear.lora.a, linear.lora.b))
-    return linear.lora.matrix(a, b).add_(linear.weight).to(dtype)
+    return linear.lora.merged(linear.weight, a, b, dtype == torch.bfloat16).to(dtype)
+
+
+@torch.no_grad()
+def moves(model: GPT, merged: bool) -> tuple[Tensor, Tensor]:
+    """A sample of what the adapters add to the weights, and the same as a sampler in bf16 has it."""
+    exact, seen = [], []
+    for name, adapter in adapters(model).items():
+        base = whole(model.get_parameter(name.removesuffix("lora") + "weight")).bfloat16()
+        a, b = whole(adapter.a), whole(adapter.b)
+        low = a.bfloat16().float(), b.bfloat16().float()
+        in_bf16 = adapter.merged(base, *low, True).bfloat16().float() - base if merged else adapter.matrix(*low)
+        exact.append(sample_of([(name, adapter.matrix(a, b))]))
+        seen.append(sample_of([(name, in_bf16)]))
+    return torch.cat(exact), torch.cat(seen)
 
 
 def merge(model: GPT, weights: dict[str, Tensor]) -> None:
     """Fold the adapters into the matrices of `weights`, which are the model's, whole."""
     for name, adapter in adapters(model).items():
         matrix = name.removesuffix("lora") + "weight"
-        weights[matrix] = weights[matrix] + adapter.matrix(weights.pop(f"{name}.a"), weights.pop(f"{name}.b"))
+        a, b = weights.pop(f"{name}.a"), weights.pop(f"{name}.b")
+        weights[matrix] = adapter.merged(weights[matrix], a, b, model.dtype == torch.bfloat16)
 
 
 def export_and_merge(model: GPT, weights: dict[str, Tensor], base: str | None, folder: Path) -> None:

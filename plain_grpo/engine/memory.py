@@ -14,6 +14,7 @@ from plain_grpo import parallel
 from plain_grpo.config import Config
 from plain_grpo.engine import lora
 from plain_grpo.engine.generation import keeps_cache, needs_copy
+from plain_grpo.engine.library_model import LibraryConfig
 from plain_grpo.engine.pretrained import skeleton
 
 GB = 1e9
@@ -30,6 +31,8 @@ def layer_bytes(cfg: Config, c: GPTConfig, length: int) -> float:
     """What one block keeps for backward, for each token."""
     low = getattr(torch, cfg.dtype).itemsize
     q, kv, hidden = c.heads * c.head_dim, 2 * c.kv_heads * c.head_dim, (1 if c.gpt2 else 2) * c.mlp_width
+    if isinstance(c, LibraryConfig):  # about what the library's Llama keeps, whose norms work in fp32
+        return 16 * c.width + low * (2 * c.width + 4 * q + 4 * c.mlp_width)
     if cfg.device == "cuda" and low == 2:  # flash kernels: keys are gathered once a completion
         keys = kv * length / cfg.max_completion_length
     else:  # once a block of queries, and off the CPU for every query head
@@ -60,6 +63,9 @@ def plan(
     shards, head, length = ranks if cfg.fsdp else 1, c.vocab_size * c.width, prompt + cfg.max_completion_length
     frozen = base * (4 if shards > 1 else low) if cfg.lora_rank else 0
     layer, cache = layer_bytes(cfg, c, length), 2 * c.layers * c.kv_heads * c.head_dim * low  # for each token
+    prefilled = PREFILL_TOKENS + prompt
+    if isinstance(c, LibraryConfig):  # it takes all of a wave's prompts at once
+        cache, prefilled = c.layers * c.cached * low, math.ceil(cfg.slots / cfg.num_generations) * prompt
 
     tokens = max(cfg.microbatch_tokens, length)
     activations = tokens * (low * c.width * c.layers + 2 * layer if cfg.gradient_checkpointing else layer * c.layers)
@@ -82,7 +88,7 @@ def plan(
         "sampler copy": low * base if needs_copy(cfg, ranks) else 0,
         "KV cache": cfg.slots * length * cache,
         "packed weights": packed,
-        "sampling": cfg.slots * 16 * c.vocab_size + (PREFILL_TOKENS + prompt) * (2 * layer + cache),
+        "sampling": cfg.slots * 16 * c.vocab_size + prefilled * (2 * layer + cache),
         "activations": activations,
         "runtime": RUNTIME[cfg.device],
     }
@@ -159,6 +165,9 @@ def fit(
         other = getattr(torch, cfg.dtype).itemsize * sum(p.numel() for p in skeleton(reference).parameters())
         other /= ranks if cfg.fsdp else 1
     cfg = choose(cfg, c, prompt, wanted, ranks, size - other / USABLE, phases)
+    if cfg.microbatch_tokens and any(isinstance(model, LibraryConfig) for model in (c, reference)):
+        rows = max(cfg.microbatch_tokens // (prompt + cfg.max_completion_length), 1)  # each is padded to the longest
+        cfg = replace(cfg, microbatch_completions=cfg.microbatch_completions or rows)
     parts = plan(cfg, c, prompt, ranks, phases)
     parts["reference"] += other
     shown = ", ".join(f"{name} {n / GB:.2f}" for name, n in parts.items())

@@ -4,8 +4,9 @@ import hashlib
 import json
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +16,10 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from model import GPT, GPTConfig
-from plain_grpo.engine import families
+from plain_grpo.engine import families, library_model
 from plain_grpo.engine.experts import add_experts
 from plain_grpo.engine.families import require, scratch_config
+from plain_grpo.engine.library_model import LibraryConfig, LibraryModel
 from plain_grpo.errors import UserError
 from plain_grpo.files import read_json
 
@@ -42,6 +44,7 @@ GPT2_NAMES = {
     "blocks": "transformer.h", "norm1": "ln_1", "qkv": "attn.c_attn", "proj": "attn.c_proj",
     "norm2": "ln_2", "up": "mlp.c_fc", "down": "mlp.c_proj",
 }  # fmt: skip
+_OTHER_NAMES = {"granitemoehybrid": {"up": "shared_mlp.input_linear", "down": "shared_mlp.output_linear"}}
 _EXPERT_NAMES = {  # by family: as the models were published, and as transformers 5 holds them and may save them
     "qwen3_moe": (
         {"router": "mlp.gate.weight", "up": "gate_proj up_proj", "down": "down_proj"},
@@ -55,22 +58,26 @@ _EXPERT_NAMES = {  # by family: as the models were published, and as transformer
     ),
 }  # fmt: skip
 NOT_WEIGHTS = (".attn.bias", ".attn.masked_bias", ".rotary_emb.inv_freq")  # buffers that old checkpoints hold
+ADDED = "plain_grpo."  # in an export, before the name of a weight that a fork has added to model.py
+Files = dict[str, tuple[Path, str]]  # for each tensor, its shard and its name there
 
 
 @dataclass
 class Checkpoint:
     folder: Path
     config: GPTConfig
-    files: dict[str, tuple[Path, str]]  # for each tensor, its shard and its name there
+    files: Files
 
     @property
     def fused_experts(self) -> bool:
         return any(name.endswith("experts.gate_up_proj") for name in self.files)
 
-    def tensor(self, name: str) -> Tensor:
-        path, stored = self.files[name]
+
+def _read(files: Files, names: Iterable[str]) -> Iterator[Tensor]:
+    """Opening a shard reads its whole list of tensors, so it stays open for as long as the names are its own."""
+    for path, of_shard in groupby(names, key=lambda name: files[name][0]):
         with safe_open(path, "pt") as shard:
-            return shard.get_tensor(stored)
+            yield from (shard.get_tensor(files[name][1]) for name in of_shard)
 
 
 def locate(model: str, patterns: list[str] = SMALL_FILES) -> Path:
@@ -111,6 +118,17 @@ def _download(model: str, patterns: list[str]) -> Path:
         raise UserError(f"{model} is not a folder, and could not be fetched from the hub: {reason}") from error
 
 
+def choose_config(folder: Path, model_impl: str) -> GPTConfig:
+    if model_impl == "transformers":
+        return library_model.read_config(folder, why="--model_impl says so.")
+    try:
+        return read_config(folder)
+    except UserError as not_ours:
+        if model_impl == "own":
+            raise
+        return library_model.read_config(folder, why=str(not_ours))
+
+
 def read_config(folder: Path) -> GPTConfig:
     hf = {"model_type": None} | read_json(folder / "config.json")
     require(hf, "model_type", *families.FAMILIES)
@@ -123,7 +141,9 @@ def read_config(folder: Path) -> GPTConfig:
 
 def hf_modules(module: str, c: GPTConfig) -> dict[str, int | None]:
     """Their modules for one of ours, each with its share of our rows where several are fused."""
-    names = GPT2_NAMES if c.gpt2 else LLAMA_NAMES
+    if isinstance(c, LibraryConfig):
+        return {module.removeprefix(library_model.PREFIX): None}
+    names = GPT2_NAMES if c.gpt2 else LLAMA_NAMES | _OTHER_NAMES.get(c.names, {})
     block = re.fullmatch(r"blocks\.(\d+)\.(\w+)", module)
     if not block:
         return {names[module]: None}
@@ -134,8 +154,20 @@ def hf_modules(module: str, c: GPTConfig) -> dict[str, int | None]:
     return dict(zip(parts, [q, kv, kv] if block[2] == "qkv" else [c.mlp_width] * 2))
 
 
+def is_added(name: str) -> bool:
+    """Whether a weight is one that a fork has added to model.py, which no published checkpoint has."""
+    if name.startswith(library_model.PREFIX):
+        return False
+    module, _, kind = re.sub(r"^blocks\.\d+\.", "", name).rpartition(".")
+    if module == "experts":
+        return kind not in ("router", "up", "down")
+    return module not in LLAMA_NAMES | GPT2_NAMES or kind not in ("weight", "bias")
+
+
 def to_hf(name: str, tensor: Tensor, c: GPTConfig, fused_experts: bool = False) -> dict[str, Tensor]:
     """Their tensors, as views of one of ours. GPT-2 stores the matrices of its blocks as (in, out)."""
+    if is_added(name):
+        return {ADDED + name: tensor}
     module, kind = name.rsplit(".", 1)
     if c.mixture and module.endswith(".experts"):
         layer, theirs = f"model.layers.{module.split('.')[1]}", _EXPERT_NAMES[c.mixture.family][fused_experts][kind]
@@ -152,31 +184,55 @@ def to_hf(name: str, tensor: Tensor, c: GPTConfig, fused_experts: bool = False) 
     return {f"{m}.{kind}": part.T if transposed else part for m, part in zip(modules, parts)}
 
 
-def open_checkpoint(model: str) -> Checkpoint:
-    """Fetch the weights, and check that their names and shapes are the ones that config.json promises."""
+def list_tensors(model: str) -> tuple[Path, Files, dict[str, list[int]]]:
+    """Fetch the weights. Returns their folder, and where each tensor is and its shape."""
     folder = locate(model, [*SMALL_FILES, "model*.safetensors", "model.safetensors.index.json"])
-    config, index = read_config(folder), folder / "model.safetensors.index.json"
+    index, gpt2 = folder / "model.safetensors.index.json", read_json(folder / "config.json").get("model_type") == "gpt2"
     sharded = index.exists() and not (folder / "model.safetensors").exists()
     files, shapes = {}, {}
     for shard in set(read_json(index)["weight_map"].values()) if sharded else ["model.safetensors"]:
+        if not (folder / shard).exists() and not Path(model).expanduser().is_dir():
+            _explain_absence(model, shard)
         try:
             with safe_open(folder / shard, "pt") as file:
                 for stored in file.keys():  # noqa: SIM118
-                    bare = config.gpt2 and not stored.startswith(("transformer.", "lm_head."))
+                    bare = gpt2 and not stored.startswith(("transformer.", "lm_head.", ADDED))
                     name = f"transformer.{stored}" if bare else stored
                     files[name], shapes[name] = (folder / shard, stored), file.get_slice(stored).get_shape()
         except (OSError, SafetensorError) as error:
             raise UserError(f"cannot read the weights {folder / shard} (only safetensors are read): {error}") from error
+    return folder, files, shapes
+
+
+def _explain_absence(model: str, file: str) -> None:
+    """When the hub cannot be reached, its client hands out whatever part of a model is cached, without a word."""
+    from huggingface_hub import model_info
+
+    try:
+        model_info(model, timeout=10)
+    except Exception as error:
+        reason = str(error).strip().split("\n")[0]
+        raise UserError(
+            f"the weights of {model} ({file}) are not cached, and the hub was not reached: {reason}"
+        ) from error
+
+
+def open_checkpoint(model: str) -> Checkpoint:
+    """Check that the weights' names and shapes are the ones that config.json promises."""
+    config = read_config(locate(model))
+    folder, files, shapes = list_tensors(model)
     checkpoint = Checkpoint(folder, config, files)
     embed = f"{next(iter(hf_modules('embed', config)))}.weight"
     if config.tied and "lm_head.weight" in files and embed in files:
-        if torch.equal(checkpoint.tensor("lm_head.weight"), checkpoint.tensor(embed)):
+        if torch.equal(*_read(files, ["lm_head.weight", embed])):
             del shapes["lm_head.weight"]
         else:  # transformers also trusts the stored head over the config
             checkpoint.config = replace(config, tied=False)
     fused = checkpoint.fused_experts
     for name, parameter in skeleton(checkpoint.config).named_parameters():
         for theirs, part in to_hf(name, parameter, config, fused).items():
+            if theirs.startswith(ADDED) and theirs not in shapes:  # it starts as model.py initialises it
+                continue
             if (shape := shapes.pop(theirs, None)) != list(part.shape):
                 found = "is missing" if shape is None else f"has shape {shape}"
                 raise UserError(f"{model}: config.json needs {theirs} of shape {list(part.shape)}, but it {found}.")
@@ -187,21 +243,36 @@ def open_checkpoint(model: str) -> Checkpoint:
     return checkpoint
 
 
+def open_weights(model: str, architecture: GPTConfig) -> tuple[GPTConfig, Iterator[tuple[str, Tensor]]]:
+    if isinstance(architecture, LibraryConfig):
+        folder, files, _ = list_tensors(model)
+        in_bf16 = all(tensor.dtype == torch.bfloat16 for tensor in _read(files, files))
+        return library_model.open_weights(folder, architecture, torch.bfloat16 if in_bf16 else torch.float32)
+    opened = open_checkpoint(model)
+    return replace(opened.config, n_ids=architecture.n_ids), read_weights(opened)
+
+
 def digest(model: str) -> str:
     """Of the start of every tensor: enough to tell two trainings apart, without reading gigabytes."""
-    checkpoint, sha = open_checkpoint(model), hashlib.sha256()
-    for name in sorted(checkpoint.files):
-        sha.update(checkpoint.tensor(name).flatten()[:4096].float().numpy().tobytes())
+    (_, files, _), sha = list_tensors(model), hashlib.sha256()
+    for tensor in _read(files, sorted(files)):
+        sha.update(tensor.flatten()[:4096].float().numpy().tobytes())
     return sha.hexdigest()
+
+
+def build(config: GPTConfig) -> GPT:
+    if isinstance(config, LibraryConfig):
+        return LibraryModel(config)
+    model = GPT(config)
+    if config.mixture:
+        add_experts(model)
+    return model
 
 
 def skeleton(config: GPTConfig) -> GPT:
     """The model with no memory behind its weights."""
     with torch.device("meta"):
-        model = GPT(config)
-        if config.mixture:
-            add_experts(model)
-    return model
+        return build(config)
 
 
 def read_weights(checkpoint: Checkpoint) -> Iterator[tuple[str, Tensor]]:
@@ -209,20 +280,35 @@ def read_weights(checkpoint: Checkpoint) -> Iterator[tuple[str, Tensor]]:
     fused = checkpoint.fused_experts
     for name, parameter in skeleton(checkpoint.config).named_parameters():
         tensor = torch.empty(parameter.shape)
-        for theirs, part in to_hf(name, tensor, checkpoint.config, fused).items():
-            part.copy_(checkpoint.tensor(theirs))
+        parts = to_hf(name, tensor, checkpoint.config, fused)
+        if is_added(name) and ADDED + name not in checkpoint.files:
+            continue
+        for stored, part in zip(_read(checkpoint.files, parts), parts.values()):
+            part.copy_(stored)
         yield name, tensor
 
 
 def export(weights: dict[str, Tensor], c: GPTConfig, source: Path | None, folder: Path, dtype: str = "float32") -> None:
-    """A folder that transformers loads. Rounding to bf16 undoes most of what small updates did."""
-    if source:
-        for path in (path for pattern in SMALL_FILES for path in source.glob(pattern) if path.is_file()):
-            shutil.copyfile(path, folder / path.name)
-    hf = read_json(source / "config.json") if source else scratch_config(c)
-    hf.pop("torch_dtype", None)
-    hf |= {"dtype": dtype, "tie_word_embeddings": c.tied}
-    (folder / "config.json").write_text(json.dumps(hf, indent=2))
+    """A folder that transformers loads."""
     kind = getattr(torch, dtype)
+    if isinstance(c, LibraryConfig):
+        library_model.export(weights, c, folder, kind)
+    else:
+        _export_ours(weights, c, source, folder, kind)
+    for path in (path for pattern in SMALL_FILES for path in source.glob(pattern)) if source else ():
+        if path.is_file() and path.name != "config.json":
+            shutil.copyfile(path, folder / path.name)
+
+
+def _export_ours(
+    weights: dict[str, Tensor], c: GPTConfig, source: Path | None, folder: Path, kind: torch.dtype
+) -> None:
+    if source:
+        hf = read_json(source / "config.json")
+    else:
+        hf, c = scratch_config(c), replace(c, names="")
+    hf.pop("torch_dtype", None)
+    hf |= {"dtype": str(kind).removeprefix("torch."), "tie_word_embeddings": c.tied}
+    (folder / "config.json").write_text(json.dumps(hf, indent=2))
     tensors = {k: v.to(kind).contiguous() for name, w in weights.items() for k, v in to_hf(name, w, c).items()}
     save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})

@@ -13,6 +13,7 @@ from torch import Tensor
 from model import GPTConfig
 from plain_grpo.config_files import run_settings
 from plain_grpo.engine import lora, pretrained
+from plain_grpo.engine.library_model import LibraryConfig
 from plain_grpo.engine.weights import Weights, random_weights
 from plain_grpo.errors import UserError
 from plain_grpo.files import RUN_MARK, read_json
@@ -107,11 +108,18 @@ def small_files(model: str) -> Path | None:
         raise UserError(f"{checkpoint} needs the tokenizer of the model that its run started from: {error}") from error
 
 
+def architecture_of(model: str, files: Path, model_impl: str) -> GPTConfig:
+    """A checkpoint's weights have the names of the implementation that its run used."""
+    while model and (checkpoint := checkpoint_of(model)):
+        settings = run_settings(checkpoint / "state.json")
+        model, model_impl = settings["model"], settings.get("model_impl", "own")
+    return pretrained.choose_config(files, model_impl)
+
+
 def open_weights(model: str, architecture: GPTConfig) -> tuple[GPTConfig, Weights]:
     """`architecture` is what small_files gave, or the task's own."""
     if not (checkpoint := checkpoint_of(model)):
-        opened = pretrained.open_checkpoint(model)
-        return replace(opened.config, n_ids=architecture.n_ids), pretrained.read_weights(opened)
+        return pretrained.open_weights(model, architecture)
     state, path = run_settings(checkpoint / "state.json"), checkpoint / "policy.safetensors"
     try:
         with safe_open(path, "pt") as file:
@@ -127,6 +135,8 @@ def open_weights(model: str, architecture: GPTConfig) -> tuple[GPTConfig, Weight
 
     if not state["lora_rank"]:
         config = replace(architecture, tied="head.weight" not in shapes)
+        if isinstance(architecture, LibraryConfig):  # what is not trained, such as a router's bias, is in the base
+            config, _ = open_weights(state["model"], architecture)
         if shapes != {name: list(p.shape) for name, p in pretrained.skeleton(config).named_parameters()}:
             raise UserError(f"{checkpoint} is of another architecture than this task's. Pass the task of its run.")
         return config, ((name, saved(name)) for name in shapes)
@@ -138,14 +148,16 @@ def open_weights(model: str, architecture: GPTConfig) -> tuple[GPTConfig, Weight
             raise UserError(f"{checkpoint} holds adapters for {state['model']}, whose weights have changed since.")
         config, base = open_weights(state["model"], architecture)
     skeleton = pretrained.skeleton(config)
-    lora.add_lora(skeleton, state["lora_rank"], state["lora_alpha"] or state["lora_rank"])
+    lora.add_lora(skeleton, state["lora_rank"], state["lora_alpha"] or state["lora_rank"], state["seed"])
     adapters = lora.adapters(skeleton)
 
     def merged(name: str, weight: Tensor) -> Tensor:
         adapter = name.removesuffix("weight") + "lora"
         if adapter not in adapters:
             return weight
-        return weight + adapters[adapter].matrix(saved(f"{adapter}.a"), saved(f"{adapter}.b"))
+        return adapters[adapter].merged(
+            weight, saved(f"{adapter}.a"), saved(f"{adapter}.b"), state["dtype"] == "bfloat16"
+        )
 
     return config, ((name, merged(name, weight)) for name, weight in base)
 

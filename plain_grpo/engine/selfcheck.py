@@ -12,10 +12,11 @@ from typing import Any
 
 import torch
 
+import model as gpt
 from model import GPT, GPTConfig, Sample, Sampling, Slots, allocate_slots, decode_eagerly, pad, token_logprobs
 from plain_grpo import parallel
 from plain_grpo.config import Config
-from plain_grpo.engine import lora, weights
+from plain_grpo.engine import library_model, lora, weights
 from plain_grpo.engine.cuda_graphs import SHORTEST_SPAN, Graphs
 from plain_grpo.engine.experts import Mixture, can_fuse, check_fused, with_routes
 from plain_grpo.engine.generation import needs_copy
@@ -32,7 +33,7 @@ def probe_model(config: GPTConfig, dtype: torch.dtype, device: torch.device, wid
     small = replace(config, layers=2, width=width, mlp_width=width, vocab_size=256, n_ids=256, context=256)
     if config.mixture:  # every token takes every expert, or rounding would send the two paths different ways
         small = replace(small, mixture=Mixture(experts=4, active=4, width=width))
-    model = skeleton(small).to_empty(device=device)
+    model = weights.allocate(skeleton(small), device)
     model.dtype = dtype
     return weights.load(model, weights.random_weights(small, seed=0))
 
@@ -172,6 +173,19 @@ def check_edits(config: GPTConfig, cfg: Config) -> Config:
     return cfg
 
 
+def check_cuts(cfg: Config) -> None:
+    """The trainer renormalises over the kept ids that the sampler stored, so these must be all that could be drawn."""
+    probs = torch.logspace(0, -12, 4096)[None] / torch.logspace(0, -12, 4096).sum()
+    left, kept = gpt.truncate(probs.clone(), Sampling(1, (), cfg.temperature, cfg.top_k, cfg.top_p))
+    stored = [i for i in kept[0, : cfg.top_k].tolist() if i >= 0] or list(range(probs.shape[1]))
+    by_trainer = torch.zeros_like(probs).index_copy(1, torch.tensor(stored), probs[:, stored])
+    if not torch.allclose(left / left.sum(), by_trainer / by_trainer.sum(), rtol=1e-3, atol=0):
+        raise UserError(
+            "`truncate` in model.py changes what can be drawn in a way that training cannot repeat, so its log-probs "
+            "would be wrong. Return the ids that it keeps, and pass --top_k, which is how many of them are stored."
+        )
+
+
 def check_gpu(
     config: GPTConfig, dtype: torch.dtype, device: torch.device, backend: str, graphs: bool
 ) -> tuple[str, bool]:
@@ -210,6 +224,10 @@ def _or_pass(flag: str, what: str) -> Iterator[None]:
 
 def checked(config: GPTConfig, cfg: Config, device: torch.device, backend: str, trains: bool) -> tuple[Config, str]:
     """All the checks of a start. Returns the settings and the attention backend to go on with."""
+    if trains:
+        check_cuts(cfg)
+    if isinstance(config, library_model.LibraryConfig):  # make_sampler checks it, once it has its weights
+        return library_model.settle(config, cfg), "plain"
     cfg = check_edits(config, cfg)
     if device.type == "cuda":
         backend, graphs = check_gpu(config, getattr(torch, cfg.dtype), device, backend, cfg.cuda_graphs)

@@ -3,20 +3,20 @@
 A model is laid out on the meta device and then filled tensor by tensor, so a sharded one is never whole anywhere.
 """
 
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator
+from functools import partial
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from model import GPT, RECOMPUTE, Attend, Block, GPTConfig
+from model import GPT, RECOMPUTE, Block, GPTConfig
 from plain_grpo import parallel
 from plain_grpo.config import Config
-from plain_grpo.engine import extend, lora, sharding
+from plain_grpo.engine import lora, sharding
 from plain_grpo.engine.compiling import compile_model
 from plain_grpo.engine.experts import Experts, MixtureGPT, can_fuse
-from plain_grpo.engine.pretrained import skeleton
+from plain_grpo.engine.pretrained import build, is_added, skeleton
 
 Weights = Iterable[tuple[str, Tensor]]
 
@@ -28,11 +28,11 @@ def random_weights(config: GPTConfig, seed: int) -> Weights:
     """
     generator = torch.Generator().manual_seed(seed)
     for name, p in skeleton(config).named_parameters():
+        if is_added(name):
+            continue
         if p.ndim > 1:
-            yield (
-                name,
-                (0.03 if name == "head.weight" else config.width**-0.5) * torch.randn(p.shape, generator=generator),
-            )
+            std = 0.03 if name == "head.weight" else config.width**-0.5
+            yield name, std * torch.randn(p.shape, generator=generator)
         else:
             yield name, torch.full(p.shape, float(name.endswith("weight")))
 
@@ -43,13 +43,6 @@ def use_backend(model: GPT, backend: str, device: torch.device) -> None:
     for module in model.modules():
         if isinstance(module, Experts):
             module.fused = backend != "plain" and can_fuse(module.mixture, model.config.width, device, model.dtype)
-
-
-class RecomputedBlock(Block):
-    """--gradient_checkpointing: store only the block's input, and run the block again in the backward pass."""
-
-    def forward(self, x: Tensor, rope: Any, attend: Attend, route: Callable | None = None) -> Tensor:
-        return checkpoint(super().forward, x, rope, attend, route, **RECOMPUTE)
 
 
 def empty_model(config: GPTConfig, cfg: Config, device: torch.device, backend: str, role: str) -> GPT:
@@ -63,17 +56,38 @@ def empty_model(config: GPTConfig, cfg: Config, device: torch.device, backend: s
     if role != "policy" or (cfg.lora_rank and not sharded):
         model.to(model.dtype)
     if cfg.lora_rank:
-        lora.add_lora(model, cfg.lora_rank, cfg.lora_alpha or cfg.lora_rank)
+        lora.add_lora(model, cfg.lora_rank, cfg.lora_alpha or cfg.lora_rank, cfg.seed)
     if isinstance(model, MixtureGPT) and role == "policy":
-        model.replay = cfg.routing_replay
+        model.replay = cfg.routing_replay or "sampler"
     if role != "policy":
         model.requires_grad_(False)
     elif cfg.gradient_checkpointing:
-        for block in model.blocks:
-            extend(block, RecomputedBlock)
+        for block in model.blocks:  # store only its input, and run it again in the backward pass
+            block.forward = partial(checkpoint, block.forward, **RECOMPUTE)
     if sharded:
         sharding.shard(model, device)
-    return model.to_empty(device=device)
+    return allocate(model, device, cfg.seed)
+
+
+def allocate(model: GPT, device: torch.device, seed: int = 0) -> GPT:
+    """Memory for a skeleton. Buffers, and weights that a fork has added, get what their own code gives them."""
+    model.to_empty(device=device)
+    added = [name for name, _ in model.named_parameters() if is_added(name) and ".lora." not in name]
+    if not added and not list(model.buffers()):
+        return model
+
+    def drop_the_rest(parent: nn.Module, name: str, child: nn.Module) -> None:
+        if isinstance(child, Block):  # so that only one block at a time takes memory
+            for own_name, p in child.named_parameters():
+                p.data = p.data if is_added(own_name) else torch.empty(0)
+
+    with torch.random.fork_rng([]), nn.modules.module.register_module_module_registration_hook(drop_the_rest):
+        torch.default_generator.manual_seed(seed)
+        as_written = build(model.config)
+    for name, buffer in as_written.named_buffers(remove_duplicate=False):  # in its own dtype, in every role
+        owner, _, own_name = name.rpartition(".")
+        setattr(model.get_submodule(owner), own_name, buffer.to(device))
+    return load(model, ((name, as_written.get_parameter(name)) for name in added))
 
 
 @torch.no_grad()

@@ -4,12 +4,13 @@ import json
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from model import GPT
 from plain_grpo import parallel
 from plain_grpo.config import Config
-from plain_grpo.engine import lora, pretrained, run_models, weights
+from plain_grpo.engine import lora, pretrained, rounding, run_models, weights
 from plain_grpo.errors import UserError
 from plain_grpo.files import read_json
 from plain_grpo.run.folder import atomic_folder
@@ -68,6 +69,9 @@ def _name_for_peft(base: dict[str, Tensor], policy: GPT, env: Environment, cfg: 
 def _write(
     whole: dict[str, Tensor], policy: GPT, env: Environment, cfg: Config, path: Path, note: dict[str, Any]
 ) -> None:
+    if cfg.export_dtype not in ("float32", cfg.dtype):  # plain rounding would undo most of what small updates did
+        for name, weight in whole.items():
+            whole[name] = rounding.dither(weight.float(), cfg.seed, name, getattr(torch, cfg.export_dtype))
     with atomic_folder(path) as partial:
         pretrained.export(whole, policy.config, env.folder, partial, cfg.export_dtype)
         (partial / run_models.NOTE).write_text(json.dumps(note) + "\n")

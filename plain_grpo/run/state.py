@@ -12,7 +12,7 @@ import torch
 from model import GPT, choose_backend
 from plain_grpo import parallel
 from plain_grpo.config import C, Config
-from plain_grpo.engine import lora, memory, run_models, selfcheck, weights
+from plain_grpo.engine import lora, memory, rounding, run_models, selfcheck, weights
 from plain_grpo.engine.generation import Sampler, make_sampler, needs_copy
 from plain_grpo.errors import UserError, out_of_memory
 from plain_grpo.run import resumption
@@ -41,6 +41,7 @@ class Run:
     skipped_in_a_row: int = 0
     rollout: Rollout | None = None  # one that is sampled, but not yet done with
     overlap: Any = None  # with --sampler_ranks, the line to the sampling ranks
+    first_weights: Any = None  # in bf16, a sample of those that the run started from
     saving: Thread | None = None  # on rank 0, it writes the last checkpoint
 
 
@@ -67,6 +68,8 @@ def load_model(
     cfg, backend = selfcheck.checked(architecture, cfg, device, backend, "update" in phases)
     reference = env.reference if "update" in phases else None
     cfg = memory.fit(cfg, architecture, env.longest_prompt, len(env.test), device, phases, reference)
+    if role == "policy" and cfg.dtype == "bfloat16" and not cfg.lora_rank:
+        initial = rounding.masters(initial, cfg.seed)
     with out_of_memory("loading the model", REMEDY):
         model = weights.load(weights.empty_model(architecture, cfg, device, backend, role), initial)
     return cfg, weights.load(model, lora.initial_weights(model, cfg.seed))
@@ -98,4 +101,19 @@ def make_run(cfg: Config, env: Environment, device: torch.device, backend: str, 
         model = copy("sampler") if needs_copy(cfg, parallel.world()) else policy
         sampler = make_sampler(model, cfg, env.longest_prompt, env.stop_texts, trains=True)
     roll_out = partial(draw_rollout, sampler, env, cfg)
-    return Run(cfg, env, policy, reference, sampler, Lag(roll_out, env) if cfg.sampler_lag else roll_out)
+    run = Run(cfg, env, policy, reference, sampler, Lag(roll_out, env) if cfg.sampler_lag else roll_out)
+    if cfg.dtype == "bfloat16" and not cfg.lora_rank:
+        run.first_weights = rounding.sample_of(weights.read(policy))
+    return run
+
+
+def move_seen(run: Run) -> dict[str, float | None]:
+    """For the log of a run in bf16: the share of the weights' move since the start that the forward pass sees."""
+    if run.cfg.dtype != "bfloat16":
+        return {}
+    if run.cfg.lora_rank:
+        move, seen = lora.moves(run.policy, merged=run.cfg.merge_lora is not False)
+    else:
+        now, first = rounding.sample_of(weights.read(run.policy)), run.first_weights
+        move, seen = now - first, now.bfloat16().float() - first.bfloat16().float()
+    return {"eval/move_seen": rounding.share_seen(move, seen)}

@@ -13,7 +13,7 @@ import torch
 from model import GPTConfig
 from plain_grpo.checks import check_episodes
 from plain_grpo.config import Config
-from plain_grpo.engine import pretrained, run_models
+from plain_grpo.engine import run_models
 from plain_grpo.engine.stop_texts import StopTexts
 from plain_grpo.engine.weights import Weights, random_weights
 from plain_grpo.errors import UserError
@@ -136,9 +136,10 @@ def _rows(rows: Iterable[Row], name: str) -> list[Row]:
 def model_environment(cfg: Config, task: Task, columns: set[str] | None = None) -> Environment:
     """The tokenizer, the architecture and the partner, with no problems and no rewards yet."""
     files = run_models.small_files(cfg.model) if cfg.model else None
+    stored = run_models.architecture_of(cfg.model, files, cfg.model_impl) if cfg.model and files else None
     if task.tokenizer and task.architecture:
         folder, tokenizer = None, task.tokenizer
-        architecture = pretrained.read_config(files) if files else task.architecture
+        architecture = stored or task.architecture
         if architecture.vocab_size != task.architecture.vocab_size:
             raise UserError(
                 f"--model {cfg.model} is not a model of the {cfg.task} task, which has its own "
@@ -146,8 +147,8 @@ def model_environment(cfg: Config, task: Task, columns: set[str] | None = None) 
             )
     elif cfg.task == "copy":
         raise UserError('these settings have the toy task\'s defaults. For a pretrained model, resolve "task": "file".')
-    elif files:
-        folder, architecture = files, pretrained.read_config(files)
+    elif files and stored:
+        folder, architecture = files, stored
         tokenizer = load_tokenizer(
             folder, cfg.chat_template, cfg.chat_template_kwargs, cfg.chat_template_date, cfg.stop
         )

@@ -124,3 +124,57 @@ def test_real_models(real_model):
     expected = tiny.theirs(folder).generate(torch.tensor([ids]), do_sample=False, max_new_tokens=20)[0, len(ids) :]
     (got,) = tiny.sample(model, [ids], Sampling(20, load_tokenizer(folder).stop_ids, temperature=0), n=1)
     assert got.ids == expected.tolist()
+
+
+GRANITE_4 = "ibm-granite/granite-4.0-350m"
+TOOL = '''
+def multiply(a: int, b: int) -> int:
+    """Multiply two integers.
+
+    Args:
+        a: The first.
+        b: The second.
+    """
+    return a * b
+'''
+
+
+@pytest.mark.slow
+def test_the_real_granite_4_has_the_greedy_text_of_transformers_and_calls_tools():
+    tiny.user_file("tools.py", TOOL)
+    rows = tiny.write_lines("rows.jsonl", [{"prompt": "Use the tool to multiply 1234 by 5678.", "answer": 7006652}])
+    run = tiny.make_run(
+        model=GRANITE_4, data=rows, tools=["tools.py:multiply"], reward_funcs=["last_number"], eval_every=0,
+        prompts_per_step=1, num_generations=2, max_completion_length=100, top_k=1,
+    )  # fmt: skip
+    c = run.roll_out(1, 0).generated[0]
+    assert c.calls and not c.failures and "<tool_response>\n7006652" in c.text and c.right
+    first_turn = c.ids[: c.mask.tolist().index(False)]
+    del run
+    expected = tiny.theirs(GRANITE_4).generate(torch.tensor([c.prompt_ids]), do_sample=False, max_new_tokens=100)
+    assert expected[0, len(c.prompt_ids) :].tolist() == first_turn
+
+
+def test_a_shard_is_not_opened_again_for_each_expert(tmp_path, monkeypatch):
+    opened, safe_open = [], pretrained.safe_open
+    monkeypatch.setattr(pretrained, "safe_open", lambda *args: opened.append(1) or safe_open(*args))
+    counts = []
+    for experts in (4, 40):
+        folder = tiny.save_checkpoint(tmp_path / str(experts), "qwen3_moe", num_experts=experts)
+        opened.clear()
+        tiny.ours(folder), pretrained.digest(str(folder))
+        counts.append(len(opened))
+    assert counts[0] == counts[1]
+
+
+def test_weights_that_are_not_cached_when_the_hub_is_out_of_reach(tmp_path, monkeypatch):
+    cached = tmp_path / "hub" / "models--some--model"
+    (tiny.save_checkpoint(cached / "snapshots" / ("a" * 40)) / "model.safetensors").unlink()
+    (cached / "refs").mkdir()
+    (cached / "refs" / "main").write_text("a" * 40)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    with pytest.raises(
+        UserError, match=r"weights of some/model .* are not cached, and the hub was not reached: .*ffline"
+    ):
+        pretrained.open_checkpoint("some/model")
