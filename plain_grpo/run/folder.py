@@ -137,6 +137,8 @@ def inherit(flags: dict[str, Any], models: list[str]) -> dict[str, Any]:
     inherited.pop("code_sandbox", None)  # a folder from somebody else must not switch the sandbox off
     if "eval_data" in flags:
         inherited.pop("eval_size", None)
+    if flags.get("eval_every") == 0:
+        inherited.pop("keep_best", None)
     parallel.say(f"the data, the templates, the rewards and the length come from {model}, unless given")
     return overridden(inherited, flags)
 

@@ -165,6 +165,9 @@ def test_later_commands_score_the_test_split_and_leave_the_slice_alone(text_flag
     with suppress(UserError):  # that no completion was finished
         rejection_sample(dict(model="run", reward_funcs=[spy], num_generations=1, device="cpu"))
     assert set(seen) == set(asked(env.train)) and len(env.train) == 9
+    with suppress(UserError):
+        rejection_sample(dict(model="run", reward_funcs=[spy], num_generations=1, device="cpu", eval_every=0))
+    assert len(set(seen)) == 10
 
 
 def test_no_recipe_chooses_best_by_the_problems_that_it_reports():
@@ -193,3 +196,10 @@ def test_a_stored_run_keeps_the_split_of_the_first_rules(text_flags, capsys):
     assert (len(env.train), len(env.test), env.final_test) == (4, 2, [])
     assert len(environment(**text_flags, eval_data=text_flags["data"], split_rules=1).train) == 30
     assert "overlap: 30 of 30" in capsys.readouterr().err
+
+
+def test_a_stored_run_that_took_a_folder_for_gsm8k_resumes_with_its_command(text_flags):
+    flags = text_flags | dict(data=folder_of("train.jsonl", "test.jsonl", rows=10), keep_best=True, eval_generations=1)
+    tiny.train("run", **flags, task="gsm8k", split_rules=1, max_steps=1)
+    run = tiny.train("run", **flags, max_steps=2, resume=True)
+    assert (run.step, run.cfg.task, len(run.env.train), run.env.final_test) == (2, "gsm8k", 10, [])
