@@ -35,7 +35,8 @@ _NO_PATHS: dict[str, Collection[str]] = {  # whatever files of these names there
 }
 # A run from somebody else must not switch the sandbox off.
 _NOT_COPIED = ("output_dir", "resume", "accept_edits", "code_sandbox")
-_FOR_THE_MACHINE = ("slots", "microbatch_tokens", "merge_lora", "device", "sampler_ranks")  # --resume chooses anew
+# --resume chooses these anew.
+_FOR_THE_MACHINE = ("slots", "microbatch_tokens", "microbatch_completions", "merge_lora", "device", "sampler_ranks")
 _FREE_TEXTS = ("stop", "system_prompt", "prompt_template")
 NULL_IS_ZERO = ("top_k", "warmup_ratio", "max_grad_norm")  # as in TRL
 MAX_YAML_SIZE = 100_000  # of the file in bytes, and of its values in characters once aliases are written out
@@ -129,7 +130,7 @@ def _resuming(run: dict[str, Any], flags: dict[str, Any], cls: type, names: Coll
     }
     settings = _taken_over(run, changed, names)
     for name in _FOR_THE_MACHINE:
-        if name != "microbatch_tokens" or run.get("aggregation") != "microbatch_mean":  # there it shapes the loss
+        if "microbatch" not in name or run.get("aggregation") != "microbatch_mean":  # there it shapes the loss
             settings.pop(name, None)
     if flags.get("num_train_epochs") or (run.get("num_train_epochs") and cls().num_train_epochs is None):
         settings.pop("max_steps", None)  # it follows from the epochs
