@@ -46,7 +46,7 @@ class Config(RolloutSettings):
     answer_column: str | None = None  # if it is not `answer`; a.b is the cell b inside the column a
     max_prompt_length: int | None = None  # in tokens, with the templates; longer prompts are dropped
     # --- prompts
-    prompt_template: str = "none"  # boxed, r1, none, your own text with {question} in it, or a file of such text
+    prompt_template: str = "none"  # boxed, r1, none, or a text or file with {question} or {row.COLUMN} in it
     system_prompt: str | None = None  # put before every prompt
     chat_template: str | None = None  # none, or a Jinja file; unset, the model's own
     chat_template_kwargs: dict | None = None  # variables for it, such as {"enable_thinking": false}

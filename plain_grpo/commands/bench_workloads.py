@@ -9,7 +9,7 @@ import torch
 
 from plain_grpo.config import Config
 from plain_grpo.tasks import gsm8k_task
-from plain_grpo.tasks.prompts import TEMPLATES
+from plain_grpo.tasks.templates import TEMPLATES
 from plain_grpo.tasks.tokenizer import load_tokenizer
 
 

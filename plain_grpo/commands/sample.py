@@ -3,14 +3,15 @@
 grpo-sample --model runs/mine/best --prompt "What is 12 * 4?"
 grpo-sample --model runs/mine --temperature 0.7                    # a prompt on each line of standard input
 
-Only the answers go to standard output.
+Where the template shows columns, a prompt is a row in JSON. Only the answers go to standard output.
 """
 
 import io
+import json
 import sys
 from collections.abc import Callable
-from contextlib import redirect_stdout
-from dataclasses import dataclass
+from contextlib import redirect_stdout, suppress
+from dataclasses import dataclass, replace
 from itertools import count
 from typing import Any
 
@@ -22,12 +23,14 @@ from plain_grpo.engine.weights import empty_model, load
 from plain_grpo.errors import UserError
 from plain_grpo.run.folder import EPISODE_SETTINGS, settings_of
 from plain_grpo.run.state import start
+from plain_grpo.tasks.data_files import make_rows
 from plain_grpo.tasks.episodes import play
 from plain_grpo.tasks.prompts import make_problems
+from plain_grpo.tasks.templates import cells_shown
 from plain_grpo.tasks.tokenized import initial_weights, model_environment
 from plain_grpo.tasks.user_code import load_task
 from plain_grpo.terminal import printable
-from rollout import Task, completion, sampling_at, stream_seed
+from rollout import Row, Task, completion, sampling_at, stream_seed
 
 
 @dataclass
@@ -38,13 +41,29 @@ class SampleConfig(Config):
 
 _FROM_THE_RUN = (
     "task", "prompt_template", "system_prompt", "chat_template", "chat_template_kwargs", "chat_template_date", "stop",
-    "max_completion_length", "max_ones", *EPISODE_SETTINGS,
+    "max_completion_length", "max_ones", "prompt_column", *EPISODE_SETTINGS,
 )  # fmt: skip
 FLAGS = (
     *_FROM_THE_RUN, "config", "model", "prompt", "num_generations", "temperature", "top_k", "top_p", "dtype", "device",
     "model_impl", "seed",
 )  # fmt: skip
 DEFAULTS = dict(task="file", temperature=0.0, num_generations=1)
+
+
+def as_a_row(prompt: str, cfg: Config) -> tuple[Row, Config]:
+    """A template that shows columns needs a row in JSON. Other text is the whole prompt, and takes no template."""
+    cells, alone = cells_shown(cfg.prompt_template)
+    if not cells:
+        return {"prompt": prompt}, cfg
+    record = None
+    with suppress(ValueError, RecursionError):
+        record = json.loads(prompt)
+    if not isinstance(record, dict):
+        parallel.warn(f"the template shows {', '.join(cells)}. This prompt is no row in JSON, so it is asked as it is")
+        return {"prompt": prompt}, replace(cfg, prompt_template="none")
+    if alone:
+        return make_rows([("the prompt", {"prompt": "-"} | record)], "the prompt", None)[0], cfg
+    return make_rows([("the prompt", record)], "the prompt", None, cfg.prompt_column)[0], cfg
 
 
 def load_answerer(flags: dict[str, Any]) -> Callable[[str], list[str]]:
@@ -72,7 +91,8 @@ def load_answerer(flags: dict[str, Any]) -> Callable[[str], list[str]]:
             ) from error
         if cfg.task == "copy" and prompt not in (row["prompt"] for row in task.train):
             raise UserError(f"the copy task's prompts are the numbers from 1 to {cfg.max_ones}.")
-        (problem,) = make_problems([{"prompt": prompt}], "given", cfg, env.tokenizer, architecture.context)
+        row, asked = as_a_row(prompt, cfg)
+        (problem,) = make_problems([row], "given", asked, env.tokenizer, architecture.context)
         turn = next(turns)
         seeds = [stream_seed(cfg.seed, turn, g) for g in range(cfg.num_generations)]
         sampling = sampling_at(cfg.temperature, env.tokenizer, cfg)

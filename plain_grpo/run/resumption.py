@@ -111,7 +111,7 @@ def check_runs_data(flags: dict[str, Any], models: list[str], cfg: Config, env: 
     defaults = Config()  # for the settings that are newer than the run
     own = replace(cfg, **{name: run.get(name, getattr(defaults, name)) for name in (*TASK_SETTINGS, "eval_every")})
     own = replace(own, hold_out=own.eval_every > 0 if own.hold_out is None else own.hold_out)
-    if (own.eval_size, own.hold_out, own.reward_funcs) != (cfg.eval_size, cfg.hold_out, cfg.reward_funcs):
+    if any(getattr(own, n) != getattr(cfg, n) for n in ("eval_size", "hold_out", "reward_funcs", "prompt_template")):
         task = load_task(own)  # these shape the rows, so they are read again as the run read them
 
     changed = None

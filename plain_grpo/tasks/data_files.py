@@ -449,7 +449,10 @@ def name_columns(
     found = [keys[name] for name in ("prompt", "question", "problem", "messages") if name in keys]
     if prompt_column or not found:
         place, missing = next(iter(first_seen.values())), prompt_column or "prompt, question or problem"
-        raise UserError(f"{place}: no {missing} column among {list(names)!s:.200}. Name one with --prompt_column.")
+        raise UserError(
+            f"{place}: no {missing} column among {list(names)!s:.200}. Name one with --prompt_column, or make the "
+            "prompt of columns, with {row.NAME} and no {question} in --prompt_template."
+        )
     if {"question", "problem"} <= keys.keys() and "prompt" not in keys:
         raise UserError(f"{first_seen[found[1]]}: both {found} could be the prompt. Name one with --prompt_column.")
     return names, found[0], keys.get(wanted)

@@ -10,6 +10,7 @@ from plain_grpo.config import Config
 from plain_grpo.errors import UserError
 from plain_grpo.parallel import say
 from plain_grpo.tasks.data_files import listed, read_records, with_filled_arguments
+from plain_grpo.tasks.templates import cells_shown
 from rollout import Row
 
 GSM8K_SHA256 = {
@@ -63,7 +64,9 @@ def read_split(
 
     def records(file: Path) -> list[tuple[str, Row]]:
         wanted = (cfg.answer_column or "answer").strip().lower()
-        return list(read_records(file, wanted, cfg.prompt_column, cfg.split_rules))
+        cells, alone = cells_shown(cfg.prompt_template)
+        in_header = cfg.prompt_column or (min(cells, key=lambda cell: cell == "answer") if alone else None)
+        return list(read_records(file, wanted, in_header, cfg.split_rules))
 
     name, config, split = _parts(source)
     path = Path(name)

@@ -12,6 +12,7 @@ from plain_grpo.errors import UserError
 from plain_grpo.parallel import say
 from plain_grpo.tasks import data_sources
 from plain_grpo.tasks.data_files import answered, cell_at, make_rows
+from plain_grpo.tasks.templates import as_text, cells_shown
 from rollout import Row, Task
 
 NEED_AN_ANSWER = {"correct", "last_number", "math"}  # built-in rewards
@@ -46,7 +47,19 @@ def _as_rows(records: list[tuple[str, Row]], source: str, cfg: Config) -> list[R
         if found:
             column = found[0]
             say(f"{source} has no `answer` column, so the answers are taken from {column}")
-    return make_rows(records, source, column, cfg.prompt_column)
+    cells, alone = cells_shown(cfg.prompt_template)
+    names = {key.strip().lower() for _, record in records for key in record}
+    if not alone or cfg.prompt_column or names & {"prompt", "messages"}:
+        return make_rows(records, source, column, cfg.prompt_column)
+    # The file needs no prompt column. Until the template is applied, the cells that it shows stand for the prompt.
+    rows = make_rows([(place, record | {"prompt": "-"}) for place, record in records], source, column)
+    for row in rows:
+        row["prompt"] = _shown(row, cells)
+    return rows
+
+
+def _shown(row: Row, cells: list[str]) -> str:
+    return json.dumps([_evenly_spaced(as_text(cell_at(row, cell))) for cell in cells], ensure_ascii=False)
 
 
 def read_eval_data(cfg: Config) -> list[Row]:
@@ -68,13 +81,18 @@ def read_eval_data(cfg: Config) -> list[Row]:
 
 
 def problem_key(row: Row, cfg: Config) -> str:
-    """Rows with equal keys are one problem. That is the prompt or, since `reset` reads any column, the whole row."""
+    """Rows with equal keys are one problem. That is the prompt with the cells that the template shows.
+
+    With an environment it is the whole row, since `reset` reads any column.
+    """
     if cfg.split_rules == 1:
         return str(row["prompt"])
     prompt = row["prompt"]
     asked = prompt if isinstance(prompt, str) else " ".join(message["content"] for message in prompt)
     if not cfg.environment_factory:
-        return _evenly_spaced(asked)
+        shown, alone = ([], False) if row.get("templated") is True else cells_shown(cfg.prompt_template)
+        asked = "" if alone and isinstance(prompt, str) else _evenly_spaced(asked)
+        return asked + _shown(row, shown) if shown else asked
     cells = {name: cell for name, cell in (row | {"prompt": asked}).items() if cell is not None and name != "eval_file"}
     cells = {name: _evenly_spaced(cell) if isinstance(cell, str) else cell for name, cell in cells.items()}
     return json.dumps(cells, sort_keys=True, default=str)

@@ -1,46 +1,26 @@
 """From rows to token ids: templates and the context limit."""
 
 import json
-import os
-import re
 from collections.abc import Callable
 from contextlib import suppress
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 from plain_grpo.config import Config
 from plain_grpo.errors import UserError
 from plain_grpo.parallel import warn
 from plain_grpo.tasks.data_files import FilledArguments
+from plain_grpo.tasks.templates import TEMPLATES, fill, read_template
 from plain_grpo.tasks.tokenizer import as_a_message, encode_apart, without_breaks
 from rollout import Problem, Row, Tokenizer
 
-TEMPLATES = {
-    "none": "{question}",
-    "boxed": "{question}\nReason step by step, and put your final answer within \\boxed{}.",
-    "r1": "{question}\nThink it through inside <think> </think> tags, then give only the final answer inside "
-    "<answer> </answer> tags.",
-}
-SLOT = re.compile(r"\{(?:question|prompt|problem)\}")  # every other brace, in a template or a question, is text
 
-
-def read_template(name: str) -> str:
-    try:
-        template = TEMPLATES.get(name) or (Path(name).read_text("utf-8-sig") if os.path.isfile(name) else name)
-    except UnicodeDecodeError as error:
-        raise UserError(f"--prompt_template {name} is not UTF-8 text. Save it as UTF-8.") from error
-    if not SLOT.search(template):
-        raise UserError(
-            f"--prompt_template {name!r} is not one of {', '.join(TEMPLATES)}, "
-            "nor a text or file with {question} in it."
-        )
-    return template
-
-
-def _conversation(given: list[dict], template: str, system: str | None) -> list[dict]:
+def _conversation(
+    given: list[dict], row: Row, template: str, system: str | None, escape: Callable[[str], str] = str
+) -> list[dict]:
     messages = [dict(message) for message in given]
     for message in [m for m in messages if m["role"] == "user"][-1:]:
-        message["content"] = message["content"].join(SLOT.split(template))
+        message["content"] = fill(template, message["content"], row, escape)
     if system:
         if messages[0]["role"] == "system":
             raise UserError("--system_prompt is given, but the data has system messages of its own. Drop one of them.")
@@ -140,12 +120,13 @@ def _problem(row: Row, template: str, cfg: Config, tokenizer: Tokenizer) -> Prob
     prompt = row["prompt"]
     around = (TEMPLATES["none"], None) if row.get("templated") is True else (template, cfg.system_prompt)
     given = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-    messages, options, shown = _conversation(given, *around), template_options(row), []
+    messages, options, shown = _conversation(given, row, *around), template_options(row), []
     if tokenizer.chat:
         if cfg.split_rules == 1 and any(message.get("tool_calls") for message in given):
             shown = without_nulls(messages, in_arguments_too=True)  # a stored run knows its prompts by their text
         else:
-            shown = _conversation([for_template(message, tokenizer) for message in given], *around)
+            escape = partial(as_a_message, tokenizer=tokenizer, reply=False)
+            shown = _conversation([for_template(message, tokenizer) for message in given], row, *around, escape)
         text = tokenizer.chat(shown, **options)
     elif isinstance(prompt, str):
         text = "\n\n".join(message["content"] for message in messages)

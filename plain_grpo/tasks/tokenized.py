@@ -24,6 +24,7 @@ from plain_grpo.tasks.data_files import checked_prompt, rows_of
 from plain_grpo.tasks.episodes import EPISODE_ARGUMENTS, Partner
 from plain_grpo.tasks.prompts import make_problems
 from plain_grpo.tasks.reward_calls import choose_verdict, guarded, load_rewards
+from plain_grpo.tasks.templates import notice_bare_columns
 from plain_grpo.tasks.tokenizer import load_tokenizer
 from plain_grpo.tasks.user_code import forget_edited_files, load_task
 from rollout import Problem, Reward, Row, Task, Tokenizer
@@ -69,6 +70,7 @@ def load_environment(cfg: Config, device: torch.device, task: Task | None = None
         device = torch.device("meta")
     rewards = load_rewards(cfg, task.rewards, used, columns | _episode_arguments(cfg), device)
     data_checks.check_answers(used, cfg)
+    notice_bare_columns(cfg.prompt_template, columns)
 
     env = model_environment(cfg, task, columns)
     if env.partner:

@@ -1,0 +1,21 @@
+# MBPP on 2 CPU cores, in about an hour. `python -m examples.mbpp` writes the data. Then:
+#   python train.py --config recipes/mbpp_cpu.yaml --output_dir runs/mbpp_granite --resume
+# Source: this project. docs/code.md has the result.
+model: ibm-granite/granite-4.0-350m
+data: runs/mbpp/train.jsonl
+prompt_column: text
+prompt_template: |-
+  {question}
+  Your code should pass this test:
+  {row.test_list.0}
+  Answer with one Python code block, and no explanation.
+reward_funcs: [code]
+dtype: float32
+prompts_per_step: 12
+num_generations: 5
+max_completion_length: 256
+learning_rate: 1e-5
+max_steps: 31  # one pass over the 374 problems
+save_every: 8
+log_samples: -1
+eval_every: 0  # on a CPU, grpo-evaluate afterwards is a job of its own
