@@ -135,7 +135,7 @@ def check_compiled(config: GPTConfig, cfg: Config, device: torch.device, backend
         compare("gradients", fast_gradient, plain_gradient := gradient(eager), plain_gradient)
 
 
-def check_edits(config: GPTConfig, cfg: Config) -> Config:
+def check_edits(config: GPTConfig, cfg: Config, trains: bool = True) -> Config:
     """Whether all paths follow model.py as it now stands. It runs on the CPU in fp32, so that small changes show."""
     cpu, prompts, greedy = torch.device("cpu"), [[1, 2, 3, 4, 5], [6]], Sampling(3, (), temperature=0)
     model = probe_model(config, torch.float32, cpu, width=16)
@@ -149,10 +149,11 @@ def check_edits(config: GPTConfig, cfg: Config) -> Config:
 
     samples, by_sampler = sampled()
     with torch.no_grad():
-        if differ(by_sampler, token_logprobs(model, samples)[0]):
-            parallel.warn(
+        if differ(by_sampler, token_logprobs(model, samples)[0]) and trains and cfg.tis_cap is None:
+            raise UserError(
                 "the sampler and the trainer do not compute the same model. An edit to model.py has reached only one "
-                "of packed_attention and cached_attention, or of GPT.logits and ChunkedHead"
+                "of packed_attention and cached_attention, or of GPT.logits and ChunkedHead. Edit both or, if they are "
+                "meant to differ, correct for that with --tis_cap."
             )
     if not cfg.lora_rank:
         return cfg
@@ -228,7 +229,7 @@ def checked(config: GPTConfig, cfg: Config, device: torch.device, backend: str, 
         check_cuts(cfg)
     if isinstance(config, library_model.LibraryConfig):  # make_sampler checks it, once it has its weights
         return library_model.settle(config, cfg), "plain"
-    cfg = check_edits(config, cfg)
+    cfg = check_edits(config, cfg, trains)
     if device.type == "cuda":
         backend, graphs = check_gpu(config, getattr(torch, cfg.dtype), device, backend, cfg.cuda_graphs)
         cfg = replace(cfg, cuda_graphs=all(parallel.gather(graphs)))  # it shapes the batches, which ranks must agree on

@@ -66,7 +66,7 @@ def load(cfg: Config, rows: list[Row]) -> Callable:
                 jobs.append((program_in(reply, tests, heads.get(tests.source, "")), tests) if tests else None)
         pool = ThreadPoolExecutor(cores())
         try:
-            endings = list(pool.map(lambda job: ending_of(*job, cfg) if job else None, jobs))
+            endings = list(pool.map(lambda job: ending_of(job[0], job[1], cfg) if job else None, jobs))
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
         log_extra("code", endings)

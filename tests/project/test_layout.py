@@ -118,9 +118,8 @@ def capped(self, hidden, logits=model.GPT.logits):
 
 
 @pytest.mark.parametrize("edit", [(model, "cached_attention", only_in_decoding), (model.GPT, "logits", capped)])
-def test_an_edit_to_one_side_is_noticed_at_the_start(edit, text_flags, monkeypatch, capsys):
-    tiny.make_run(**text_flags)
-    assert "same model" not in capsys.readouterr().err
+def test_an_edit_to_one_side_is_noticed_at_the_start(edit, text_flags, monkeypatch):
     monkeypatch.setattr(*edit)
-    tiny.make_run(**text_flags)
-    assert "do not compute the same model" in capsys.readouterr().err
+    with pytest.raises(UserError, match="do not compute the same model"):
+        tiny.make_run(**text_flags)
+    tiny.make_run(**text_flags, tis_cap=2.0)
