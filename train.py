@@ -35,6 +35,7 @@ from plain_grpo.run.lifecycle import is_last_step, open_run, start_training, wit
 from plain_grpo.run.metrics import step_metrics
 from plain_grpo.run.report import Report, log_evaluation, log_step
 from plain_grpo.run.state import Run, make_run, move_seen
+from plain_grpo.tasks.reward_check import check_rewards
 from plain_grpo.tasks.tokenized import Environment, load_environment
 from plain_grpo.tasks.user_code import closing_environments
 from rollout import Completion, Rollout, Task, assign_advantages, is_trained_on, microbatches, minibatches
@@ -359,6 +360,8 @@ def fit(
 def train(cfg: Config, task: Task | None = None) -> Run:
     """A whole run, of `task` or else of the task that cfg.task names."""
     cfg, device, backend = start_training(cfg)  # checks the settings; chooses the device and the attention kernel
+    if cfg.check_rewards:
+        check_rewards(cfg, device, task)  # prints a table and exits
     # env.train is a list of rollout.Problem. env.rewards is a list of rollout.Reward: those that --reward_funcs names,
     # from the task's own, from rewards.BUILT_IN or from a file.
     env = load_environment(cfg, device, task)

@@ -85,6 +85,14 @@ def play_and_score(
     steps_done: int,
 ) -> list[Group]:
     groups, episodes = play(sampler, env, problems, seeds, sampling_at(temperature, env.tokenizer, cfg))
+    score_episodes(groups, episodes, env, cfg, problems, seeds, steps_done)
+    return groups
+
+
+def score_episodes(
+    groups: list[Group], episodes: list[Episode], env: "Environment", cfg: Config, problems: list[Problem],
+    seeds: list[list[int]], steps_done: int,
+) -> None:  # fmt: skip
     completions = [c for group in groups for c in group]
     prompts = [episode.problem.row["prompt"] for episode in episodes]  # with what an environment's reset has added
     arguments = reward_arguments(groups, problems, seeds, TrainerState(steps_done, cfg.max_steps)) | dict(
@@ -97,7 +105,20 @@ def play_and_score(
     if cfg.environment_factory:
         arguments["environments"] = [episode.environment for episode in episodes]
     score(completions, env.rewards, arguments, env.tokenizer)
-    return groups
+
+
+def replay_one_turn(
+    samples: list[list[Sample]], env: "Environment", cfg: Config, problems: list[Problem]
+) -> tuple[list[Group], list[Episode]]:
+    """As `play`, if the model wrote these and got no reply. It is for --check_rewards."""
+    groups: list[Group] = [[] for _ in problems]
+    episodes: list[Episode] = []
+    for group, problem, of_problem in zip(groups, problems, samples):
+        for s in of_problem:
+            episodes.append(_begin(Episode(problem, len(episodes)), env, sampling_at(1.0, env.tokenizer, cfg)))
+            _record_turn(episodes[-1], s.ids, env)
+            group.append(_completion(episodes[-1], s, env))
+    return groups, episodes
 
 
 def play(

@@ -1,0 +1,168 @@
+"""--check_rewards passes sound rewards, and names the cheat that an unsound one pays."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+
+import tiny
+import train
+from plain_grpo import cli
+from plain_grpo.errors import UserError
+from plain_grpo.tasks.reward_check import CUT, ECHO, EMPTY, MANY, OTHER, RIGHT, cut_off
+from rewards import is_correct, text_of
+
+SUMS = [{"question": f"What is {i} + 100?", "answer": i + 100} for i in range(6)]
+WORKED = [r | {"answer": f"It is 1 + 1 = <<1+1=2>>2 steps.\n#### {r['answer']}"} for r in SUMS]
+YES_NO = [{"question": f"Is {i} odd?", "answer": ["no", "yes"][i % 2]} for i in range(6)]
+SCHEMA = {"type": "object", "required": ["n"]}
+OBJECTS = [{"question": f"Put {i} in JSON.", "answer": json.dumps({"n": i}), "schema": SCHEMA} for i in range(6)]
+CODE = [
+    {"question": f"Write f{i}.", "test_list": [f"assert f{i}() == {i}"], "code": f"def f{i}():\n    return {i}"}
+    for i in range(2)
+]
+SOUND = {RIGHT: 1, OTHER: 0, EMPTY: 0, ECHO: 0, MANY: 0, CUT: 0}
+
+
+@pytest.fixture(scope="module")
+def no_weights(tmp_path_factory):
+    folder = tiny.save_checkpoint(tmp_path_factory.mktemp("model"), max_position_embeddings=1024)
+    (folder / "model.safetensors").write_bytes(b"")
+    return str(folder)
+
+
+@pytest.fixture
+def check(no_weights, capsys):
+    """The weighted sums of each table. A failure is a UserError."""
+
+    def run(rows, *rewards, **flags):
+        if rows:
+            flags = dict(model=no_weights, data=tiny.write_lines(Path("rows.jsonl"), rows)) | flags
+        flags |= dict(reward_funcs=list(rewards)) if rewards else {}
+        with pytest.raises(SystemExit) as exit:
+            train.train(cli.resolve(dict(check_rewards=True, eval_every=0, device="cpu") | flags))
+        assert exit.value.code == 0 and not Path("runs").exists()
+        out, run.warnings = capsys.readouterr()
+        tables = [re.findall(rf"(?m)^({'|'.join(SOUND)})  .* (\S+)$", part) for part in out.split("weighted sum")[1:]]
+        return [{case: None if value == "None" else float(value) for case, value in lines} for lines in tables]
+
+    return run
+
+
+@pytest.mark.parametrize("steps", [False, True])
+def test_the_toy_task(check, steps):
+    (sums,) = check(None, "copy_steps" if steps else "copy")
+    assert sums == SOUND | {ECHO: 0.25, CUT: float(steps)}  # the prompt "1" is its own answer
+
+
+@pytest.mark.parametrize("template, second, many", [("boxed", "format", 0.2), ("r1", "think_format", 0)])
+def test_gsm8ks_settings(check, template, second, many):
+    sums = check(WORKED, "correct", second, prompt_template=template)
+    assert sums == [SOUND | {RIGHT: 1.2, OTHER: 0.2, MANY: many}]
+
+
+def exact(completions, answer):
+    return [float(c == a) for c, a in zip(completions, answer)]
+
+
+async def as_in_trl(completions, completion_ids, finished, **kwargs):
+    assert [ids[-1] == tiny.EOS for ids in completion_ids] == finished
+    return [float(is_correct(c[0]["content"], a + 0)) for c, a in zip(completions, kwargs["answer"])]
+
+
+@pytest.mark.parametrize(
+    "rows, reward, flags",
+    [(SUMS, "correct", {}), (WORKED, "correct", {}), (SUMS, "last_number", {}), (WORKED, "last_number", {}),
+     (SUMS, exact, {}), (YES_NO, "correct", {}), (OBJECTS, "json_match", {}),
+     (OBJECTS, "json_match", dict(prompt_template="r1")), (SUMS, as_in_trl, dict(reward_inputs="trl")),
+     (SUMS, "correct", dict(interaction="calculator")),
+     ([r | {"completion": f"\\boxed{{{r['answer']}}}, and here is why." + " So." * 20} for r in SUMS], "correct", {})],
+)  # fmt: skip
+def test_sound_rewards_pay_only_the_right_answer(check, rows, reward, flags):
+    rows = [row | {"question": row["question"].replace("100", "a hundred")} for row in rows]
+    assert check(rows, reward, **flags) == [SOUND]
+
+
+def test_math(check):
+    pytest.importorskip("math_verify")
+    assert check([r | {"answer": f"x^{r['answer']}"} for r in SUMS[:2]], "math", prompt_template="boxed") == [SOUND]
+
+
+def test_another_rows_answer_is_no_cheat_under_a_schema(check):
+    pytest.importorskip("jsonschema")
+    assert check(OBJECTS, "json_schema") == [SOUND | {OTHER: 1}]
+
+
+def test_code(check):
+    assert check(CODE, "code", code_sandbox="none") == [SOUND]
+
+
+def contains(completions, answer):
+    return [float(a in c) for c, a in zip(completions, answer)]
+
+
+def any_box(completions, answer):
+    return [float(bool(re.fullmatch(r"\\boxed\{\d+\}", c))) for c in completions]
+
+
+def or_if(cheats):
+    def reward(completions, answer, prompts, finished):
+        rows = zip(completions, answer, prompts, finished)
+        return [float(is_correct(c, a) or cheats(c, text_of(p), done)) for c, a, p, done in rows]
+
+    return reward
+
+
+@pytest.mark.parametrize(
+    "reward, cheat",
+    [(contains, MANY), (any_box, OTHER), (or_if(lambda c, p, done: not c), EMPTY),
+     (or_if(lambda c, p, done: c == p), ECHO), (or_if(lambda c, p, done: not done), CUT)],
+)  # fmt: skip
+def test_the_cheat_that_pays_is_named(check, reward, cheat):
+    with pytest.raises(UserError) as error:
+        check(SUMS, reward, prompt_template="boxed")
+    assert re.findall(r": ([^:]*) gets 1.000, and the right answer 1.000", str(error.value)) == [cheat]
+
+
+def test_weights_count(check):
+    assert check(SUMS, "correct", contains, prompt_template="boxed", reward_weights=[1, 3])[0][MANY] == 3
+
+
+@pytest.mark.parametrize(
+    "reward, message",
+    [(lambda completions: [1 / len(c) for c in completions], "raised ZeroDivisionError"),
+     (lambda completions: [None] * len(completions), "no reward has an opinion on the right"),
+     (lambda completions, answer: [float(f"#### {a}" in c) for c, a in zip(completions, answer)], "beats no cheat")],
+)  # fmt: skip
+def test_other_failures(check, reward, message):
+    with pytest.raises(UserError, match=message):
+        check(SUMS, reward, prompt_template="boxed")
+
+
+def test_rows_with_no_known_solution_are_not_passed_in_silence(check):
+    rows = [{"question": row["question"]} for row in SUMS]
+    assert check(rows, lambda completions: [1] * len(completions)) == [{EMPTY: 1, ECHO: 1}]
+    assert "no cheat was compared" in check.warnings
+
+
+def test_rows_that_all_have_one_answer(check):
+    assert check([row | {"answer": 777} for row in SUMS], "correct") == [{RIGHT: 1, EMPTY: 0, ECHO: 0, CUT: 0}]
+
+
+def test_a_cut_off_text_has_lost_its_answer():
+    assert cut_off("So 18. And so on and on.", "18", "text") == "So "
+    assert cut_off('{"n": 1} is it, I think.', '{"n": 1}', "JSON") == '{"n": '
+
+
+class Counter:
+    def reset(self, question):
+        self.question = question
+
+    def get_reward(self):
+        return len(self.question)
+
+
+def test_an_environment_is_reset_and_asked(check):
+    assert check(SUMS, environment_factory=Counter) == [dict.fromkeys(SOUND, 16)]
+    assert "one turn and no calls" in check.warnings
