@@ -161,7 +161,11 @@ def alike(a: Solution, b: Solution, kind: str) -> bool:
 
 # A form has {} where the answer goes. None leaves the row's own text as it is.
 BOXED, TAGGED, HASHES = "\\boxed{{}}", "<answer>{}</answer>", "#### {}"
-FORMS = {"text": [None, "{}", BOXED, TAGGED, HASHES], "JSON": [None, "{}", "```json\n{}\n```"], "code": [None]}
+FORMS: dict[str, list[str | None]] = {
+    "text": [None, "{}", BOXED, TAGGED, HASHES],
+    "JSON": [None, "{}", "```json\n{}\n```"],
+    "code": [None],
+}
 
 
 def form_asked_for(problem: Problem, kind: str) -> str | None:
