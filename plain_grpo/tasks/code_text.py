@@ -9,10 +9,11 @@ DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 _END_OF_THINKING = re.compile(r"</think(?:ing)?>|\[/THINK\]|<\|channel\|>final<\|message\|>")
 _THINKING = re.compile(r"<think(?:ing)?>|\[THINK\]")
 _TAG = re.compile(r"^[ \t]*<(?:answer|code|solution)>|</(?:answer|code|solution)>[ \t]*$", re.MULTILINE)
-_OPENING = re.compile(r"(?<![`~])(`{3,}|~{3,})[ \t]*+([\w+#-]*+)[^`]*+$")
+_OPENING = re.compile(r"(?<![`~])(`{3,}+|~{3,}+)[ \t]*+([\w+#-]*+)[^`]*+$")
 _PYTHON = ("", "py", "py3", "python", "python3")
 _TOP_LEVEL = re.compile(r"[^\s#]")
 _LIKE_CODE = re.compile(r"(?:def|async|class|import|from|for|while|if|try|with)\b|@|[\w.,*()\[\] ]+(?::.*)?=|[\w.]+\(")
+_UNFENCED = re.compile(r"^(    (?:def|class|import|from) .*(?:\n(?:    .*|$))*)|`(def [^`\n]+)`", re.MULTILINE)
 _MAX_PARSES = 200  # for one block, so that a degenerate text does not take quadratic time
 _READS = {"input", "stdin", "open", "fileinput"}
 _WRITES = {"print", "stdout"}
@@ -36,6 +37,7 @@ def after_thinking(completion: str, prompt: str = "") -> str:
 def blocks(reply: str) -> list[Block]:
     """The fenced blocks and the text between them, in order. The last fence may be left open."""
     found, fence, margin = [Block("", None)], "", 0
+    reply = re.sub(r"```(python|json) ([^`\n]+)```", r"\n```\1\n\2\n```\n", reply)  # a block on one line
     for line in reply.split("\n"):
         indent = len(line) - len(line.lstrip())
         if not fence and (opening := _OPENING.search(line)):
@@ -95,11 +97,16 @@ def _does_nothing(statement: ast.stmt) -> bool:
 
 def python_blocks(reply: str) -> list[list[ast.stmt]]:
     """Beside fenced code, the text between the fences counts only where it defines something."""
+    reply = re.sub(r"\A (?=\S)", "", reply)  # a first token often starts with a space
     if isinstance(parse(reply), list):
         return [statements(reply)]
     parsed = [(block, statements(block.text)) for block in blocks(reply) if block.language in (None, *_PYTHON)]
     fenced = any(body for block, body in parsed if block.language is not None)
-    return [body for block, body in parsed if block.language is not None or not fenced or defined(body)]
+    bodies = [body for block, body in parsed if block.language is not None or not fenced or defined(body)]
+    if any(bodies):
+        return bodies
+    prose = "".join(block.text for block, _ in parsed if block.language is None)  # it may hold code, indented or inline
+    return [statements(indented or inline) for indented, inline in _UNFENCED.findall(prose)]
 
 
 def looks_like_code(reply: str) -> bool:
@@ -162,28 +169,32 @@ def functions(reply: str, head: str = "", entry_point: str = "") -> list[ast.stm
     `head` is the start of the program, which the reply may repeat or only continue.
     """
     body = [statement for block in python_blocks(reply) for statement in block]
-    written = defined([statement for statement in body if not _is_stub(statement)])
-    body = [s for s in body if not (_is_stub(s) and defined([s]) <= written | {entry_point})]
+    # An explanation may quote the first lines of a function, and those must not replace the whole.
+    written = defined([statement for statement in body if _returns(statement)])
+    body = [s for s in body if not isinstance(s, ast.FunctionDef) or _returns(s) or s.name not in written]
     if head and entry_point not in written and (continued := _continued(reply, head, entry_point)):
-        return continued + [s for s in body if isinstance(s, (*DEFINITIONS, ast.Import, ast.ImportFrom))]
+        return [s for s in body if isinstance(s, (*DEFINITIONS, ast.Import, ast.ImportFrom))] + continued
     return statements(head) + body if body else []
 
 
-def _is_stub(statement: ast.stmt) -> bool:
-    return isinstance(statement, ast.FunctionDef) and all(map(_does_nothing, statement.body))
+def _returns(function: ast.stmt) -> bool:
+    """Whether it gives a result itself, and not only a function inside it."""
+    own = [part for part in ast.iter_child_nodes(function) if not isinstance(part, DEFINITIONS)]
+    return any(isinstance(node, ast.Return | ast.Yield | ast.YieldFrom) for part in own for node in ast.walk(part))
 
 
 def _continued(reply: str, head: str, entry_point: str) -> list[ast.stmt]:
     for block in blocks(reply):
         text = block.text.lstrip("\n")
+        if not text[:1].isspace() and f"def {entry_point}(" in text:
+            continue  # it repeats the head
         indented = re.search(r"^[ \t]+\S", text, re.MULTILINE)
         readings = [text[indented.start() :]] if indented else []
         if not text[:1].isspace():  # it may have lost the indentation of all its lines, or of the first
             readings = [textwrap.indent(text, "    "), "    " + text, *readings]
         for reading in readings:
             body = statements(f"{head.rstrip()}\n{reading}")
-            nodes = [node for s in body if defined([s]) == {entry_point} for node in ast.walk(s)]
-            if any(isinstance(node, ast.Return | ast.Yield | ast.YieldFrom) for node in nodes):
+            if any(defined([s]) == {entry_point} and _returns(s) for s in body):
                 return body
     return []
 
@@ -203,6 +214,9 @@ def without_examples(body: list[ast.stmt], tested: set[str]) -> list[tuple[ast.s
     for i, statement in reversed(list(enumerate(body))):
         if isinstance(statement, ast.ImportFrom) and i > first and bound(statement) <= own:
             continue  # from my_file import the_function
+        call = statement.value if isinstance(statement, ast.Assign) else None
+        if isinstance(call, ast.Call) and mentioned(call.func) & bound(statement) & own:
+            continue  # area = area(3)
         if not isinstance(statement, DEFINITIONS):
             if bound(statement) & needed:
                 needed |= mentioned(statement)

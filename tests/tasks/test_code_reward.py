@@ -89,6 +89,10 @@ def test_a_right_function_passes_however_it_is_written(kind):
         fenced(RIGHT + "import sys\ndef main():\n    print(add(int(input()), 1))\nsys.exit(main())\n"),
         fenced(RIGHT + "if __name__ == '__main__':\n    exit(1)\n"),
         fenced(RIGHT + "import unittest\nunittest.main()\n"),
+        fenced(RIGHT) + "It starts:\n" + fenced("def add(a, b):\n    total = 0\n"), RIGHT + "add = add(1, 2)",
+        "Like so:\n\n    import math\n\n    def add(a, b):\n        return a + b\n\nDone.",
+        "Use `def add(a, b): return a + b`.", "```python def add(a, b): return a + b```",
+        " import operator\nadd = operator.add",
         fenced(slow + "result = add(100, 1)\nprint(result)\n"),
         fenced("def add(a, b):\n    return T[a] + b\nT = {}\nfor i in range(-5, 5):\n    T[i] = i\n    print(i)\n"),
         fenced('def add(a, b):\n    """Use:\n    ```\n    add(1, 2)\n    ```\n    """\n    return a + b\n'),
@@ -105,6 +109,7 @@ def test_the_log_says_how_the_others_ended(kind):
     all_end(kind, ADD, "wrong", [WRONG, fenced(RIGHT) + fenced(WRONG), WRONG + "print('All tests passed')"])
     broken = [fenced(RIGHT + "    oops(\n"), "def add(a, b):\n    return a / 0", "import missing_module\n" + RIGHT]
     all_end(kind, ADD, "error", [*broken, fenced("def plus(a, b):\n    return a + b\n"), "def add(:\n" * 3000])
+    all_end(kind, ADD, "error", [fenced("class A(:\n    def add(a, b):\n        return a + b\n")])
     all_end(kind, ADD, "no_code", ["", "I cannot.", "3", "\0", "(" * 9999, f"<think>{fenced(RIGHT)}"])
     all_end(kind, ADD, "no_code", [fenced(RIGHT)], prompt="Add.<think>\n")
     assert endings(kind, [ADD, {"prompt": "1 + 1", "answer": "2"}], [RIGHT, RIGHT]) == ["passed", None]
@@ -156,6 +161,7 @@ def test_a_head_may_be_repeated_or_continued(kind):
         f"The body:\n{fenced(BODY)}Use:\n{fenced('print(total([1]))' + chr(10))}",
         BODY + "\nprint(total([1]))\n", BODY + "```\nThat's all.", "return 2 * sum(xs)\n\nThat's all.",
         "    return double(sum(xs))\n\ndef double(x):\n    return x + x\n",
+        fenced(HEAD) + "Its body:\n" + fenced(BODY),
         "    def go(xs):\n        return sum(xs)\n    return twice(go(xs))\n",
     ]  # fmt: skip
     all_end(kind, TOTAL, "passed", texts)
