@@ -205,10 +205,11 @@ def roll_out(
     step: int,
     cursor: int,
     skip: Callable[[Problem], bool] = lambda problem: False,
+    order: Callable[[list[Problem], int, int], Iterator[Problem]] | None = None,
 ) -> Rollout:
     """The scored groups of one step. `cursor` is the number of prompts that earlier steps have used."""
     P, G = cfg.prompts_per_step, cfg.num_generations
-    upcoming = (problem for problem in shuffled_epochs(data, cfg.seed, cursor) if not skip(problem))
+    upcoming = (problem for problem in (order or shuffled_epochs)(data, cfg.seed, cursor) if not skip(problem))
     rollout = Rollout(groups=[], dropped=[], greedy=[])
     kept: list[Problem] = []  # the problem of each group in rollout.groups
 

@@ -14,7 +14,7 @@ POSITIVE = """prompts_per_step num_generations minibatches num_iterations sample
     top_p slots microbatch_tokens eval_size eval_generations save_total_limit max_sampling_rounds max_ones lora_alpha
     microbatch_completions num_train_epochs cispo_cap tis_cap sapo_temperature_pos sapo_temperature_neg
     vespo_lambda_pos vespo_lambda_neg max_prompt_length adam_epsilon top_entropy_quantile max_turns tool_timeout
-    max_tool_output code_timeout""".split()  # noqa: SIM905
+    max_tool_output code_timeout data_weights""".split()  # noqa: SIM905
 AT_MOST_ONE = ("top_p", "epsilon", "overlong_buffer", "warmup_ratio", "top_entropy_quantile", "sampler_lag")
 _STEP_REWARDS = ("arithmetic_steps", "copy_steps")
 LOWEST = {"log_samples": -1, "entropy_coef": -math.inf, "reward_weights": -math.inf}  # for all other numbers it is 0
@@ -117,7 +117,7 @@ def check_run(c: Config) -> None:
 
 
 def check_copy_task(c: Config) -> None:
-    if c.data or c.eval_data or c.prompt_template != "none" or c.system_prompt:
+    if c.data or c.data_weights or c.eval_data or c.prompt_template != "none" or c.system_prompt:
         raise UserError("the copy task makes its own prompts: it takes no data, template or system prompt.")
     if c.max_completion_length <= c.max_ones:
         raise UserError(f"{c.max_ones} ones and the end token need --max_completion_length {c.max_ones + 1} or more.")

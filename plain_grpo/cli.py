@@ -17,8 +17,8 @@ from typing import Any, NoReturn
 import grpo
 from plain_grpo import parallel
 from plain_grpo.checks import check_values
-from plain_grpo.config import CHOICES, C, Config, as_list
-from plain_grpo.config_files import NULL_IS_ZERO, run_to_resume, unknown_setting, with_config
+from plain_grpo.config import CHOICES, C, Config, as_list, one_or_several
+from plain_grpo.config_files import NULL_IS_ZERO, real, run_to_resume, unknown_setting, with_config
 from plain_grpo.errors import UserError
 from plain_grpo.files import TOO_DEEP
 from plain_grpo.interrupt import Interrupted
@@ -60,13 +60,13 @@ def resolve_as(cls: type[C], flags: dict[str, Any]) -> C:
 
 
 def choose_task(flags: dict[str, Any]) -> str:
-    data = flags.get("data")
-    if data:
-        data_sources.check_exists("data", str(data))
+    data = [str(source) for source in as_list(flags.get("data") or None)]
+    for source in data:
+        data_sources.check_exists("data", source)
     if task := flags.get("task"):
         return task
     if data:
-        return "gsm8k" if data_sources.is_for_gsm8k(str(data)) else "file"
+        return "gsm8k" if len(data) == 1 and data_sources.is_for_gsm8k(data[0]) else "file"
     return "gsm8k" if "LOCAL_RANK" in os.environ else "copy"
 
 
@@ -104,19 +104,23 @@ def parse(
         raise UserError(f"{word} is not a flag here.{hint} See --help.")
     given = {name: as_list(values) for name, values in vars(flags).items()}  # a value for each time that a flag stands
     run = run_to_resume({name: values[-1] for name, values in given.items()})
-    return {name: _one_value(name, values, run) for name, values in given.items()}
+    if len({str(value) for value in given.get("data", ())}) == 1:  # said twice, it is still one source
+        given["data"] = given["data"][:1]
+    settings = {name: _one_value(name, values, run) for name, values in given.items() if name != "prompt_template"}
+    if "prompt_template" in given:  # they add up only where there are several sources to take them
+        several = any(len(as_list(settings.get(name))) > 1 for name in ("data", "eval_data"))
+        settings["prompt_template"] = _one_value("prompt_template", given["prompt_template"], run, several)
+    return settings | {name: one_or_several(settings[name]) for name in settings.keys() & {"data", "prompt_template"}}
 
 
-def _one_value(name: str, values: list, run: dict[str, Any]) -> Any:
+def _one_value(name: str, values: list, run: dict[str, Any], adds_up: bool = True) -> Any:
     """Of a flag that may be repeated. Lists add up. Otherwise the last one holds, so that a line can be appended to."""
     last = values[-1]
     # A run from before lists added up was started with the last alone, and a requeued job repeats its command line.
-    as_it_started = run.get("split_rules") == 1 and as_list(run.get(name)) == as_list(last)
-    if isinstance(last, list) and not as_it_started:
+    as_it_started = run.get("split_rules") == 1 and real(as_list(run.get(name))) == real(as_list(last))
+    if isinstance(last, list) and adds_up and not as_it_started:
         return [item for items in values for item in items]
     if any(value != last for value in values):
-        if name == "data" and not as_it_started:
-            raise UserError(f"--data is given as {' and as '.join(values)}, and takes one source. Join the files.")
         shown = " ".join(map(str, as_list(last))) or "none"
         parallel.say(f"notice: --{name} is given {len(values)} times, and only the last holds: {shown}")
     return last
@@ -141,8 +145,10 @@ def respell(word: str) -> str:
 
 
 def argument(kind: Any) -> dict[str, Any]:
+    if list[str] in typing.get_args(kind):  # one value, or several
+        return argument(list[str])
     if type(None) in typing.get_args(kind):
-        kind = typing.get_args(kind)[-2]  # of `str | list[str] | None`, the list
+        kind = typing.get_args(kind)[0]
         return argument(kind) | ({"type": _or_none(kind)} if kind in (int, float) else {})
     if typing.get_origin(kind) is list:
         return argument(typing.get_args(kind)[0]) | {"nargs": "+"}

@@ -38,7 +38,8 @@ class Config(RolloutSettings):
     model_impl: str = "auto"  # own is model.py's GPT and transformers the library's model; auto takes ours where it can
     max_ones: int = 4  # the largest t of the copy task
     # --- data
-    data: str | None = None  # a file, a folder of them, or a data set as NAME[:CONFIG][@SPLIT]
+    data: str | list[str] | None = None  # a file, a folder, or a data set as NAME[:CONFIG][@SPLIT]; several are mixed
+    data_weights: list[float] | None = None  # how often each source is drawn; unset, by its size
     eval_data: str | list[str] | None = None  # held-out data; unset, the test split of --data, or a slice of it
     hold_out: bool | None = None  # keep that slice out of training; unset, it is so if the run starts by evaluating
     split_rules: int = 2  # which rules divide the data into training and held-out rows; a stored run keeps its own
@@ -46,7 +47,7 @@ class Config(RolloutSettings):
     answer_column: str | None = None  # if it is not `answer`; a.b is the cell b inside the column a
     max_prompt_length: int | None = None  # in tokens, with the templates; longer prompts are dropped
     # --- prompts
-    prompt_template: str = "none"  # boxed, r1, none, or a text or file with {question} or {row.COLUMN} in it
+    prompt_template: str | list[str] = "none"  # boxed, r1, none, a text or file with {question} or {row.NAME} in it
     system_prompt: str | None = None  # put before every prompt
     chat_template: str | None = None  # none, or a Jinja file; unset, the model's own
     chat_template_kwargs: dict | None = None  # variables for it, such as {"enable_thinking": false}
@@ -128,8 +129,17 @@ class Config(RolloutSettings):
         self.selection = _named(self.selection)
         self.stop, self.report_to = as_list(self.stop), as_list(self.report_to)
         self.sampler_lag = self.sampler_lag or int(self.sampler_ranks > 0)
-        if isinstance(self.eval_data, list) and len(self.eval_data) < 2:
-            self.eval_data = self.eval_data[0] if self.eval_data else None
+        self.data, self.eval_data = one_or_several(self.data), one_or_several(self.eval_data)
+        self.prompt_template = "none" if self.prompt_template == [] else one_or_several(self.prompt_template)
+
+    @property
+    def is_mixture(self) -> bool:
+        return isinstance(self.data, list) or isinstance(self.prompt_template, list) or bool(self.data_weights)
+
+    @property
+    def test_size(self) -> int | None:
+        """Where to cut the task's held-out rows. Of several sources, each has been cut to --eval_size already."""
+        return None if self.is_mixture or isinstance(self.eval_data, list) else self.eval_size
 
     @property
     def samples_stale(self) -> bool:
@@ -145,6 +155,12 @@ def as_list(setting: Any) -> list:
     if setting is None:
         return []
     return list(setting) if isinstance(setting, list | tuple) else [setting]
+
+
+def one_or_several(setting: Any) -> Any:
+    """One value stands by itself, and not in a list."""
+    values = as_list(setting)
+    return values if len(values) > 1 else next(iter(values), None)
 
 
 C = TypeVar("C", bound=Config)  # a command may add settings of its own

@@ -274,6 +274,8 @@ def _value(node: yaml.Node, kind: Any, name: str) -> Any:
     options = typing.get_args(kind)
     optional = type(None) in options
     kind = options[-2] if optional else kind
+    if list[str] in options and str in options:  # one value, or several
+        kind = list[str] if isinstance(node, yaml.SequenceNode) else str
     item_kind = typing.get_args(kind)[0] if typing.get_origin(kind) is list else None
     if isinstance(node, yaml.ScalarNode):
         is_text = str in (kind, item_kind)

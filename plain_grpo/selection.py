@@ -12,6 +12,7 @@ from collections.abc import Callable
 from plain_grpo import interrupt
 from plain_grpo.config import Config
 from plain_grpo.errors import UserError
+from plain_grpo.tasks import mixture
 from plain_grpo.tasks.user_code import explain, find_function, own_copy
 from rollout import Group, Problem, Rollout, SampleAndScore, roll_out
 
@@ -44,7 +45,7 @@ def roll_out_selecting(
 
     if all_retired(data, notes):
         interrupt.fail(UserError(f"--selection {cfg.selection} has retired every prompt, so training ends here."))
-    rollout = roll_out(sample_and_select, data, cfg, step, cursor, skip)
+    rollout = roll_out(sample_and_select, data, cfg, step, cursor, skip, mixture.order(cfg))
     rollout.retired, rollout.notes = len(passed_over), new_notes
     return rollout
 

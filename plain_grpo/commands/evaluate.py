@@ -17,7 +17,7 @@ import torch
 from plain_grpo import cli, parallel
 from plain_grpo.checks import check_choice
 from plain_grpo.config import Config, as_list
-from plain_grpo.config_files import with_config
+from plain_grpo.config_files import real, with_config
 from plain_grpo.engine import run_models
 from plain_grpo.engine.generation import make_sampler
 from plain_grpo.errors import UserError
@@ -62,9 +62,11 @@ FLAGS = (
 
 
 def settings(flags: dict[str, Any], models: list[str]) -> EvalConfig:
-    if "data" in flags and os.path.isfile(flags["data"]) and "eval_data" not in flags:
+    if any(map(os.path.isfile, as_list(flags.get("data")))) and "eval_data" not in flags:
         parallel.warn("--data FILE evaluates only the slice that training holds out. For all of it, use --eval_data.")
-    flags = inherit(flags, models)
+    given, flags = flags, inherit(flags, models)
+    if {"eval_data", "prompt_template"} <= given.keys() and "data" not in given and isinstance(flags.get("data"), list):
+        del flags["data"]  # the templates are for --eval_data, and need not fit the run's mixture
     if flags.get("eval_data") and not {"task", "data"} & flags.keys():
         flags["task"] = "file"
     cfg = cli.resolve_as(EvalConfig, flags)
@@ -78,7 +80,7 @@ def check_held_out(model: str, cfg: Config, env: Environment, task: Task | None 
     if cfg.task != "file" or cfg.eval_data or not (found := settings_of([model])):
         return
     _, run = found
-    same_file = run["data"] and Path(run["data"]).resolve() == Path(cfg.data or "").resolve()
+    same_file = run["data"] and real(run["data"]) == real(cfg.data)
     if same_file and not same_split(task or load_task(cfg), run):
         raise UserError(f"{model} did not hold out these problems: {cfg.data} or --eval_size differ. Pass --eval_data.")
 

@@ -52,7 +52,7 @@ DEFAULTS = dict(task="file", temperature=0.0, num_generations=1)
 
 def as_a_row(prompt: str, cfg: Config) -> tuple[Row, Config]:
     """A template that shows columns needs a row in JSON. Other text is the whole prompt, and takes no template."""
-    cells, alone = cells_shown(cfg.prompt_template)
+    cells, alone = cells_shown(str(cfg.prompt_template))
     if not cells:
         return {"prompt": prompt}, cfg
     record = None
@@ -74,6 +74,9 @@ def load_answerer(flags: dict[str, Any]) -> Callable[[str], list[str]]:
     _, run = settings_of([flags["model"]]) or ("", {})
     inherited = {name: run[name] for name in _FROM_THE_RUN if name in run}
     cfg, device, backend = start(cli.resolve_as(SampleConfig, DEFAULTS | overridden(inherited, flags)))
+    if isinstance(cfg.prompt_template, list):
+        parallel.say("notice: of a mixture's templates, the first is used. --prompt_template names another")
+        cfg = replace(cfg, prompt_template=cfg.prompt_template[0])
 
     # A run's data is not needed, and may be gone. Only a task of another kind can bring a tokenizer of its own.
     task = Task([], []) if cfg.task in ("file", "gsm8k") else load_task(cfg)

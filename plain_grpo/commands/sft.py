@@ -24,10 +24,10 @@ from plain_grpo.run.metrics import finite
 from plain_grpo.run.report import Report, due, log, number, time_left
 from plain_grpo.run.state import Run, start
 from plain_grpo.run.trackers import check_installed
-from plain_grpo.tasks import sft_targets
+from plain_grpo.tasks import mixture, sft_targets
 from plain_grpo.tasks.tokenized import Environment, load_environment
 from plain_grpo.tasks.user_code import closing_environments, load_task
-from rollout import Completion, Problem, Task, shuffled_epochs
+from rollout import Completion, Problem, Task
 
 
 @dataclass
@@ -40,7 +40,7 @@ class SFTConfig(Config):
 FLAGS = """task model data eval_data answer_column completion_column prompt_template system_prompt reward_funcs
     num_train_epochs max_steps prompts_per_step max_completion_length learning_rate warmup_steps weight_decay
     max_grad_norm lora_rank lora_alpha dtype slots microbatch_tokens fsdp gradient_checkpointing cuda_graphs device
-    compile merge_lora model_impl microbatch_completions
+    compile merge_lora data_weights model_impl microbatch_completions
     output_dir seed eval_every eval_size save_every save_total_limit resume accept_edits report_to config prompt_column
     max_prompt_length chat_template chat_template_kwargs chat_template_date stop accuracy_reward reward_inputs hold_out
     lr_scheduler_type warmup_ratio adam_beta1 adam_beta2 adam_epsilon keep_best export_dtype""".split()  # noqa: SIM905
@@ -62,9 +62,11 @@ def make_examples(env: Environment, cfg: SFTConfig) -> list[Completion]:
 
     for problem in env.train:
         c = sft_targets.episode_example(problem, cfg.completion_column, env, turn)
-        c = c or Completion(*turn(problem, sft_targets.reply_of(problem, cfg.completion_column, str(cfg.data))))
+        source = mixture.source_of(problem.row)
+        place = source or str(cfg.data)
+        c = c or Completion(*turn(problem, sft_targets.reply_of(problem, cfg.completion_column, place)))
         if len(c.ids) <= cfg.max_completion_length and len(c.prompt_ids + c.ids) <= env.architecture.context:
-            examples.append(c)
+            examples.append(replace(c, extra={mixture.SOURCE: source}))
     for part, count in left_out.items():
         parallel.warn(f"the chat template does not show the {part} of {count} completions, so they are not trained on")
     reason = f"longer than --max_completion_length {cfg.max_completion_length}"
@@ -72,6 +74,7 @@ def make_examples(env: Environment, cfg: SFTConfig) -> list[Completion]:
         raise UserError(f"there is nothing to train on: pass --data, with completions that are not {reason}.")
     if len(examples) < len(env.train):
         parallel.warn(f"dropped {len(env.train) - len(examples)} of {len(env.train)} completions that are {reason}")
+    mixture.sources_left(cfg, [c.extra[mixture.SOURCE] for c in examples])
     return examples
 
 
@@ -92,7 +95,8 @@ def step(run: Run, batch: list[Completion]) -> dict[str, Any]:
 
 def advance(examples: list[Completion], run: Run, report: Report) -> None:
     cfg = run.cfg
-    row = step(run, list(islice(shuffled_epochs(examples, cfg.seed, run.cursor), cfg.prompts_per_step)))
+    order = mixture.order(cfg, lambda c: c.extra[mixture.SOURCE])
+    row = step(run, list(islice(order(examples, cfg.seed, run.cursor), cfg.prompts_per_step)))
 
     def show() -> None:
         if due(report, "progress") or run.step == cfg.max_steps:

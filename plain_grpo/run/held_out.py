@@ -16,6 +16,7 @@ from plain_grpo.run.metrics import EPISODE_MEASURES, completion_row, finite, jud
 from plain_grpo.run.rollouts import sample_function
 from plain_grpo.run.state import Run
 from plain_grpo.tasks.file_task import problem_key
+from plain_grpo.tasks.mixture import source_of
 from plain_grpo.tasks.tokenized import Environment
 from rewards import is_correct, single
 from rollout import Completion, Group, judges_first, sample_groups
@@ -63,7 +64,7 @@ def _is_one_value(answer: Any) -> bool:
 def by_problem(scores: Scores, env: Environment, cfg: Config, accuracy: str = "accuracy") -> Scores:
     """From a value for each row to one for each problem, since several rows may be samples of one problem.
 
-    The measure `accuracy` is also given for each value of the columns `eval_file` and `subset`.
+    The measure `accuracy` is also given for each source, and for each value of the column `subset`.
     """
     keys = [problem_key(problem.row, cfg) for problem in env.test]
 
@@ -74,12 +75,13 @@ def by_problem(scores: Scores, env: Environment, cfg: Config, accuracy: str = "a
         return [mean(same) for same in of_problem.values()]
 
     parts: dict[str, list[int]] = {}
-    for column in ("eval_file", "subset"):
-        for i, problem in enumerate(env.test):
-            if problem.row.get(column) is not None:
-                parts.setdefault(f"{accuracy}/{problem.row[column]}", []).append(i)
+    rows = [problem.row for problem in env.test]
+    for labels in ([source_of(row) or row.get("eval_file") for row in rows], [row.get("subset") for row in rows]):
+        for i, label in enumerate(labels):
+            if label is not None:
+                parts.setdefault(f"{accuracy}/{label}", []).append(i)
     whole = {name: pooled(values, range(len(values))) for name, values in scores.items()}
-    return whole | {name: pooled(scores[accuracy], rows) for name, rows in parts.items()}
+    return whole | {name: pooled(scores[accuracy], part) for name, part in parts.items()}
 
 
 def is_count(name: str) -> bool:

@@ -10,6 +10,7 @@ from plain_grpo import parallel
 from plain_grpo.engine import memory
 from plain_grpo.run.rollouts import Lag
 from plain_grpo.run.state import Run
+from plain_grpo.tasks import mixture
 from rollout import Completion, Group, Rollout, is_tied
 
 EPISODE_MEASURES: dict[str, Callable[[Completion], float]] = {
@@ -76,6 +77,10 @@ def step_metrics(run: Run, rollout: Rollout) -> dict[str, Any]:
             for name in sorted({n for c in sampled for n in c.metrics})
         },
         "accuracy": mean(c.right for c in with_verdict),
+        **{
+            f"accuracy/{source}": mean(c.right for c in with_verdict if c.extra.get(mixture.SOURCE) == source)
+            for source in run.env.sources
+        },
         "frac_reward_zero_std": mean(map(is_tied, groups)),
         "groups/attempted": len(groups),
         "groups/kept": len(rollout.groups),

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from plain_grpo import parallel
-from plain_grpo.config import C, Config
+from plain_grpo.config import C, Config, as_list
 from plain_grpo.config_files import PATHS, real, run_settings
 from plain_grpo.errors import UserError
 from plain_grpo.files import read_json
@@ -93,7 +93,7 @@ def check_same_run(folder: Path, saved: Path, cfg: Config, fingerprint: dict[str
         )
 
 
-def _owner(name: str, cfg: Config) -> str | None:
+def _owner(name: str, cfg: Config) -> Any:
     return f"that of {cfg.model}" if name == "chat_template" else cfg.data
 
 
@@ -118,15 +118,16 @@ def check_runs_data(flags: dict[str, Any], models: list[str], cfg: Config, env: 
     if not same_split(task, run):
         changed = cfg.data
     elif env.test and run["fingerprint"]["eval_data"] != digest([]):
-        rows = task.test if isinstance(own.eval_data, list) else task.test[: own.eval_size]
+        rows = task.test[: own.test_size]
         theirs = model_environment(replace(own, model=model), task)
         problems = make_problems(rows, "evaluation", own, theirs.tokenizer, theirs.architecture.context)
         if run["fingerprint"]["eval_data"] != digest(problem.row for problem in problems):
-            changed = str(cfg.eval_data or cfg.data)
+            changed = cfg.eval_data or cfg.data or cfg.task
     if changed:
         raise UserError(
-            f"{changed} is not the data of {model}: it has changed, or is another file of that name. "
-            "Start from the folder that the run started in, or name the data with --data or --eval_data."
+            f"{' with '.join(map(str, as_list(changed)))} is not the data of {model}: it has changed, or is another "
+            "file of that name. Start from the folder that the run started in, or name the data with --data or "
+            "--eval_data."
         )
 
 

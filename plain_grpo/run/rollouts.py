@@ -8,6 +8,7 @@ from plain_grpo import interrupt, parallel
 from plain_grpo.config import Config
 from plain_grpo.engine.generation import Sampler
 from plain_grpo.selection import all_retired, roll_out_selecting
+from plain_grpo.tasks import mixture
 from plain_grpo.tasks.episodes import play_and_score
 from plain_grpo.tasks.tokenized import Environment
 from rollout import Group, Problem, Rollout, SampleAndScore, roll_out, sample_and_score
@@ -37,10 +38,12 @@ def draw_rollout(
 ) -> Rollout:
     """The rollout of `step`, by the sampler as it is now. `notes` are a selection's, if they are not the run's."""
     sample = sample_function(sampler, env, cfg)
+    if isinstance(cfg.data, list):
+        sample = mixture.naming_sources(sample)
     if cfg.selection:
         rollout = roll_out_selecting(sample, env.train, cfg, step, cursor, env.notes if notes is None else notes)
     else:
-        rollout = roll_out(sample, env.train, cfg, step, cursor)
+        rollout = roll_out(sample, env.train, cfg, step, cursor, order=mixture.order(cfg))
     rollout.policy_version = sampler.version
     return rollout
 

@@ -1,8 +1,11 @@
 """What is checked of a task's rows before a run starts: odd answers, and that held-out rows are not trained on."""
 
+import copy
 import io
 import re
+import warnings
 from collections import Counter
+from collections.abc import Callable
 from contextlib import redirect_stderr, redirect_stdout
 from dataclasses import fields, replace
 
@@ -11,16 +14,40 @@ from plain_grpo.config_files import run_settings
 from plain_grpo.engine import run_models
 from plain_grpo.errors import UserError
 from plain_grpo.parallel import say, warn
-from plain_grpo.tasks import answers
+from plain_grpo.tasks import answers, code_reward, mixture
 from plain_grpo.tasks.data_files import listed
 from plain_grpo.tasks.file_task import NEED_AN_ANSWER, TaskWithTestSplit, hold_out, problem_key
 from plain_grpo.tasks.user_code import load_task
-from rewards import BUILT_IN, gold_answer, single
+from rewards import BUILT_IN, DEFAULT_WEIGHTS, gold_answer, single
 from rollout import Row, Task
 
 _PLAIN_NUMBER = re.compile(r"-?\d+(?:[./]\d+)?")
 _WORDS = re.compile(r"[^\W\d]{3,}(?: [^\W\d]+)*\.?")
 _ROUNDED = re.compile(r"\d\.\d+E\+\d")  # as a spreadsheet shows a long number, whose last digits are then lost
+
+
+def check_judged(rows: list[Row], cfg: Config, task: Task) -> None:
+    """A built-in reward has no opinion on a row that lacks its columns. But some reward must have one on each row."""
+    needs: dict[str, tuple[str, Callable[[Row], bool]]] = {
+        "code": ("tests", lambda row: code_reward.tests_of(row) is not None),
+        "json_schema": ("a `schema`", lambda row: row.get("schema") not in (None, "")),
+    }
+    needs |= dict.fromkeys((*NEED_AN_ANSWER, "json_match"), ("an `answer`", lambda row: row.get("answer") is not None))
+    chosen = {name: needs[name] for name in cfg.reward_funcs if name in needs and name not in task.rewards}
+    # Any other reward may judge every row, unless it is one of ours that look only at the form.
+    if chosen and not cfg.environment_factory and set(cfg.reward_funcs) <= {*chosen, *DEFAULT_WEIGHTS}:
+        with warnings.catch_warnings(action="ignore"):  # of compiling the tests
+            lost = [(i, row) for i, row in enumerate(rows, 1) if not any(has(row) for _, has in chosen.values())]
+        if lost:
+            places = [getattr(row, "place", f"row {i}") for i, row in lost]
+            wants = ", and ".join(f"`{name}` needs {what}" for name, (what, _) in chosen.items())
+            raise UserError(
+                f"{places[0]}: no reward can judge this row, since {wants}. Add a reward for it, or remove it."
+                + f" There are {len(lost)} such rows:{listed(places, 5)}" * (len(lost) > 1)
+            )
+    idle = sorted(NEED_AN_ANSWER & chosen.keys())
+    if idle and rows and all(row.get("answer") is None for row in rows):
+        raise UserError(f"the reward {idle[0]} needs `answer`, and no row has it. --answer_column names its column.")
 
 
 def check_answers(rows: list[Row], cfg: Config) -> None:
@@ -33,7 +60,7 @@ def check_answers(rows: list[Row], cfg: Config) -> None:
         answer, place = row.get("answer"), getattr(row, "place", f"row {number}")
         value = single(answer)
         if value is None or isinstance(value, list | dict):
-            if built_in:
+            if built_in and answer is not None:
                 raise UserError(
                     f"{place}: the answer {answer!r:.100} is not text or a number. Give one value, or your own reward."
                 )
@@ -91,7 +118,8 @@ def divide(task: Task, train: list[Row], test: list[Row], cfg: Config) -> tuple[
         warn(f"left out {len(train) - len(kept)} of {len(train)} training rows, which are also held out")
     if not (cfg.keep_best and isinstance(task, TaskWithTestSplit)):
         return kept, []
-    kept, held = hold_out(kept, cfg)
+    parts = [hold_out(rows, cfg) for rows in mixture.by_source(kept).values()]
+    kept, held = [row for rows, _ in parts for row in rows], [row for _, rows in parts for row in rows]
     say(f"--keep_best chooses by a seeded slice of {len(held)} training prompts. The test split is scored at the end")
     return kept, held
 
@@ -111,7 +139,8 @@ def _keys(train: list[Row], test: list[Row], cfg: Config) -> tuple[list[str], li
 
     def key(row: Row) -> str:
         if _messages(row) and not system_matters:
-            row = row | {"prompt": [m for m in row["prompt"] if m["role"] != "system"]}
+            row = copy.copy(row)  # with its source's template
+            row["prompt"] = [m for m in row["prompt"] if m["role"] != "system"]
         return problem_key(row, today)
 
     today = replace(cfg, split_rules=2)

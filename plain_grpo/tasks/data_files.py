@@ -12,7 +12,7 @@ import re
 import sys
 import zlib
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from decimal import Decimal
 from itertools import accumulate, islice, product
 from pathlib import Path
@@ -45,11 +45,19 @@ POINT_NUMBER = re.compile(r"[-+]?(\d+|[1-9]\d{0,2}(,\d{3})+)(\.\d+)?")
 COMMA_NUMBER = re.compile(r"[-+]?(\d+|[1-9]\d{0,2}(\.\d{3})+)(,\d+)?")
 
 
-class _FileRow(dict):
+class FileRow(dict):
     """A row that knows where it stands in its file, and how its answer was stored there."""
 
     place: str
     stored_answer: Any = None
+    source: str | None = None  # in a mixture, its source's name and --prompt_template
+    template: str | None = None
+
+
+class MissingColumn(UserError):
+    def __init__(self, message: str, setting: str = "prompt_column") -> None:
+        super().__init__(message)
+        self.setting = setting  # the one that names the column
 
 
 def read_rows(path: str | Path, answer_column: str | None = None) -> list[Row]:
@@ -76,12 +84,13 @@ def make_rows(
         prompt_column = next((key for key in first_seen if key.strip().lower() == "prompt"), twins[0])
     names, prompt_key, answer_key = name_columns(first_seen, wanted, prompt_column)
     if answer_column and answer_key is None and all(cell_at(r, answer_column) is None for _, r in records):
-        raise UserError(f"{source}: no column {answer_column!r}. Set --answer_column to one of {[*names.values()]}.")
+        message = f"{source}: no column {answer_column!r}. Set --answer_column to one of {[*names.values()]}."
+        raise MissingColumn(message, "answer_column")
     rows: list[Row] = []
     for place, record in records:
         if checked_size(record, place) > MAX_ROW_CHARS:
             raise UserError(f"{place}: {TOO_LARGE}")
-        row = _FileRow({name: record.get(key) for key, name in names.items()})
+        row = FileRow({name: record.get(key) for key, name in names.items()})
         prompt = cell_at(record, prompt_key)
         whole_conversation = prompt_key.strip().lower() not in PROMPT_COLUMNS
         row.place, row["prompt"] = place, checked_prompt(before_reply(prompt) if whole_conversation else prompt, place)
@@ -93,9 +102,10 @@ def make_rows(
     return rows
 
 
-def answered(rows: list[Any], keep_nulls: bool = False) -> list[Row]:
-    """Leaves out the rows of `make_rows` that have no answer. With `keep_nulls`, a null passes for one."""
+def answered(rows: list[Any], keep_nulls: bool = False, spared: Callable[[Row], bool] = lambda row: False) -> list[Row]:
+    """Leaves out the rows of `make_rows` that have no answer, unless `spared`. With `keep_nulls`, a null is one."""
     lacks = [row.get("answer", "") is None and not (keep_nulls and row.stored_answer is None) for row in rows]
+    lacks = [lacking and not spared(row) for row, lacking in zip(rows, lacks)]
     places = [row.place for row, lacking in zip(rows, lacks) if lacking]
     if places and 2 * len(places) >= len(rows):
         raise UserError(
@@ -284,7 +294,7 @@ def find_header(path: Path, lines: list[str], wanted: str, prompt_column: str | 
         if candidates and line.count('"') % 2:  # the next lines are inside a cell, whatever they look like
             break
     if not candidates:
-        raise UserError(
+        raise MissingColumn(
             f"{path}, line 1: no {prompt_column or 'prompt, question or problem'} column in {lines[0].strip()!r:.100} "
             f"or the {MAX_HEADER_LINE - 1} lines below it. Add a header, or name the column with --prompt_column."
         )
@@ -449,7 +459,7 @@ def name_columns(
     found = [keys[name] for name in ("prompt", "question", "problem", "messages") if name in keys]
     if prompt_column or not found:
         place, missing = next(iter(first_seen.values())), prompt_column or "prompt, question or problem"
-        raise UserError(
+        raise MissingColumn(
             f"{place}: no {missing} column among {list(names)!s:.200}. Name one with --prompt_column, or make the "
             "prompt of columns, with {row.NAME} and no {question} in --prompt_template."
         )

@@ -64,7 +64,7 @@ def read_split(
 
     def records(file: Path) -> list[tuple[str, Row]]:
         wanted = (cfg.answer_column or "answer").strip().lower()
-        cells, alone = cells_shown(cfg.prompt_template)
+        cells, alone = cells_shown(str(cfg.prompt_template))
         in_header = cfg.prompt_column or (min(cells, key=lambda cell: cell == "answer") if alone else None)
         return list(read_records(file, wanted, in_header, cfg.split_rules))
 

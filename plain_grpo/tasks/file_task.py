@@ -12,10 +12,12 @@ from plain_grpo.errors import UserError
 from plain_grpo.parallel import say
 from plain_grpo.tasks import data_sources
 from plain_grpo.tasks.data_files import answered, cell_at, make_rows
-from plain_grpo.tasks.templates import as_text, cells_shown
+from plain_grpo.tasks.templates import as_text, cells_shown, template_of
 from rollout import Row, Task
 
 NEED_AN_ANSWER = {"correct", "last_number", "math"}  # built-in rewards
+# The built-in rewards that judge by other columns. A row needs one of them.
+JUDGE_BY = {"code": ("test_list", "entry_point", "input_output"), "json_schema": ("schema",)}
 _PUBLISHED_ANSWERS = ("reward_model.ground_truth", "final_answer", "messages.-1.content")  # verl, OlympiadBench, chats
 HOLD_OUT_SEED = 0  # not --seed: all runs on one file, and all stages of a pipeline, must hold out the same rows
 
@@ -35,7 +37,13 @@ def read(source: str, cfg: Config, held_out: bool = False) -> list[Row]:
 
 
 def _usable(rows: list[Row], cfg: Config) -> list[Row]:
-    return answered(rows, keep_nulls=not NEED_AN_ANSWER & set(cfg.reward_funcs)) if cfg.reward_funcs else rows
+    def judged_otherwise(row: Row) -> bool:
+        return any(row.get(column) for name in cfg.reward_funcs for column in JUDGE_BY.get(name, ()))
+
+    needed = NEED_AN_ANSWER & set(cfg.reward_funcs)
+    for row in filter(judged_otherwise, rows if needed else []):
+        row.setdefault("answer", None)
+    return answered(rows, not needed, judged_otherwise) if cfg.reward_funcs else rows
 
 
 def _as_rows(records: list[tuple[str, Row]], source: str, cfg: Config) -> list[Row]:
@@ -47,7 +55,7 @@ def _as_rows(records: list[tuple[str, Row]], source: str, cfg: Config) -> list[R
         if found:
             column = found[0]
             say(f"{source} has no `answer` column, so the answers are taken from {column}")
-    cells, alone = cells_shown(cfg.prompt_template)
+    cells, alone = cells_shown(str(cfg.prompt_template))
     names = {key.strip().lower() for _, record in records for key in record}
     if not alone or cfg.prompt_column or names & {"prompt", "messages"}:
         return make_rows(records, source, column, cfg.prompt_column)
@@ -90,7 +98,7 @@ def problem_key(row: Row, cfg: Config) -> str:
     prompt = row["prompt"]
     asked = prompt if isinstance(prompt, str) else " ".join(message["content"] for message in prompt)
     if not cfg.environment_factory:
-        shown, alone = ([], False) if row.get("templated") is True else cells_shown(cfg.prompt_template)
+        shown, alone = ([], False) if row.get("templated") is True else cells_shown(template_of(row, cfg))
         asked = "" if alone and isinstance(prompt, str) else _evenly_spaced(asked)
         return asked + _shown(row, shown) if shown else asked
     cells = {name: cell for name, cell in (row | {"prompt": asked}).items() if cell is not None and name != "eval_file"}
@@ -127,8 +135,9 @@ def hold_out(rows: list[Row], cfg: Config) -> tuple[list[Row], list[Row]]:
     problems = list(dict.fromkeys(keys))
     size = cfg.eval_size or min(max(len(problems) // 10, 1), 256)
     if size >= len(problems):
+        source = getattr(next(iter(rows), None), "source", None) or cfg.data or cfg.task
         raise UserError(
-            f"holding out {size} of the {len(problems)} distinct prompts of {cfg.data or cfg.task} leaves none to "
+            f"holding out {size} of the {len(problems)} distinct prompts of {source} leaves none to "
             "train on. Lower --eval_size, pass --eval_data, or pass --eval_every 0."
         )
     first = dict(zip(reversed(keys), reversed(rows)))

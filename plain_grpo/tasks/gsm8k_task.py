@@ -55,7 +55,7 @@ def download() -> Path:
 
 
 def load(cfg: Config) -> Task:
-    folder = Path(cfg.data) if cfg.data else download()
+    folder = Path(str(cfg.data)) if cfg.data else download()
     if missing := [name for name in SHA256 if not (folder / name).is_file()]:
         raise UserError(
             f"--data {folder} has no {missing[0]}. GSM8K is a folder with train.jsonl and test.jsonl; "

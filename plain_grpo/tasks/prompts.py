@@ -1,16 +1,17 @@
 """From rows to token ids: templates and the context limit."""
 
+import copy
 import json
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
-from plain_grpo.config import Config
+from plain_grpo.config import Config, as_list
 from plain_grpo.errors import UserError
 from plain_grpo.parallel import warn
 from plain_grpo.tasks.data_files import FilledArguments
-from plain_grpo.tasks.templates import TEMPLATES, fill, read_template
+from plain_grpo.tasks.templates import TEMPLATES, fill, read_template, template_of
 from plain_grpo.tasks.tokenizer import as_a_message, encode_apart, without_breaks
 from rollout import Problem, Row, Tokenizer
 
@@ -92,7 +93,9 @@ def with_bos(text: str, ids: list[int], tokenizer: Tokenizer) -> tuple[str, list
 
 
 def make_problems(rows: list[Row], split: str, cfg: Config, tokenizer: Tokenizer, context: int) -> list[Problem]:
-    template, problems = read_template(cfg.prompt_template), []
+    read, problems = cache(read_template), []
+    for name in as_list(cfg.prompt_template):
+        read(name)
     room = context - cfg.max_completion_length
     reason = (
         f"with --max_completion_length {cfg.max_completion_length} they pass the model's context of {context} tokens"
@@ -101,7 +104,7 @@ def make_problems(rows: list[Row], split: str, cfg: Config, tokenizer: Tokenizer
         room, reason = cfg.max_prompt_length, f"they are longer than --max_prompt_length {cfg.max_prompt_length}"
 
     for start in range(0, len(rows), 1024):  # the tokenizer is fast on a batch, and greedy for memory on a huge one
-        batch = [_problem(row, template, cfg, tokenizer) for row in rows[start : start + 1024]]
+        batch = [_problem(row, read(template_of(row, cfg)), cfg, tokenizer) for row in rows[start : start + 1024]]
         for problem, ids in zip(batch, tokenizer.encode([problem.text for problem in batch])):
             text = without_breaks(problem.text)
             ids = ids if text == problem.text else encode_apart(problem.text, tokenizer, at_the_start=True)
@@ -139,4 +142,6 @@ def _problem(row: Row, template: str, cfg: Config, tokenizer: Tokenizer) -> Prob
     changes = {"prompt": messages if as_messages else messages[-1]["content"]}
     if cfg.reward_inputs == "trl" and getattr(row, "stored_answer", None) is not None:
         changes["answer"] = row.stored_answer  # type: ignore[attr-defined]
-    return Problem(row | changes, text, [], messages=shown)
+    row = copy.copy(row)  # with its place and its source
+    row.update(changes)
+    return Problem(row, text, [], messages=shown)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
+from plain_grpo.config import Config, as_list
 from plain_grpo.errors import UserError
 from plain_grpo.parallel import say
 from plain_grpo.tasks.data_files import PROMPT_COLUMNS, cell_at
@@ -19,6 +20,11 @@ TEMPLATES = {
     "<answer> </answer> tags.",
 }
 SLOT = re.compile(r"\{(?:question|prompt|problem|row\.([^{}\n]+))\}")  # its group is a cell's name
+
+
+def template_of(row: Row, cfg: Config) -> str:
+    """Its name. In a mixture, each source has its own."""
+    return getattr(row, "template", None) or as_list(cfg.prompt_template)[0]
 
 
 def _text_of(name: str) -> str:

@@ -12,14 +12,14 @@ import torch
 
 from model import GPTConfig
 from plain_grpo.checks import check_episodes
-from plain_grpo.config import Config
+from plain_grpo.config import Config, as_list
 from plain_grpo.engine import run_models
 from plain_grpo.engine.stop_texts import StopTexts
 from plain_grpo.engine.weights import Weights, random_weights
 from plain_grpo.errors import UserError
 from plain_grpo.parallel import rank, world
 from plain_grpo.selection import find_selection
-from plain_grpo.tasks import data_checks, interaction, tools
+from plain_grpo.tasks import data_checks, interaction, mixture, tools
 from plain_grpo.tasks.data_files import checked_prompt, rows_of
 from plain_grpo.tasks.episodes import EPISODE_ARGUMENTS, Partner
 from plain_grpo.tasks.prompts import make_problems
@@ -47,6 +47,7 @@ class Environment:
     reference: GPTConfig | None = None  # the architecture of --reference_model
     final_test: list[Problem] = field(default_factory=list)  # with --keep_best, a test split that only the end scores
     notes: dict[str, dict] = field(default_factory=dict)  # what --selection has noted of each prompt
+    sources: list[str] = field(default_factory=list)  # in a mixture, the names of those that are trained on
 
     @property
     def longest_prompt(self) -> int:
@@ -59,9 +60,7 @@ def load_environment(cfg: Config, device: torch.device, task: Task | None = None
     task = task or load_task(cfg)
     all_train, all_test = _rows(task.train, "train"), _rows(task.test, "test")
     train, for_best = data_checks.divide(task, all_train, all_test, cfg) if trains else (all_train, [])
-    test = all_test if cfg.eval_every else []
-    if not isinstance(cfg.eval_data, list):  # each of several has been cut already
-        test = test[: cfg.eval_size]
+    test = all_test[: cfg.test_size] if cfg.eval_every else []
     if not train and not test:
         raise UserError("there are no problems. Pass --data.")
     used = train * trains + for_best + test
@@ -69,8 +68,10 @@ def load_environment(cfg: Config, device: torch.device, task: Task | None = None
     if cfg.sampler_ranks and rank() < world() - cfg.sampler_ranks:  # it never scores, so it holds no reward model
         device = torch.device("meta")
     rewards = load_rewards(cfg, task.rewards, used, columns | _episode_arguments(cfg), device)
+    data_checks.check_judged(used, cfg, task)
     data_checks.check_answers(used, cfg)
-    notice_bare_columns(cfg.prompt_template, columns)
+    for template in as_list(cfg.prompt_template):
+        notice_bare_columns(template, columns)
 
     env = model_environment(cfg, task, columns)
     if env.partner:
@@ -82,6 +83,7 @@ def load_environment(cfg: Config, device: torch.device, task: Task | None = None
     env.rewards, env.verdict = rewards, choose_verdict(cfg, rewards)
     env.train = make_problems(train * trains, "training", cfg, env.tokenizer, env.architecture.context)
     env.test = make_problems(test, "evaluation", cfg, env.tokenizer, env.architecture.context)
+    env.sources = mixture.sources_left(cfg, [mixture.source_of(problem.row) for problem in env.train])
     env.fingerprint = {
         "data": digest(p.row for p in env.train),
         "eval_data": digest(p.row for p in env.test),

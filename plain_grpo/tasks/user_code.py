@@ -30,7 +30,7 @@ from plain_grpo import interrupt
 from plain_grpo.checks import check_copy_task, suggest
 from plain_grpo.config import Config, FunctionName
 from plain_grpo.errors import UserError
-from plain_grpo.tasks import by_path
+from plain_grpo.tasks import by_path, mixture
 from rollout import Task
 
 TASKS = {  # those that --task takes by name: the module that defines each
@@ -59,6 +59,8 @@ def task_module(name: str) -> ModuleType:
 def load_task(cfg: Config) -> Task:
     if cfg.task == "copy":
         check_copy_task(cfg)
+    if cfg.is_mixture:
+        return mixture.load(cfg, load_task)
     task = task_module(cfg.task).load(cfg)
     if not isinstance(task, Task):
         raise UserError(f"`load` in {cfg.task} returned {task!r:.100}, and not a rollout.Task.")

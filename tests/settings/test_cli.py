@@ -121,5 +121,3 @@ def test_a_repeated_flag_drops_nothing_unsaid(capsys):
     assert (cfg.reward_funcs, cfg.reward_weights, cfg.stop) == (["copy", "random"], [1, 1], ["a", "b", "c"])
     assert resolved("--seed 1 --seed 1").seed == 1 and not capsys.readouterr().out
     assert resolved("--seed 1 --seed 2").seed == 2 and "--seed is given 2 times" in capsys.readouterr().out
-    with pytest.raises(UserError, match=r"a\.jsonl and as b\.jsonl"):
-        resolved("--data a.jsonl --data b.jsonl")
