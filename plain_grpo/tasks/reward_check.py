@@ -22,6 +22,7 @@ from plain_grpo.tasks import episodes
 from plain_grpo.tasks.answers import same_answer
 from plain_grpo.tasks.code_reward import own_solution
 from plain_grpo.tasks.json_rewards import NO_JSON, json_in, same
+from plain_grpo.tasks.mixture import source_of
 from plain_grpo.tasks.tokenized import NO_REWARD, Environment, load_environment
 from plain_grpo.tasks.user_code import find_function, load_task, names_a_function
 from plain_grpo.terminal import printable
@@ -124,7 +125,8 @@ def kind_of(row: Row, cfg: Config) -> str:
 def title_of(problem: Problem, cfg: Config) -> str:
     kind = kind_of(problem.row, cfg)
     known = "" if solution_of(problem.row, kind) else ", with no known solution"
-    return f"rows that ask for {kind}{known}"
+    source = f" of {name}" if (name := source_of(problem.row)) else ""
+    return f"rows{source} that ask for {kind}{known}"
 
 
 def solution_of(row: Row, kind: str) -> Solution | None:

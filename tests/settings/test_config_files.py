@@ -76,11 +76,17 @@ def test_the_manual_and_the_errors_account_for_all_that_trl_adds():
 
 
 @pytest.mark.parametrize("recipe", RECIPES, ids=lambda path: path.stem)
-def test_each_recipe_runs_shrunk_and_repeats_from_its_config(recipe, checkpoints, tmp_path, monkeypatch):
+def test_each_recipe_says_its_source_and_whether_it_has_been_run(recipe):
     assert "# Source: " in recipe.read_text() and "been run" in recipe.read_text()
+
+
+@pytest.mark.parametrize("recipe", RECIPES, ids=lambda path: path.stem)
+def test_each_recipe_runs_shrunk_and_repeats_from_its_config(recipe, checkpoints, tmp_path, monkeypatch):
     tiny.user_file("sums/train.jsonl", "")
     for name in ("train", "test"):
-        tiny.write_lines(f"sums/{name}.jsonl", [{"question": f"{name} {i}", "answer": f"#### {i}"} for i in range(6)])
+        rows = [{"question": f"{name} {i}", "answer": f"#### {i}"} for i in range(6)]
+        as_code = [row | {"text": row["question"], "test_list": ["assert f()"]} for row in rows]
+        tiny.write_lines(f"sums/{name}.jsonl", as_code)
     shutil.copytree(tiny.ROOT / "examples", "examples")
     own = cli.resolve({"config": str(recipe), "data": "sums"})
     shrunk = dict(
@@ -88,11 +94,11 @@ def test_each_recipe_runs_shrunk_and_repeats_from_its_config(recipe, checkpoints
         prompts_per_step=4, max_completion_length=6, eval_generations=1, device="cpu", output_dir="run",
         reward_funcs=[*own.reward_funcs, "random"], mask_truncated_completions=False,  # so that there is a gradient
     )  # fmt: skip
-    train.train(cli.resolve(shrunk))
+    train.train(cli.resolve(shrunk | dict(code_sandbox="none")))
     assert all(row["grad_norm"] > 0 for row in tiny.read_lines("run/metrics.jsonl") if "reward" in row)
     Path("elsewhere").mkdir()
     monkeypatch.chdir("elsewhere")
-    train.train(cli.resolve(dict(config="../run/config.json", output_dir="again")))
+    train.train(cli.resolve(dict(config="../run/config.json", output_dir="again", code_sandbox="none")))
     assert tiny.results(Path("again")) == tiny.results(tmp_path / "run")
 
 

@@ -157,6 +157,15 @@ def test_accuracy_by_source(flags, monkeypatch):
     assert len(sample.load_answerer(dict(model="run"))("1 + 1?")) == 1
 
 
+def test_rewards_are_checked_on_each_source(flags, capsys):
+    more = tiny.write_lines("more.jsonl", [{"question": f"{i} + 2?", "answer": i + 2} for i in range(6)])
+    changes = dict(data=["sums.jsonl", more], prompt_template="boxed", reward_funcs=["correct"], check_rewards=True)
+    with pytest.raises(SystemExit, match="0"):
+        train.train(cli.resolve(flags | changes))
+    said = capsys.readouterr().out
+    assert "rows of sums that ask for text: 10 of 10" in said and "rows of more that ask for text: 4 of 4" in said
+
+
 def test_sft_takes_weights(flags):
     names = ("model", "data", "prompt_template", "prompts_per_step", "max_completion_length")
     run = sft.fine_tune({name: flags[name] for name in names} | dict(data_weights=[1, 3], max_steps=2))
