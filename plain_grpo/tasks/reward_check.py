@@ -21,6 +21,7 @@ from plain_grpo.errors import UserError
 from plain_grpo.tasks import episodes
 from plain_grpo.tasks.answers import same_answer
 from plain_grpo.tasks.code_reward import own_solution
+from plain_grpo.tasks.file_task import NEED_AN_ANSWER
 from plain_grpo.tasks.json_rewards import NO_JSON, json_in, same
 from plain_grpo.tasks.mixture import source_of
 from plain_grpo.tasks.tokenized import NO_REWARD, Environment, load_environment
@@ -118,7 +119,10 @@ class Solution:
 def kind_of(row: Row, cfg: Config) -> str:
     if any(row.get(column) for column in ("test_list", "entry_point", "input_output")):
         return "code"
-    by_json = "json_match" in cfg.reward_funcs or ("json_schema" in cfg.reward_funcs and row.get("schema"))
+    is_maths = NEED_AN_ANSWER & set(cfg.reward_funcs) and not str(row.get("answer")).startswith(("{", "["))
+    by_json = ("json_match" in cfg.reward_funcs and not is_maths) or (
+        "json_schema" in cfg.reward_funcs and row.get("schema")
+    )
     return "JSON" if by_json or isinstance(row.get("answer"), dict) else "text"
 
 

@@ -98,6 +98,10 @@ def test_code(check):
     assert check(CODE, "code", code_sandbox="none") == [SOUND]
 
 
+def test_maths_beside_json_is_written_as_maths(check):
+    assert check(WORKED + OBJECTS, "correct", "json_match", prompt_template="boxed") == [SOUND, SOUND]
+
+
 def contains(completions, answer):
     return [float(a in c) for c, a in zip(completions, answer)]
 
@@ -166,3 +170,16 @@ class Counter:
 def test_an_environment_is_reset_and_asked(check):
     assert check(SUMS, environment_factory=Counter) == [dict.fromkeys(SOUND, 16)]
     assert "one turn and no calls" in check.warnings
+
+
+def test_a_small_source_of_a_mixture_is_seen_and_must_pass(check):
+    def lax(completions, answer, easy):
+        return [float(a in c if e else is_correct(c, a)) for c, a, e in zip(completions, answer, easy)]
+
+    many = [{"question": f"What is {i} + 500?", "answer": i + 500} for i in range(200)]
+    files = dict(many=many, few=[row | {"easy": True} for row in SUMS[:3]], programs=CODE)
+    data = [tiny.write_lines(Path(f"{name}.jsonl"), rows) for name, rows in files.items()]
+    assert check(SUMS, "correct", "code", data=data, code_sandbox="none") == [SOUND] * 3
+    with pytest.raises(UserError, match=f"rows of few that ask for text: {MANY} gets 1.000") as error:
+        check(SUMS, lax, data=data[:2], prompt_template="boxed")
+    assert "rows of many" not in str(error.value)
