@@ -23,7 +23,8 @@ micro-batch, S slots, L tokens in a slot's cache, N new tokens. (In the other fi
 import math
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from copy import copy
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from itertools import accumulate, compress, groupby, pairwise
 from typing import Any, TypeVar
@@ -155,7 +156,7 @@ class Norm(nn.LayerNorm):
 
 
 def rope_tables(config: GPTConfig, positions: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """Rotary positions: the cos and sin of each channel's angle, (T, 1, D). Channel i turns with channel i + D/2."""
+    """Rotary positions: channel i turns with channel i + D/2. Returns where that takes (1, 0) and (0, 1)."""
     freq = 1 / config.rope_theta ** (torch.arange(0, config.head_dim, 2, device=positions.device) / config.head_dim)
     unscaled: Tensor | float = 0.0  # how far each frequency is spared from rope_factor, from 0 to 1
     if config.rope_ramp:
@@ -164,13 +165,13 @@ def rope_tables(config: GPTConfig, positions: Tensor, dtype: torch.dtype) -> tup
         unscaled = ((turns - low) / (high - low)).clamp(0, 1)
     angles = positions[:, None, None] * (unscaled * freq + (1 - unscaled) * freq / config.rope_factor)  # (T, 1, D/2)
     cos, sin = angles.cos().to(dtype), angles.sin().to(dtype)
-    return torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
+    return torch.stack([cos, sin], 2), torch.stack([-sin, cos], 2)  # each (T, 1, 2, D/2)
 
 
-def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """With x = (a, b) in two halves: (a cos - b sin, b cos + a sin). The minus is in the table of sin already."""
-    swapped = x.roll(x.shape[-1] // 2, -1)  # (b, a)
-    return torch.addcmul(x * cos, swapped, sin)  # x * cos + swapped * sin
+def rotate(x: Tensor, first: Tensor, second: Tensor) -> Tensor:
+    """With x = (a, b) in two halves: a (cos, sin) + b (-sin, cos)."""
+    a, b = x[:, :, None].chunk(2, dim=-1)  # (T, heads, 1, D/2)
+    return torch.addcmul(a * first, b, second).flatten(2)  # a * first + b * second
 
 
 def gelu(h: Tensor) -> Tensor:
@@ -368,7 +369,7 @@ class Layout:
                 cuts += [start for start in own[::QUERY_BLOCK] if start > cuts[-1]]
         index, masks = [], []
         for a, b in pairwise([*cuts, len(bounds)]):
-            query, key = np.arange(a, b)[:, None], np.arange(bounds[a, 0], b)
+            query, key = np.arange(a, b)[:, None], np.arange(bounds[a:b].min(), max(bounds[a:b].max(), b))
             prefix_start, prefix_stop, own_start = np.hsplit(bounds[a:b], 3)
             sees = ((prefix_start <= key) & (key < prefix_stop)) | ((own_start <= key) & (key <= query))
             index.append(key[sees.any(0)])
@@ -753,7 +754,7 @@ def chunk_size(device: str, logits: int) -> int:
 # tokens do not depend on its slot, on its neighbours or on the number of GPUs.
 
 PREFILL_TOKENS = 1024  # prompts go through the model together, about this many tokens at a time
-SPLICED = -1.0  # as a token's random numbers, this says that the token is given, as a tool's result is, and not drawn
+Name = tuple[int, int]  # (p, g) is the g-th completion of prompt p
 
 
 @dataclass
@@ -761,7 +762,7 @@ class Slots:
     """All that a decode step reads and writes, with a row for each completion in progress."""
 
     cache: Tensor  # (S, layers, 2, Hk, L, D): the keys and the values
-    length: Tensor  # (S,) tokens in the cache
+    length: Tensor  # (S,) tokens that the model has read
     token: Tensor  # (S,) the next token to go into the model
     count: Tensor  # (S,) tokens drawn so far
     done: Tensor  # (S,)
@@ -771,12 +772,34 @@ class Slots:
     logp: Tensor  # (S, N + 1)
     entropy: Tensor  # (S, N + 1)
     kept: Tensor  # (S, N + 1, top_k): the ids that were left to draw from
+    room: int  # the most tokens that a prompt and its completion may have
+
+    def tensors(self) -> dict[str, Tensor]:
+        return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
 
     def first(self, rows: int, span: int | None = None) -> "Slots":
         """A view, not a copy, of the first `rows` rows, with only the first `span` tokens of their cache."""
-        views = {name: tensor[:rows] for name, tensor in vars(self).items()}
-        views["cache"] = self.cache[:rows, ..., :span, :]
-        return replace(self, **views)
+        view = copy(self)
+        vars(view).update({name: tensor[:rows] for name, tensor in self.tensors().items()})
+        view.cache = view.cache[..., :span, :]
+        return view
+
+    # Here each row's cache starts with a copy of its prompt's. plain_grpo/engine/shared_prompts.py overrides these
+    # four, to store a prompt once for its whole group.
+
+    def has_room(self, running: list[Name], name: Name) -> bool:
+        return len(running) < len(self.done)
+
+    def take_prompt(self, running: list[Name], keys_and_values: Tensor) -> None:
+        """For the last of the `running` completions, which has just started."""
+        self.cache[len(running) - 1, ..., : keys_and_values.shape[3], :] = keys_and_values
+
+    def filled(self) -> Tensor:
+        """How many tokens each row of the cache holds, (S,)."""
+        return self.length
+
+    def attention(self, backend: str) -> Attend:
+        return cached_attention(self.cache, self.length, backend)
 
 
 def allocate_slots(model: GPT, S: int, max_prompt: int, N: int, top_k: int = 0) -> Slots:
@@ -797,6 +820,7 @@ def allocate_slots(model: GPT, S: int, max_prompt: int, N: int, top_k: int = 0) 
         logp=zeros(S, N + 1),
         entropy=zeros(S, N + 1),
         kept=zeros(S, N + 1, min(top_k, c.n_ids), dtype=torch.int32),
+        room=L,
     )
 
 
@@ -860,37 +884,35 @@ def decode_step(model: GPT, s: Slots, sampling: Sampling) -> None:
     CUDA graph, and replay it without Python.
     """
     # Run the model on each row's last token. The attention adds that token's key and value to the cache.
-    logits = model(s.token, s.length, cached_attention(s.cache, s.length, model.backend))  # (S, V)
+    logits = model(s.token, s.length, s.attention(model.backend))  # (S, V)
     logits = model.vocabulary.tempered(logits, sampling.temperature or 1.0)
 
     # Draw the next token, and record it. `here` is each row's next free column.
     here = torch.arange(len(logits), device=logits.device), s.count
-    noise = s.noise[here]  # (S, 2)
-    token, logp, whole_entropy, kept = model.vocabulary.choose(logits, noise, sampling)
-    drawn = noise[:, 0] != SPLICED  # False only in an episode, where a token from outside stands in s.ids already
-    token = torch.where(drawn, token, s.ids[here])
+    token, logp, whole_entropy, kept = model.vocabulary.choose(logits, s.noise[here], sampling)
     s.ids[here], s.logp[here], s.entropy[here] = token, logp, whole_entropy
     if kept.shape[1]:
         s.kept[here] = kept[:, : s.kept.shape[2]].int()
 
     # Move on by one token. A row that was done before this step stays where it is.
+    moves = ~s.done
     s.token.copy_(token)
-    s.length += ~s.done
-    s.count += ~s.done
+    s.length += moves
+    s.count += moves
     s.done |= s.count >= sampling.max_new_tokens
     for stop in sampling.stop_ids:
-        s.done |= drawn & (token == stop)
+        s.done |= token == stop
 
 
 def decode_eagerly(model: GPT, slots: Slots, live: int, sampling: Sampling) -> None:
     """One step of the first `live` rows."""
     span = None  # a flash kernel reads only the part of the cache that is in use
     if model.backend == "plain":  # SDPA reads all that it is given, so give it only what the longest row needs
-        span = aligned(int(slots.length[:live].max()) + 1, model.device)
+        span = aligned(int(slots.filled()[:live].max()) + 1, model.device)
     decode_step(model, slots.first(live, span), sampling)
 
 
-def done_rows(s: Slots, running: list[tuple[int, int]]) -> list[int]:
+def done_rows(s: Slots, running: list[Name]) -> list[int]:
     return s.done[: len(running)].nonzero()[:, 0].tolist()
 
 
@@ -910,18 +932,18 @@ def collect(s: Slots, rows: list[int], prompts: list[list[int]], sampling: Sampl
         )
 
 
-def close_gaps(s: Slots, owners: list[tuple[int, int]], free: list[int]) -> None:
+def close_gaps(s: Slots, owners: list[Name], free: list[int]) -> None:
     """Take the `free` rows out of the batch, by moving the last live rows down into them. `owners` moves along."""
     live = len(owners) - len(free)
     gaps = [row for row in free if row < live]
     movers = sorted(set(range(live, len(owners))) - set(free))
     if gaps:
         target, source = torch.tensor([gaps, movers]).to(s.done.device)
-        for name, tensor in vars(s).items():
+        for name, tensor in s.tensors().items():
             if name != "cache":
                 tensor[target] = tensor[source]
         s.done[source] = True
-        used = int(s.length[source].max())
+        used = int(s.filled()[source].max())
         for gap, mover in zip(gaps, movers):  # the cache is large, so it goes a row at a time, and only its used part
             s.cache[gap, ..., :used, :] = s.cache[mover, ..., :used, :]
             owners[gap] = owners[mover]
@@ -936,37 +958,36 @@ def generate(
     sampling: Sampling,
     slots: Slots | None = None,
     decode: Callable[[GPT, Slots, int, Sampling], None] = decode_eagerly,
-    ended_rows: Callable[[Slots, list[tuple[int, int]]], list[int]] = done_rows,
+    ended_rows: Callable[[Slots, list[Name]], list[int]] = done_rows,
 ) -> list[list[Sample]]:
     """For each prompt p, one completion for each of seeds[p].
 
     On a GPU, `decode` replays a graph of `decode_step`. In an episode, `ended_rows` holds back a row that has only
-    ended a turn, splices the reply in, and lets it go on from its cache.
+    ended a turn, adds the reply to its cache, and lets it go on.
     """
     longest = max((len(prompt) for prompt in prompts), default=0)
     if slots is None:  # a row for every completion
         slots = allocate_slots(model, sum(map(len, seeds)), longest, sampling.max_new_tokens, sampling.top_k)
-    if longest + sampling.max_new_tokens > min(slots.cache.shape[4], model.config.context):
+    if longest + sampling.max_new_tokens > min(slots.room, model.config.context):
         raise ValueError("the longest prompt and max_new_tokens do not fit in the slots, or in the model's context")
 
-    # A completion is named (p, g): the g-th of prompt p. It is first waiting, then running, and then among the samples.
+    # A completion is first waiting, then running, and then among the samples.
     waiting = deque((p, g) for p in range(len(prompts)) for g in range(len(seeds[p])))
-    running: list[tuple[int, int]] = []  # running[row] is the completion in that row of the slots
-    samples: dict[tuple[int, int], Sample] = {}
+    running: list[Name] = []  # running[row] is the completion in that row of the slots
+    samples: dict[Name, Sample] = {}
     prompt_caches = prefill(model, [prompt for prompt, wanted in zip(prompts, seeds) if wanted])
     slots.done.fill_(True)
 
     while waiting or running:
         # 1. Start waiting completions in the free rows. A prompt is computed once, and its cache copied to its group.
         started = []
-        while waiting and len(running) < len(slots.done):
+        while waiting and slots.has_room(running, waiting[0]):
             p, g = waiting.popleft()
             if g == 0:
                 prompt_cache = next(prompt_caches)
-            row = len(running)
-            slots.cache[row, ..., : len(prompts[p]) - 1, :] = prompt_cache
+            started.append(len(running))
             running.append((p, g))
-            started.append(row)
+            slots.take_prompt(running, prompt_cache)
         if started:
             new = [running[row] for row in started]
             # Reset those rows, and draw all their random numbers from their seeds.

@@ -106,6 +106,7 @@ class Config(RolloutSettings):
     cuda_graphs: bool = True  # on a GPU, replay the decode step as a CUDA graph
     compile: bool = False  # fuse the blocks and the work over the vocabulary with torch.compile
     merge_lora: bool | None = None  # sample from a copy with the adapters merged in; unset, if there is room
+    share_prompts: bool | None = None  # keep one copy of a group's prompt in the KV cache; unset, where that is faster
     device: str = "auto"  # auto is cuda where there is one, else cpu
     # --- run
     output_dir: str | None = None  # unset, a fresh folder under runs/

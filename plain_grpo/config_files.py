@@ -35,8 +35,9 @@ _NO_PATHS: dict[str, Collection[str]] = {  # whatever files of these names there
 }
 # A run from somebody else must not switch the sandbox off.
 _NOT_COPIED = ("output_dir", "resume", "accept_edits", "code_sandbox")
-# --resume chooses these anew.
-_FOR_THE_MACHINE = ("slots", "microbatch_tokens", "microbatch_completions", "merge_lora", "device", "sampler_ranks")
+_FOR_THE_MACHINE = (  # --resume chooses these anew
+    "slots", "microbatch_tokens", "microbatch_completions", "merge_lora", "share_prompts", "device", "sampler_ranks",
+)  # fmt: skip
 _FREE_TEXTS = ("stop", "system_prompt", "prompt_template")
 NULL_IS_ZERO = ("top_k", "warmup_ratio", "max_grad_norm")  # as in TRL
 MAX_YAML_SIZE = 100_000  # of the file in bytes, and of its values in characters once aliases are written out

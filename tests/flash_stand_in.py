@@ -28,6 +28,13 @@ def attend(q, k, v, causal):
     return torch.einsum("hqk,khd->qhd", scores.softmax(-1), v).to(q.dtype)
 
 
+def with_lse(q, k, v):
+    """The log-sum-exp is (H, Lq). Without a key it is +inf, and the output 0."""
+    scores = torch.einsum("qhd,khd->hqk", q.float(), k.float().repeat_interleave(q.shape[1] // k.shape[1], 1))
+    lse = (scores / math.sqrt(q.shape[-1])).logsumexp(-1)
+    return attend(q, k, v, False), lse if len(k) else torch.full_like(lse, math.inf)
+
+
 def flash_attn_varlen_func(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, *, causal=False):
     check(q, k, v, cu_seqlens_q, cu_seqlens_k)
     assert q.ndim == k.ndim == 3 and cu_seqlens_q.shape == cu_seqlens_k.shape
@@ -39,8 +46,12 @@ def flash_attn_varlen_func(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, ma
 
 
 @kernel
-def flash_attn_with_kvcache(q, k_cache, v_cache, k, v, *, cache_seqlens, causal=False):
+def flash_attn_with_kvcache(q, k_cache, v_cache, k=None, v=None, *, cache_seqlens, return_softmax_lse=False):
     check(q, k_cache, v_cache, cache_seqlens)
+    if return_softmax_lse:
+        assert k is None and len(q) == len(k_cache) == len(cache_seqlens) and cache_seqlens.max() <= k_cache.shape[1]
+        parts = [with_lse(q[b], k_cache[b, :n], v_cache[b, :n]) for b, n in enumerate(cache_seqlens.tolist())]
+        return tuple(map(torch.stack, zip(*parts)))
     check(q, k, v)
     assert q.ndim == k_cache.ndim == 4 and not q.requires_grad, "there is no backward"
     assert cache_seqlens.shape == (len(q),) and len(k) == len(q) <= len(k_cache) and k.shape[2:] == k_cache.shape[2:]
@@ -50,7 +61,7 @@ def flash_attn_with_kvcache(q, k_cache, v_cache, k, v, *, cache_seqlens, causal=
         end = start + k.shape[1]
         assert start >= 0 and end <= k_cache.shape[1], "an overflow would write into the next row"
         k_cache[b, start:end], v_cache[b, start:end] = k[b], v[b]
-        out.append(attend(q[b], k_cache[b, :end], v_cache[b, :end], causal))
+        out.append(attend(q[b], k_cache[b, :end], v_cache[b, :end], False))
     return torch.stack(out)
 
 
@@ -64,3 +75,12 @@ def torch_varlen(q, k, v, cu_q, cu_k, max_q, max_k, used=None):
     assert used.shape == (len(q),) and used.min() > 0 and (used <= cu_k.diff()).all() and used.max() <= max_k
     spans = enumerate(zip(cu_k.tolist(), used.tolist()))
     return torch.cat([attend(q[i : i + 1], k[a : a + n], v[a : a + n], False) for i, (a, n) in spans])
+
+
+@kernel
+def torch_varlen_with_lse(q, k, v, cu_q, cu_k, max_q, max_k, used):
+    check(q, k, v, cu_q, cu_k, used)
+    assert (cu_q.diff() == max_q).all() and cu_q[-1] == len(q) and cu_k[-1] == len(k) and used.max() <= max_k
+    spans = zip(q.split(max_q), cu_k.tolist(), used.tolist())
+    ys, lses = zip(*(with_lse(queries, k[a : a + n], v[a : a + n]) for queries, a, n in spans))
+    return torch.cat(ys), torch.cat(lses, dim=1).T

@@ -7,7 +7,7 @@ import torch
 
 import model as gpt
 import tiny
-from plain_grpo.engine import generation
+from plain_grpo.engine import generation, replies
 
 QWEN_TOKENS = ["<|im_start|>", "<|im_end|>", "<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>"]
 LLAMA_TOKENS = ["<|start_header_id|>", "<|eot_id|>", "<|end_header_id|>", "<|python_tag|>"]
@@ -38,11 +38,17 @@ def say(monkeypatch, turns):
     def decode(model, slots, live, sampling):
         wanted.clear()
         for noise, count in zip(slots.noise[:live, :, 0], slots.count[:live].tolist()):
-            written = int((noise[:count] != gpt.SPLICED).sum())
+            written = int((noise[:count] >= 0).sum())
             wanted.append(script[min(written, len(script) - 1)])
         steps.append(live)
         gpt.decode_eagerly(model, slots, live, sampling)
 
+    def marking(model, slots, given, append=replies.append):
+        for row, ids in given.items():
+            slots.noise[row, slots.count[row] : slots.count[row] + len(ids)] = -1
+        append(model, slots, given)
+
+    monkeypatch.setattr(replies, "append", marking)
     monkeypatch.setattr(generation, "decode_eagerly", decode)
     monkeypatch.setattr(gpt, "draw", lambda probs, noise: torch.tensor(wanted))
     return steps

@@ -57,7 +57,7 @@ class EvalFlags(EvalConfig):
 
 FLAGS = (
     *TASK_SETTINGS, "model", "num_generations", "temperature", "top_k", "top_p", "best_of_by", "dtype", "slots",
-    "model_impl", "cuda_graphs", "compile", "device", "output_dir", "seed", "config",
+    "model_impl", "share_prompts", "cuda_graphs", "compile", "device", "output_dir", "seed", "config",
 )  # fmt: skip
 
 

@@ -16,6 +16,7 @@ import tempfile
 import threading
 import time
 import traceback
+from collections import Counter
 from collections.abc import Callable
 from contextlib import redirect_stdout
 from dataclasses import dataclass, replace
@@ -40,6 +41,7 @@ from plain_grpo.engine.generation import Sampler
 from plain_grpo.errors import UserError
 from plain_grpo.run.metrics import step_metrics
 from plain_grpo.run.state import make_run, start
+from plain_grpo.tasks.episodes import sample_turns
 from plain_grpo.tasks.tokenized import load_environment
 
 _MODES = {"eager": dict(cuda_graphs=False), "graphs": {}, "compiled": dict(compile=True)}
@@ -135,6 +137,28 @@ def _many_rows(config: GPTConfig, device: torch.device, backend: str) -> None:
     for row, s in enumerate(samples):
         selfcheck.compare(f"the sampler's log-probs in row {row}", torch.from_numpy(s.logp), plain[row], scale)
         selfcheck.compare(f"the trainer's log-probs in row {row}", trainers[row], plain[row], scale)
+
+
+@torch.no_grad()
+def _episode(config: GPTConfig, device: torch.device, backend: str, shared: bool, prompt: int) -> None:
+    """Three turns, with replies of a fifth of the prompt's length between them, against the trainer in plain fp32."""
+    model = _two_layers(config, device, backend)
+    text = [1 + 7 * i % 199 for i in range(prompt)]
+    sampler = Sampler(model, 12, captures_anew=_has_graphs(device), group=8 * shared)
+    turns: Counter = Counter()
+
+    def end_turn(name: tuple[int, int], ids: list[int], finished: bool) -> list[int] | None:
+        turns[name] += 1
+        return text[name[1] : prompt // 5] if finished and turns[name] < 3 and len(ids) <= 30 else None
+
+    stops = tuple(range(8))
+    model.vocabulary = replace(model.vocabulary, n_ids=24)  # so that a turn has a few tokens
+    sampling, seeds = Sampling(2 * prompt // 5 + 90, stops), [list(range(8)), list(range(8, 16))]
+    samples = [s for group in sample_turns(sampler, [text, text[9:]], seeds, sampling, end_turn) for s in group]
+    model.dtype, model.backend = torch.float32, "plain"
+    plain, _, mask = (x.cpu() for x in model.logprobs(samples))
+    sampled = torch.cat([torch.from_numpy(s.logp) for s in samples])
+    selfcheck.compare("the sampler's log-probs", sampled, plain[mask], plain[mask] - plain[mask].mean())
 
 
 def _on_one_rank(config: GPTConfig, device: torch.device, backend: str) -> None:
@@ -262,6 +286,10 @@ def _check(flags: _Flags) -> None:
         config = pretrained.read_config(model)
         _kernels(report, config, device, backend)
         report.check("log-probs at 256 rows", partial(_many_rows, config, device, backend))
+        for shared, name in enumerate(["an episode on a long prompt", "the same with --share_prompts"]):
+            report.check(
+                name, partial(_episode, config, device, backend, bool(shared), 200 if flags.rehearse else 4000)
+            )
         library = "gloo" if flags.rehearse else "NCCL"
         report.check(f"{library} and FSDP, on one rank", partial(_on_one_rank, config, device, backend))
         if flags.rehearse or torch.cuda.device_count() > 1:

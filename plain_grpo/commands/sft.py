@@ -40,7 +40,7 @@ class SFTConfig(Config):
 FLAGS = """task model data eval_data answer_column completion_column prompt_template system_prompt reward_funcs
     num_train_epochs max_steps prompts_per_step max_completion_length learning_rate warmup_steps weight_decay
     max_grad_norm lora_rank lora_alpha dtype slots microbatch_tokens fsdp gradient_checkpointing cuda_graphs device
-    compile merge_lora data_weights model_impl microbatch_completions
+    compile merge_lora share_prompts data_weights model_impl microbatch_completions
     output_dir seed eval_every eval_size save_every save_total_limit resume accept_edits report_to config prompt_column
     max_prompt_length chat_template chat_template_kwargs chat_template_date stop accuracy_reward reward_inputs hold_out
     lr_scheduler_type warmup_ratio adam_beta1 adam_beta2 adam_epsilon keep_best export_dtype""".split()  # noqa: SIM905

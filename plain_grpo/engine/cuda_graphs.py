@@ -13,11 +13,17 @@ from plain_grpo.errors import UserError
 
 STEPS_PER_CHECK = 8  # the host waits for the device, to collect finished rows, only this often
 SHORTEST_SPAN = 256
+MOST_GRAPHS = 64  # they share their tensors, but each takes some MB of its own. Any more are for powers of two
 
 
 def bucket(needed: int, most: int) -> int:
-    """8, 16, 32, ..., or `most`. The rows that pad a batch are done, and stay so."""
+    """8, 16, 32, ..., or `most`."""
     return min(max(8, 1 << (needed - 1).bit_length()), most)
+
+
+def batch_size(live: int, most: int) -> int:
+    """8, or a multiple of 16. The rows that pad a batch are done, and stay so."""
+    return min(8 if live <= 8 else live + -live % 16, most)
 
 
 @cache
@@ -54,9 +60,11 @@ class Graphs:
         return torch.cuda.graph_pool_handle() if self.slots.cache.is_cuda else None
 
     def decode(self, model: GPT, slots: Slots, live: int, sampling: Sampling) -> None:
-        rows, span = bucket(live, len(slots.done)), slots.cache.shape[4]
+        rows, span = batch_size(live, len(slots.done)), slots.cache.shape[4]
         if model.backend == "plain":  # SDPA reads all of the cache that it is given, so the length has buckets too
-            span = bucket(max(int(slots.length[:rows].max()) + STEPS_PER_CHECK + 2, SHORTEST_SPAN), span)
+            span = bucket(max(int(slots.filled()[:rows].max()) + STEPS_PER_CHECK + 2, SHORTEST_SPAN), span)
+        if (rows, span, sampling) not in self.replays and len(self.replays) >= MOST_GRAPHS:
+            rows = bucket(live, len(slots.done))
         key = rows, span, sampling
         if key not in self.replays:
             view = slots.first(rows, span)

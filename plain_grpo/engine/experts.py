@@ -147,16 +147,21 @@ class Routes:
         return Routes(self.prompt, self.own[:tokens])
 
 
-@dataclass
-class RoutedSlots(Slots):
-    routes: Tensor  # (S, N + 1, layers, k). As a field, it moves with its row
-
-
 def with_routes(slots: Slots, model: GPT) -> Slots:
     """Slots in which this model can decode."""
-    if not model.config.mixture or isinstance(slots, RoutedSlots):
-        return slots
-    return RoutedSlots(**vars(slots), routes=_table(model, *slots.ids.shape))
+    if model.config.mixture and not hasattr(slots, "routes"):
+        vars(slots)["routes"] = _table(model, *slots.ids.shape)  # (S, N + 1, layers, k). It moves with its row
+    return slots
+
+
+def recording(slots: Any, places: tuple[Tensor, Tensor]) -> Route:
+    """It notes the tokens' experts at these rows and columns of the slots."""
+
+    def route(layer: int, chosen: Tensor) -> Tensor:
+        slots.routes[:, :, layer][places] = chosen.to(slots.routes.dtype)
+        return chosen
+
+    return route
 
 
 def _table(model: GPT, *rows: int) -> Tensor:
@@ -205,8 +210,7 @@ class MixtureGPT(GPT):
 
         def in_decoding(layer: int, chosen: Tensor) -> Tensor:
             here = torch.arange(len(chosen), device=chosen.device), routed.count[: len(chosen)]
-            routed.routes[:, :, layer][here] = chosen.to(routed.routes.dtype)
-            return chosen
+            return recording(routed, here)(layer, chosen)
 
         def decode_and_record(*args: Any) -> None:
             with self._routed(in_decoding):

@@ -9,7 +9,7 @@ import torch
 from model import GPT, Sample, Sampling, Slots, allocate_slots, decode_eagerly, done_rows
 from plain_grpo import interrupt
 from plain_grpo.config import Config
-from plain_grpo.engine import library_model, sharding, weights
+from plain_grpo.engine import library_model, sharding, shared_prompts, weights
 from plain_grpo.engine.cuda_graphs import Graphs
 from plain_grpo.engine.experts import with_routes
 from plain_grpo.engine.prepack import prepacked
@@ -32,6 +32,7 @@ class Sampler:
     keeps_routes: bool = False  # whether a mixture's samples come with their routes
     captures_anew: bool = False  # whether each call has a cache and graphs of its own
     merges_lora: bool = False
+    group: int = 0  # with --share_prompts, the completions that the plan expects of each prompt
 
     def generate(
         self, prompts: list[list[int]], seeds: list[list[int]], sampling: Sampling, ended_rows: Callable | None = None
@@ -49,7 +50,7 @@ class Sampler:
 
         try:
             with out_of_memory("sampling", REMEDY):
-                slots = self._slots_for(rows, max(map(len, prompts)), sampling)
+                slots = self._slots_for(rows, max(map(len, prompts)), max(map(len, seeds)), sampling)
                 merged = self.graphs.merged if self.graphs else {}
                 with prepacked(self.model, rows, merged if self.merges_lora else None):
                     groups = self.model.generate(prompts, seeds, sampling, slots, decode, ended_rows or done_rows)
@@ -65,18 +66,28 @@ class Sampler:
             groups = [[replace(s, routes=None) for s in group] for group in groups]
         return groups
 
-    def _slots_for(self, rows: int, longest_prompt: int, sampling: Sampling) -> Slots:
+    def _slots_for(self, rows: int, longest_prompt: int, group: int, sampling: Sampling) -> Slots:
         N, top_k = sampling.max_new_tokens, sampling.top_k
         if not self.graphs:  # the cache lives only for this call, and the update gets its memory
-            slots = allocate_slots(self.model, rows, longest_prompt, N, top_k)
+            slots = self.allocate(rows, longest_prompt, group, N, top_k)
             if not self.captures_anew:
                 return slots
             self.graphs = Graphs(slots)
-        elif longest_prompt + N > self.graphs.slots.cache.shape[4]:  # an environment's reset has made a longer prompt
+        elif longest_prompt + N > self.graphs.slots.room:  # an environment's reset has made a longer prompt
             self.graphs = None  # frees the old cache first
-            self.graphs = Graphs(allocate_slots(self.model, self.slots, longest_prompt * 5 // 4, N, top_k))
+            self.graphs = Graphs(self.allocate(self.slots, longest_prompt * 5 // 4, self.group, N, top_k))
         self.graphs.slots = with_routes(self.graphs.slots, self.model)  # the graphs hold that address too
         return self.graphs.slots
+
+    def allocate(self, rows: int, longest_prompt: int, group: int, N: int, top_k: int) -> Slots:
+        if not self.group:
+            return allocate_slots(self.model, rows, longest_prompt, N, top_k)
+        places = shared_prompts.places_for(self.slots, self.group)
+        if group == 1:  # as in a greedy evaluation. There is nothing to share, and the same memory holds fewer rows
+            fit = (places * longest_prompt + self.slots * N) // (longest_prompt + N)
+            return allocate_slots(self.model, min(rows, fit), longest_prompt, N, top_k)
+        places = min(places, shared_prompts.places_for(rows, group))
+        return shared_prompts.allocate(self.model, min(rows, places * group), places, group, longest_prompt, N, top_k)
 
     def follow(self, policy: GPT, step: int) -> None:
         """Take the policy's weights, which are those of `step`."""
@@ -110,13 +121,14 @@ def make_sampler(model: GPT, cfg: Config, longest_prompt: int, stop: StopTexts |
     if isinstance(model, library_model.LibraryModel):
         library_model.check_sampler(model)
     sampler = Sampler(model, cfg.slots, stop=stop, merges_lora=bool(cfg.lora_rank and cfg.merge_lora))
+    sampler.group = cfg.num_generations if cfg.share_prompts else 0
     sampler.keeps_routes = trains and cfg.routing_replay != "old"  # under `none` too, to log how they change
     if model.device.type != "cuda" or not cfg.cuda_graphs:
         return sampler
     if not keeps_cache(cfg):
         return replace(sampler, captures_anew=True)
     with out_of_memory("allocating the KV cache", REMEDY):
-        slots = allocate_slots(model, cfg.slots, longest_prompt, cfg.max_completion_length, cfg.top_k)
+        slots = sampler.allocate(cfg.slots, longest_prompt, sampler.group, cfg.max_completion_length, cfg.top_k)
     return replace(sampler, graphs=Graphs(slots))
 
 

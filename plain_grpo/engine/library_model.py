@@ -322,26 +322,25 @@ class Wave:
         self.vocabulary, self.device = model.vocabulary, model.device
         self.cache_name = min({"cache", "cache_params"} & model.takes, default="past_key_values")  # by family and age
         self.cache: Any = None
-        self.cached: dict[tuple[int, int], int] = {}  # for each completion in the cache, its row there
+        self.cached: dict[tuple, int] = {}  # the row in the cache of each completion, by its name and its length
         self.mask = torch.empty(0)  # (rows, tokens in the cache), with 0 on the padding at the left
 
     def __call__(self, token: Tensor, length: Tensor, attend: Any) -> Tensor:
         # A row that waits for a tool's reply is left out: a step would change a recurrent state for good.
         rows = [row for row, done in enumerate(self.slots.done[: len(token)].tolist()) if not done]
-        names = [self.running[row] for row in rows]
+        names = list(zip(self.running, length.tolist()))
         if not rows:
             return torch.zeros(len(token), self.model.config.vocab_size, device=self.device)
         if not self.model.has_cache:
             logits = self._without_cache(rows)
-        elif all(name in self.cached for name in names):
-            rows.sort(key=lambda row: self.cached[self.running[row]])
-            names = [self.running[row] for row in rows]
-            self._keep([self.cached[name] for name in names])
+        elif all(names[row] in self.cached for row in rows):
+            rows.sort(key=lambda row: self.cached[names[row]])
+            self._keep([self.cached[names[row]] for row in rows])
             self.mask = torch.cat([self.mask, torch.ones_like(self.mask[:, :1])], dim=1)
             logits = self._run(token[rows, None])
         else:
             logits = self._prefill(rows)
-        self.cached = {name: i for i, name in enumerate(names)}
+        self.cached = {(names[row][0], names[row][1] + 1): i for i, row in enumerate(rows)}
         if rows == list(range(len(token))):
             return logits
         return logits.new_zeros(len(token), logits.shape[1]).index_copy_(0, torch.tensor(rows).to(self.device), logits)
@@ -389,15 +388,15 @@ class Wave:
 
 def settle(c: LibraryConfig, cfg: Config) -> Config:
     """Refuse what only our GPT can do, and say what the library's model costs."""
-    for flag, is_given in (("--compile", cfg.compile), ("--routing_replay", cfg.routing_replay in ("sampler", "old"))):
-        if is_given:
-            raise UserError(f"{flag} needs our own GPT, and this model runs through transformers, since {c.why}")
+    for flag in ("compile", "routing_replay", "share_prompts"):
+        if getattr(cfg, flag) not in (None, False, "none"):
+            raise UserError(f"--{flag} needs our own GPT, and this model runs through transformers, since {c.why}")
     parallel.say(
         f"notice: this model runs through transformers, since {c.why} That is slower: completions are sampled in waves "
         "of --slots, the update computes a prompt again for each completion, and there is no flash-attn, no CUDA graph "
         "and no routing replay"
     )
-    return replace(cfg, cuda_graphs=False)
+    return replace(cfg, cuda_graphs=False, share_prompts=False)
 
 
 def check_sampler(model: LibraryModel) -> None:

@@ -12,7 +12,7 @@ import torch
 from model import PREFILL_TOKENS, QUERY_BLOCK, GPTConfig, chunk_size
 from plain_grpo import parallel
 from plain_grpo.config import Config
-from plain_grpo.engine import lora
+from plain_grpo.engine import lora, shared_prompts
 from plain_grpo.engine.generation import keeps_cache, needs_copy
 from plain_grpo.engine.library_model import LibraryConfig
 from plain_grpo.engine.pretrained import skeleton
@@ -49,6 +49,10 @@ def layer_bytes(cfg: Config, c: GPTConfig, length: int) -> float:
     return low * (numbers + (4 * c.width + hidden) * bool(cfg.lora_rank))  # adapters keep what Linear.after does not
 
 
+def shares_prompts(cfg: Config, c: GPTConfig, prompt: int) -> bool:
+    return shared_prompts.pays(cfg, c, prompt, cfg.device) if cfg.share_prompts is None else cfg.share_prompts
+
+
 def plan(
     cfg: Config, c: GPTConfig, prompt: int, ranks: int, phases: tuple[str, ...] = tuple(PHASES)
 ) -> dict[str, float]:
@@ -63,7 +67,8 @@ def plan(
     shards, head, length = ranks if cfg.fsdp else 1, c.vocab_size * c.width, prompt + cfg.max_completion_length
     frozen = base * (4 if shards > 1 else low) if cfg.lora_rank else 0
     layer, cache = layer_bytes(cfg, c, length), 2 * c.layers * c.kv_heads * c.head_dim * low  # for each token
-    prefilled = PREFILL_TOKENS + prompt
+    prefilled = PREFILL_TOKENS + (max(prompt, cfg.max_completion_length) if cfg.plays_episodes else prompt)
+    prompts = shared_prompts.places_for(cfg.slots, cfg.num_generations) if shares_prompts(cfg, c, prompt) else cfg.slots
     if isinstance(c, LibraryConfig):  # it takes all of a wave's prompts at once
         cache, prefilled = c.layers * c.cached * low, math.ceil(cfg.slots / cfg.num_generations) * prompt
 
@@ -86,7 +91,7 @@ def plan(
         "optimizer": 8 * trained / shards,
         "reference": low * base / shards if cfg.beta and not (cfg.lora_rank or cfg.reference_model) else 0,
         "sampler copy": low * base if needs_copy(cfg, ranks) else 0,
-        "KV cache": cfg.slots * length * cache,
+        "KV cache": (prompts * prompt + cfg.slots * cfg.max_completion_length) * cache,
         "packed weights": packed,
         "sampling": cfg.slots * 16 * c.vocab_size + prefilled * (2 * layer + cache),
         "activations": activations,
@@ -165,6 +170,7 @@ def fit(
         other = getattr(torch, cfg.dtype).itemsize * sum(p.numel() for p in skeleton(reference).parameters())
         other /= ranks if cfg.fsdp else 1
     cfg = choose(cfg, c, prompt, wanted, ranks, size - other / USABLE, phases)
+    cfg = replace(cfg, share_prompts=shares_prompts(cfg, c, prompt))
     if cfg.microbatch_tokens and any(isinstance(model, LibraryConfig) for model in (c, reference)):
         rows = max(cfg.microbatch_tokens // (prompt + cfg.max_completion_length), 1)  # each is padded to the longest
         cfg = replace(cfg, microbatch_completions=cfg.microbatch_completions or rows)
@@ -174,6 +180,8 @@ def fit(
     role, chosen = "", [f"--slots {cfg.slots}", f"--microbatch_tokens {cfg.microbatch_tokens}"]
     if cfg.lora_rank and "sample" in phases:
         chosen[0] += " --merge_lora" if cfg.merge_lora else " --no-merge_lora"
+    if cfg.share_prompts and "sample" in phases:
+        chosen[0] += " --share_prompts"
     if cfg.sampler_ranks:
         role, chosen = ("training ", chosen[1:]) if "update" in phases else ("sampling ", chosen[:1])
     parallel.say(

@@ -30,7 +30,7 @@ def dither(weight: Tensor, seed: int, name: str, dtype: torch.dtype = torch.bflo
 
 
 def fits_bf16(weight: Tensor) -> bool:
-    return torch.equal(weight, weight.bfloat16().to(weight.dtype))
+    return weight.dtype == torch.bfloat16 or torch.equal(weight, weight.bfloat16().to(weight.dtype))
 
 
 def masters(initial: Iterable[tuple[str, Tensor]], seed: int) -> Iterator[tuple[str, Tensor]]:

@@ -16,7 +16,7 @@ import model as gpt
 from model import GPT, GPTConfig, Sample, Sampling, Slots, allocate_slots, decode_eagerly, pad, token_logprobs
 from plain_grpo import parallel
 from plain_grpo.config import Config
-from plain_grpo.engine import library_model, lora, weights
+from plain_grpo.engine import library_model, lora, shared_prompts, weights
 from plain_grpo.engine.cuda_graphs import SHORTEST_SPAN, Graphs
 from plain_grpo.engine.experts import Mixture, can_fuse, check_fused, with_routes
 from plain_grpo.engine.generation import needs_copy
@@ -56,10 +56,12 @@ def probe_samples(model: GPT, sampling: Sampling, slots: Slots, step: Callable[.
     return [s for group in model.generate(PROMPTS, seeds, sampling, slots, decode) for s in group]
 
 
-def check(model: GPT, backend: str, graphs: bool) -> None:
+def check(model: GPT, backend: str, graphs: bool, shared: bool = False) -> None:
     """Sample by the fast path, then score those samples by both, forward and backward."""
     weights.use_backend(model, backend, model.device)
     slots = allocate_slots(model, 10, SHORTEST_SPAN, 24, top_k=20)  # so long that graphs see a slice, as in a run
+    if shared:
+        slots = shared_prompts.allocate(model, 7, 2, 4, SHORTEST_SPAN, 24, top_k=20)
     slots = with_routes(slots, model)
     step = Graphs(slots).decode if graphs else decode_eagerly
     sampling = Sampling(24, stop_ids=tuple(range(12)))
@@ -140,8 +142,8 @@ def check_edits(config: GPTConfig, cfg: Config, trains: bool = True) -> Config:
     cpu, prompts, greedy = torch.device("cpu"), [[1, 2, 3, 4, 5], [6]], Sampling(3, (), temperature=0)
     model = probe_model(config, torch.float32, cpu, width=16)
 
-    def sampled() -> tuple[list[Sample], torch.Tensor]:
-        samples = [group[0] for group in model.generate(prompts, [[0], [0]], greedy)]
+    def sampled(slots: Slots | None = None) -> tuple[list[Sample], torch.Tensor]:
+        samples = [group[0] for group in model.generate(prompts, [[0], [0]], greedy, slots)]
         return samples, pad([s.logp for s in samples])
 
     def differ(a: torch.Tensor, b: torch.Tensor) -> bool:
@@ -155,6 +157,8 @@ def check_edits(config: GPTConfig, cfg: Config, trains: bool = True) -> Config:
                 "of packed_attention and cached_attention, or of GPT.logits and ChunkedHead. Edit both or, if they are "
                 "meant to differ, correct for that with --tis_cap."
             )
+    if cfg.share_prompts is not False and differ(sampled(shared_prompts.allocate(model, 2, 2, 1, 5, 3))[1], by_sampler):
+        cfg = _without_sharing(cfg, "it does not follow the edit to cached_attention in model.py")
     if not cfg.lora_rank:
         return cfg
 
@@ -172,6 +176,25 @@ def check_edits(config: GPTConfig, cfg: Config, trains: bool = True) -> Config:
         parallel.warn("Linear.forward in model.py changes the weight, so the sampler cannot merge the adapters into it")
         return replace(cfg, merge_lora=False)
     return cfg
+
+
+def _without_sharing(cfg: Config, why: str) -> Config:
+    if cfg.share_prompts:
+        raise UserError(f"--share_prompts cannot be used, since {why}.")
+    parallel.say(f"notice: --share_prompts is off, since {why}")
+    return replace(cfg, share_prompts=False)
+
+
+def check_sharing(config: GPTConfig, cfg: Config, device: torch.device, backend: str) -> Config:
+    """Off the CPU, only the flash kernels give the log-sum-exps that it needs."""
+    failure = "it needs a flash kernel" if backend == "plain" else ""
+    try:
+        if not failure:
+            check(probe_model(config, getattr(torch, cfg.dtype), device), backend, cfg.cuda_graphs, shared=True)
+    except (ArithmeticError, RuntimeError) as error:
+        failure = f"it failed its self-check: {error!r}"
+    failure = max(parallel.gather(failure))
+    return _without_sharing(cfg, failure) if failure else cfg
 
 
 def check_cuts(cfg: Config) -> None:
@@ -233,6 +256,8 @@ def checked(config: GPTConfig, cfg: Config, device: torch.device, backend: str, 
     if device.type == "cuda":
         backend, graphs = check_gpu(config, getattr(torch, cfg.dtype), device, backend, cfg.cuda_graphs)
         cfg = replace(cfg, cuda_graphs=all(parallel.gather(graphs)))  # it shapes the batches, which ranks must agree on
+    if device.type != "cpu" and cfg.share_prompts is not False:
+        cfg = check_sharing(config, cfg, device, backend)
     if cfg.compile:
         parallel.say("compiling, which takes a minute or so unless torch has the kernels in its cache")
         with _or_pass("--no-compile", "--compile"):

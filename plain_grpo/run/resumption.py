@@ -22,7 +22,7 @@ MAY_CHANGE = {
     "max_steps", "num_train_epochs", "slots", "microbatch_tokens", "fsdp", "gradient_checkpointing", "cuda_graphs",
     "device", "output_dir", "resume", "save_every", "save_total_limit", "report_to", "log_samples", "eval_every",
     "keep_best", "export_dtype", "config", "tool_threads", "tool_timeout", "sampler_ranks", "compile", "merge_lora",
-    "code_sandbox", "check_rewards", "accept_edits", "microbatch_completions",
+    "code_sandbox", "check_rewards", "accept_edits", "microbatch_completions", "share_prompts",
     "data", "eval_data",  # the files may move: it is their content that is compared
     "hold_out", "chat_template_date",  # these two show in the fingerprints of the data and of the prompts
 }  # fmt: skip

@@ -3,6 +3,7 @@
 `play_and_score` takes the place of rollout.sample_and_score.
 """
 
+import copy
 import math
 import re
 import sys
@@ -15,12 +16,13 @@ from itertools import groupby
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
-import torch
 
-from model import SPLICED, Sample, Sampling, Slots, done_rows
+from model import GPT, Sample, Sampling, Slots, done_rows
 from plain_grpo import interrupt, parallel
 from plain_grpo.config import Config
+from plain_grpo.engine import replies
 from plain_grpo.engine.generation import Sampler
+from plain_grpo.engine.library_model import LibraryModel
 from plain_grpo.engine.stop_texts import StopTexts
 from plain_grpo.errors import UserError
 from plain_grpo.tasks.prompts import template_options, with_bos, without_nulls
@@ -296,8 +298,6 @@ def _completion(episode: Episode, s: Sample, env: "Environment") -> Completion:
 # ---------------------------------------------------------------------------------------------------------------------
 # Several turns in one row of the sampler: it pauses at a turn's end, takes ids from outside, and goes on.
 #
-# Those ids go through the decode step one at a time, so nothing is prefilled twice and no shape changes.
-#
 # A row whose reply is slow stays paused while the others decode. Replies are taken up when no row is left to decode.
 # Taking each up as it came would make the batches, and with them the rounding, depend on the clock.
 
@@ -306,7 +306,7 @@ def sample_turns(
     sampler: Sampler, prompts: list[list[int]], seeds: list[list[int]], sampling: Sampling, end_turn: EndTurn
 ) -> list[list[Sample]]:
     """Here a stop token or a stop text ends only a turn, and `end_turn` says what follows it."""
-    turns = Turns(end_turn, sampling, sampler.stop)
+    turns = Turns(sampler.model, end_turn, sampling, sampler.stop)
     groups = sampler.generate(prompts, seeds, sampling, turns.ended_rows)
     return [[turns.masked((p, g), s) for g, s in enumerate(group)] for p, group in enumerate(groups)]
 
@@ -322,6 +322,7 @@ class _Row:
 class Turns:
     """For one call of model.generate."""
 
+    model: GPT
     end_turn: EndTurn
     sampling: Sampling
     stop: StopTexts | None
@@ -331,7 +332,7 @@ class Turns:
         episodes = [self._episodes[name] for name in running]
         if self.stop:
             self.stop.end_rows(slots, len(running), [len(episode.mask) for episode in episodes])
-        ended = []
+        answers: dict[int, Splice] = {}
         for row in done_rows(slots, running):
             episode = episodes[row]
             if episode.wait:
@@ -339,16 +340,16 @@ class Turns:
             reply = self.end_turn(running[row], self._close_turn(slots, row, episode), episode.finished)
             if callable(reply):
                 episode.wait = reply
-            elif not self._splice(slots, row, episode, reply):
-                ended.append(row)
+            elif isinstance(self.model, LibraryModel):  # it reads every row again after a reply, so they wait for all
+                episode.wait = partial(copy.copy, reply)
+            else:
+                answers[row] = reply
 
         if all(episode.wait for episode in episodes):
             for row, episode in enumerate(episodes):
                 assert episode.wait
-                reply, episode.wait = episode.wait(), None
-                if not self._splice(slots, row, episode, reply):
-                    ended.append(row)
-        return ended
+                answers[row], episode.wait = episode.wait(), None
+        return self._take_up(slots, episodes, answers)
 
     def _close_turn(self, slots: Slots, row: int, episode: _Row) -> list[int]:
         """The turn's ids. A graph may have drawn a few more past a stop text, and the row is wound back over those."""
@@ -362,18 +363,16 @@ class Turns:
         episode.mask += [True] * len(ids)
         return ids
 
-    def _splice(self, slots: Slots, row: int, episode: _Row, ids: Splice) -> bool:
-        """Whether the row goes on."""
-        start = len(episode.mask)
-        if ids is None or start == self.sampling.max_new_tokens:
-            return False
-        assert start + len(ids) <= self.sampling.max_new_tokens, "end_turn drops what does not fit"
-        slots.ids[row, start : start + len(ids)] = torch.tensor(ids, dtype=torch.long).to(slots.ids.device)
-        slots.noise[row, start : start + len(ids)] = SPLICED
-        slots.token[row] = slots.ids[row, start - 1]  # the turn's last token has yet to go into the cache
-        slots.done[row] = False
-        episode.mask += [False] * len(ids)
-        return True
+    def _take_up(self, slots: Slots, episodes: list[_Row], answers: dict[int, Splice]) -> list[int]:
+        """Let the rows go on that have a reply, and return the others."""
+        N = self.sampling.max_new_tokens
+        going_on = {row: ids for row, ids in answers.items() if ids is not None and len(episodes[row].mask) < N}
+        for row, ids in going_on.items():
+            episodes[row].mask += [False] * len(ids)
+            assert len(episodes[row].mask) <= N, "end_turn drops what does not fit"
+            slots.done[row] = len(episodes[row].mask) == N  # then its next turn is empty, and is cut off
+        replies.append(self.model, slots, going_on)
+        return [row for row in answers if row not in going_on]
 
     def masked(self, name: Name, s: Sample) -> Sample:
         episode = self._episodes[name]

@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 import model as gpt
 import tiny
 from plain_grpo.config import Config
-from plain_grpo.engine import memory, prepack, weights
+from plain_grpo.engine import lora, memory, prepack, weights
 
 QWEN = gpt.GPTConfig(151936, 151665, 32768, 24, 896, 14, 2, 64, 4864, qkv_bias=True)
 META = torch.device("meta")
@@ -65,11 +65,12 @@ def test_a_decode_step_has_one_flash_call_a_layer_and_copies_no_cache():
     counted = decode()
     print(counted.names.total(), "operations", counted.names)
     assert counted.names["_flash_attention_forward"] == QWEN.layers
-    assert counted.names.total() <= 16 * QWEN.layers + 90
+    assert counted.names.total() <= 15 * QWEN.layers + 75
     assert counted.names["clone"] == 0 and counted.largest_cast <= 32 * 1024
 
 
-def test_lora_decodes_with_the_operations_of_a_plain_model():
+def test_lora_decodes_with_the_operations_of_a_plain_model(monkeypatch):
+    monkeypatch.setattr(lora, "dither", lambda weight, *_: weight)  # before decoding, and meta has no random numbers
     print(decode(16).names.total(), "operations with the adapters apart")
     assert decode(16, merged={}).names == decode().names
     assert decode(16).names.total() > 2 * decode().names.total()

@@ -16,7 +16,8 @@ import tiny
 import train
 from model import Sampling, pad, token_logprobs
 from plain_grpo.commands import gpu_check
-from plain_grpo.engine import cuda_graphs, generation, pretrained, selfcheck, sharding
+from plain_grpo.config import Config
+from plain_grpo.engine import cuda_graphs, generation, pretrained, replies, selfcheck, sharding, shared_prompts
 from plain_grpo.errors import UserError
 
 CPU = torch.device("cpu")
@@ -28,6 +29,7 @@ STOPS = tuple(range(0, 272, 12))
 def stand_ins(monkeypatch):
     monkeypatch.setitem(sys.modules, "flash_attn", flash_stand_in)
     monkeypatch.setattr(gpt, "torch_varlen", flash_stand_in.torch_varlen)
+    monkeypatch.setattr(shared_prompts, "torch_varlen_with_lse", flash_stand_in.torch_varlen_with_lse)
     monkeypatch.setattr(cuda_graphs, "capture", graph_stand_in.capture)
 
 
@@ -57,6 +59,7 @@ def test_torchs_own_kernel_takes_our_arguments():
     cu = torch.empty(3, device="meta", dtype=torch.int32)
     assert gpt.torch_varlen(q, k, k, cu, cu, 5, 7).shape == q.shape
     names = [a.name for a in torch.ops.aten._flash_attention_forward.default._schema.arguments]
+    assert shared_prompts.torch_varlen_with_lse(q, k, k, cu, cu, 5, 7, cu[:2])[1].shape == (9, 4)
     assert gpt.torch_varlen(q[:2], k, k, cu, cu, 1, 7, cu[:2]).shape == q[:2].shape
     assert names[3:10] == ["cum_seq_q", "cum_seq_k", "max_q", "max_k", "dropout_p", "is_causal", "return_debug_mask"]
 
@@ -131,6 +134,52 @@ def test_a_step_that_no_graph_can_hold_fails_the_self_check(step, checkpoints, s
 def test_buckets():
     assert [cuda_graphs.bucket(live, 40) for live in (1, 8, 9, 16, 17, 33, 40)] == [8, 8, 16, 16, 32, 40, 40]
     assert cuda_graphs.bucket(2, 3) == 3
+    assert [cuda_graphs.batch_size(live, 70) for live in (1, 8, 9, 17, 33, 48, 49, 65)] == [
+        8,
+        8,
+        16,
+        32,
+        48,
+        48,
+        64,
+        70,
+    ]
+
+
+def test_past_the_most_graphs_only_powers_of_two_are_added(checkpoints, stand_ins, monkeypatch):
+    monkeypatch.setattr(cuda_graphs, "MOST_GRAPHS", 1)
+    model = tiny.ours(checkpoints["llama"])
+    graphs = cuda_graphs.Graphs(gpt.allocate_slots(model, 130, 1, 2))
+    for rows in (40, 70, 100, 35):
+        gpt.generate(model, [[5]], [list(range(rows))], Sampling(2, ()), graphs.slots, graphs.decode)
+    assert [rows for rows, _, _ in graphs.replays] == [48, 128]
+
+
+@pytest.mark.parametrize("backend", ["flash", "torch"])
+def test_shared_prompts_pass_the_self_check_in_a_graph_unless_a_kernel_is_wrong(
+    backend, checkpoints, stand_ins, monkeypatch, capsys
+):
+    config, cfg = pretrained.read_config(checkpoints["qwen2"]), Config(dtype="bfloat16")
+    assert selfcheck.check_sharing(config, cfg, CPU, backend).share_prompts is None
+    with_lse = flash_stand_in.with_lse
+    monkeypatch.setattr(
+        flash_stand_in, "with_lse", lambda *qkv: (with_lse(*qkv)[0], 0 * with_lse(*qkv)[1].clamp(max=9))
+    )
+    assert selfcheck.check_sharing(config, cfg, CPU, backend).share_prompts is False
+    assert "failed its self-check" in capsys.readouterr().out
+    with pytest.raises(UserError, match="--share_prompts cannot be used"):
+        selfcheck.check_sharing(config, replace(cfg, share_prompts=True), CPU, backend)
+
+
+@pytest.mark.parametrize("backend", ["flash", "torch"])
+def test_gpu_check_plays_an_episode_on_a_long_prompt(backend, checkpoints, stand_ins, monkeypatch):
+    monkeypatch.setattr(gpu_check, "_has_graphs", lambda device: True)
+    config = pretrained.read_config(checkpoints["qwen2"])
+    for shared in (False, True):
+        gpu_check._episode(config, CPU, backend, shared, 100)
+    monkeypatch.setattr(replies, "_read", lambda *args: None)
+    with pytest.raises(ArithmeticError):
+        gpu_check._episode(config, CPU, backend, False, 100)
 
 
 @pytest.mark.parametrize("rows", [3, 20, 64])
@@ -208,7 +257,8 @@ def test_gpu_check_rehearses_with_no_more_than_torch_and_transformers(tmp_path, 
     report = (tmp_path / "report.txt").read_text()
     assert re.findall(r"(?m)^ok +([^:(]*[^:( ])", report) == [
         "plain attention, eager", "experts, eager", "experts that get no token", "fp32 logits from bf16",
-        "log-probs at 256 rows", "gloo and FSDP, on one rank", "gloo and FSDP, on two ranks",
+        "log-probs at 256 rows", "an episode on a long prompt", "the same with --share_prompts",
+        "gloo and FSDP, on one rank", "gloo and FSDP, on two ranks",
         "a small GPT learns the copy task in bf16", "--compile",
         "8 rows, generate", "8 rows, eager", "8 rows, compiled",
     ]  # fmt: skip

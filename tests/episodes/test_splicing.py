@@ -117,12 +117,18 @@ def test_any_split_and_replay_give_the_same_episodes_and_gradient(flags, slots, 
     tiny.assert_near(results[0][1], results[1][1])
 
 
-def test_nothing_is_prefilled_twice_and_the_log_counts_own_tokens(flags):
+def test_replies_that_are_taken_up_together_share_one_pass_and_the_log_counts_own_tokens(flags):
     run, rows = tiny.make_run(**flags), []
-    run.sampler.model.register_forward_pre_hook(lambda _, args: rows.append(len(args[0])))
+    read = []  # the tokens of each pass over replies
+
+    def count(module, args, kwargs):
+        (read if "route" in kwargs else rows).append(len(args[0]))
+
+    run.sampler.model.register_forward_pre_hook(count, with_kwargs=True)
     batch = train.step(run)
-    decoding = rows[1:-1]  # between the one prefill and the one pass of the update
-    assert rows[0] == sum(len(group[0].prompt_ids) - 1 for group in batch.groups) and max(decoding) <= 12
+    assert rows[0] == sum(len(group[0].prompt_ids) - 1 for group in batch.groups)
+    spliced = sum(len(c.ids) - c.length for c in batch.completions)
+    assert sum(read) == spliced and 1 < len(read) < max(len(c.turns) for c in batch.completions) + 1
     row = step_metrics(run, batch)
     own = sum(c.mask.sum() for c in batch.completions)
     assert row["completion_tokens"] == own == batch.updates[0]["active_tokens"]

@@ -1,0 +1,146 @@
+"""--share_prompts: a group's prompt is stored once, and read once at each token, in place of once for each completion.
+
+A row attends to the prompt and to its own tokens apart, and the two results are merged by their log-sum-exps:
+
+    y = w y_prompt + (1 - w) y_own,    w = e^lse_prompt / (e^lse_prompt + e^lse_own) = sigmoid(lse_prompt - lse_own)
+
+The prompts stand in P places, each with G seats. A running completion has a seat at its prompt's place.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import Tensor
+
+from model import GPT, NEVER, Attend, GPTConfig, Name, Slots, allocate_slots
+from plain_grpo.config import Config
+
+Part = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
+
+
+def pays(cfg: Config, c: GPTConfig, prompt: int, device: str) -> bool:
+    """Whether the reading that it saves in a layer outweighs its dozen more operations there."""
+    assert cfg.slots
+    itemsize = getattr(torch, cfg.dtype).itemsize
+    saved = cfg.slots * (1 - 1 / cfg.num_generations) * prompt * 2 * c.kv_heads * c.head_dim * itemsize
+    return saved > {"cpu": 2e6, "cuda": 100e6}.get(device, math.inf)
+
+
+def places_for(rows: int, group: int) -> int:
+    """Half as many again as whole groups would take, since a group keeps its place until its last completion ends."""
+    return max(math.ceil(rows / group), 3 * rows // (2 * group))
+
+
+@dataclass
+class Places:
+    cache: Tensor  # (P, layers, 2, Hk, longest prompt, D)
+    length: Tensor  # (P,)
+    seats: int  # G
+    holds: dict[Name, int] = field(default_factory=dict)  # the place of each `group` that has had one
+
+
+@dataclass
+class SharedSlots(Slots):
+    """Its `cache` holds only a row's own tokens, of which the prompt's last is the first."""
+
+    seat: Tensor  # (S,) place * G + the seat there
+    places: Places
+
+    def _group(self, name: Name) -> Name:
+        """More than G completions of one prompt make several groups."""
+        return name[0], name[1] // self.places.seats
+
+    def has_room(self, running: list[Name], name: Name) -> bool:
+        others = {self._group(other) for other in running} - {self._group(name)}
+        return super().has_room(running, name) and len(others) < len(self.places.length)
+
+    def take_prompt(self, running: list[Name], keys_and_values: Tensor) -> None:
+        places, group = self.places, self._group(running[-1])
+        taken = {other: places.holds[other] for other in map(self._group, running[:-1])}
+        if group not in taken:
+            place, length = min(set(range(len(places.length))) - set(taken.values())), keys_and_values.shape[3]
+            places.cache[place, ..., :length, :], places.length[place] = keys_and_values, length
+            places.holds = taken | {group: place}
+        self.seat[len(running) - 1] = places.holds[group] * places.seats + running[-1][1] % places.seats
+
+    def filled(self) -> Tensor:
+        return self.count
+
+    def prompt_of(self, row: int) -> Tensor:
+        place = int(self.seat[row]) // self.places.seats
+        return self.places.cache[place, ..., : int(self.places.length[place]), :]
+
+    def attention(self, backend: str) -> Attend:
+        prompts, lengths, G = self.places.cache, self.places.length, self.places.seats
+        seat, rows = self.seat, torch.arange(len(self.seat), device=self.seat.device)
+        if backend == "plain":  # no graph holds this, so it can leave out the places and the tokens that are not in use
+            first, last = int(seat.min()) // G, int(seat.max()) // G + 1
+            lengths, seat = lengths[first:last], seat - first * G
+            prompts = prompts[first:last, ..., : max(int(lengths.max()), 1), :]
+        P = len(lengths)
+        # The row in each seat. A row that is done may only pad a graph's batch, so it must take no live row's seat.
+        sitter = rows.new_zeros(P * G + 1).scatter_(0, seat.masked_fill(self.done, P * G), rows)[:-1]
+        to_prompt = _part(lengths, G, prompts, backend)
+        to_own = _part(self.count + 1, 1, self.cache, backend)
+
+        def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+            keys, values = self.cache[:, layer].unbind(1)  # (S, Hk, L, D)
+            keys[rows, :, self.count], values[rows, :, self.count] = k, v
+            y_own, lse_own = to_own(q, keys, values)
+            y_prompt, lse_prompt = to_prompt(q.index_select(0, sitter), *prompts[:, layer].unbind(1))
+            w = torch.sigmoid(lse_prompt.index_select(0, seat) - lse_own)  # (S, H)
+            return torch.lerp(y_own, y_prompt.index_select(0, seat), w[..., None].to(q.dtype))
+
+        return attend
+
+
+def allocate(model: GPT, S: int, P: int, G: int, max_prompt: int, N: int, top_k: int = 0) -> SharedSlots:
+    own, for_prompts = allocate_slots(model, S, 1, N, top_k), allocate_slots(model, P, max_prompt, 0)
+    places = Places(for_prompts.cache, for_prompts.length, G)
+    return SharedSlots(**vars(replace(own, room=max_prompt + N)), seat=torch.zeros_like(own.count), places=places)
+
+
+def _part(lengths: Tensor, Q: int, cache: Tensor, backend: str) -> Part:
+    """Attention of Q queries for each of B sequences, over its first `lengths` keys, which are (B, Hk, L, D).
+
+    From q, (B Q, H, D), it gives y of that shape and the log-sum-exp, (B Q, H). That is very low where there is no key.
+    """
+    B, _, _, Hk, L, D = cache.shape
+    if backend == "plain":
+        unused = torch.arange(L, device=cache.device) >= lengths[:, None]
+        mask = cache.new_zeros(B, 1, 1, L).masked_fill(unused[:, None, None], NEVER)
+
+        def on_a_cpu(q: Tensor, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+            q = q.reshape(B, Q, Hk, -1, D).transpose(1, 2).reshape(B, Hk, -1, D)  # all that read one KV head, together
+            y, lse = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(q, keys, values, attn_mask=mask)
+            y, lse = (x.unflatten(2, (Q, -1)).transpose(1, 2).flatten(2, 3).flatten(0, 1) for x in (y, lse))
+            return y, lse
+
+        return on_a_cpu
+
+    used, starts = lengths.int(), torch.arange(B + 1, device=cache.device, dtype=torch.int32)
+    cu_q, cu_k = Q * starts, L * starts
+
+    def by_a_flash_kernel(q: Tensor, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        k, v = keys.transpose(1, 2), values.transpose(1, 2)  # (B, L, Hk, D), as they lie in memory
+        if backend == "flash":
+            from flash_attn import flash_attn_with_kvcache
+
+            y, lse = flash_attn_with_kvcache(q.unflatten(0, (B, Q)), k, v, cache_seqlens=used, return_softmax_lse=True)
+            y, lse = y.flatten(0, 1), lse.transpose(1, 2).flatten(0, 1)
+        else:
+            y, lse = torch_varlen_with_lse(q, k.flatten(0, 1), v.flatten(0, 1), cu_q, cu_k, Q, L, used)
+        return y, lse.nan_to_num(math.nan, posinf=NEVER)  # without a key, these kernels give +inf
+
+    return by_a_flash_kernel
+
+
+def torch_varlen_with_lse(
+    q: Tensor, k: Tensor, v: Tensor, cu_q: Tensor, cu_k: Tensor, max_q: int, max_k: int, used: Tensor
+) -> tuple[Tensor, Tensor]:
+    y, lse, *_ = torch.ops.aten._flash_attention_forward(
+        q, k, v, cu_q, cu_k, max_q, max_k, 0.0, False, False, seqused_k=used
+    )
+    return y, lse.T
