@@ -368,6 +368,7 @@ def test_a_wild_live_token_stays_finite(name, estimator):
 def test_the_core_learns_the_toy_task():
     """GRPO at beta 0 and with one update a rollout, from grpo.py, model.py, rollout.py and toy_copy_task.py alone."""
     torch.manual_seed(0)
+    torch.set_num_threads(1)  # on a busy machine, threads that wait for each other make so small a model crawl
     cfg = rollout.RolloutSettings(prompts_per_step=3, num_generations=64, max_completion_length=6)
     task = toy_copy_task.load(SimpleNamespace(max_ones=3, max_completion_length=cfg.max_completion_length))
     problems = [rollout.Problem(row, row["prompt"], *task.tokenizer.encode([row["prompt"]])) for row in task.train]

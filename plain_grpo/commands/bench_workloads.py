@@ -28,6 +28,7 @@ class Workload:
 
 WORKLOADS = {
     "gsm8k": Workload(mixed=(4, 1)),
+    "all_mixed": Workload(),
     "long_prompt": Workload(prompts=1, group=16, new_tokens=64, text="long"),
     "long_tail": Workload(text="sums", slots=8),
     "base": Workload(prompts=1, new_tokens=32, stop=False, peers=False),
