@@ -170,7 +170,7 @@ def test_no_jumble_raises_and_extraction_is_stable():
     for _ in range(3000):
         text = "".join(rng.choices(pieces, k=rng.randrange(12)))
         for name in NAMED_REWARDS:
-            reward(name, text)
+            reward(name, text, schema={"type": "number"})
         found = extract_answer(text, strict=False)
         if found and re.fullmatch(r"-?[0-9]+(\.[0-9]+)?", found):
             assert is_correct(text, found, strict=False)
