@@ -18,10 +18,11 @@ import grpo
 from plain_grpo import parallel
 from plain_grpo.checks import check_values
 from plain_grpo.config import CHOICES, C, Config, as_list, one_or_several
-from plain_grpo.config_files import NULL_IS_ZERO, real, run_to_resume, unknown_setting, with_config
+from plain_grpo.config_files import real, run_to_resume, with_config
 from plain_grpo.errors import UserError
 from plain_grpo.files import TOO_DEEP
 from plain_grpo.interrupt import Interrupted
+from plain_grpo.recipes import NULL_IS_ZERO, unknown_setting
 from plain_grpo.tasks import data_sources
 from plain_grpo.tasks.user_code import TASKS, closing_environments, task_module
 from plain_grpo.terminal import printable

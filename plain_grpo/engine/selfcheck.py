@@ -256,8 +256,6 @@ def checked(config: GPTConfig, cfg: Config, device: torch.device, backend: str, 
     if device.type == "cuda":
         backend, graphs = check_gpu(config, getattr(torch, cfg.dtype), device, backend, cfg.cuda_graphs)
         cfg = replace(cfg, cuda_graphs=all(parallel.gather(graphs)))  # it shapes the batches, which ranks must agree on
-    if device.type != "cpu" and cfg.share_prompts is not False:
-        cfg = check_sharing(config, cfg, device, backend)
     if cfg.compile:
         parallel.say("compiling, which takes a minute or so unless torch has the kernels in its cache")
         with _or_pass("--no-compile", "--compile"):

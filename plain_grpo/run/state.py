@@ -67,7 +67,12 @@ def load_model(
     architecture, initial = initial_weights(cfg, env)
     cfg, backend = selfcheck.checked(architecture, cfg, device, backend, "update" in phases)
     reference = env.reference if "update" in phases else None
-    cfg = memory.fit(cfg, architecture, env.longest_prompt, len(env.test), device, phases, reference)
+    sizes = architecture, env.longest_prompt, len(env.test), device, phases, reference
+    fitted = memory.fit(cfg, *sizes)
+    if fitted.share_prompts and "sample" in phases and device.type != "cpu":
+        cfg = selfcheck.check_sharing(architecture, cfg, device, backend)
+        fitted = memory.fit(cfg, *sizes) if cfg.share_prompts is False else fitted
+    cfg = fitted
     if role == "policy" and cfg.dtype == "bfloat16" and not cfg.lora_rank:
         initial = rounding.masters(initial, cfg.seed)
     with out_of_memory("loading the model", REMEDY):

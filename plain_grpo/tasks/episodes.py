@@ -26,9 +26,10 @@ from plain_grpo.engine.library_model import LibraryModel
 from plain_grpo.engine.stop_texts import StopTexts
 from plain_grpo.errors import UserError
 from plain_grpo.tasks.prompts import template_options, with_bos, without_nulls
+from plain_grpo.tasks.timed_calls import start_in_a_thread
 from plain_grpo.tasks.tokenizer import as_plain_text, encode_apart, splice_messages, splice_text, without_breaks
 from plain_grpo.tasks.tool_formats import Turn
-from plain_grpo.tasks.user_code import boundary, explain, restoring, start_in_a_thread
+from plain_grpo.tasks.user_code import boundary, explain, restoring
 from rollout import Completion, Group, Problem, TrainerState, completion, reward_arguments, sampling_at, score
 
 if TYPE_CHECKING:

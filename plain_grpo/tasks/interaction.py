@@ -8,7 +8,8 @@ from plain_grpo.errors import UserError
 from plain_grpo.tasks import arithmetic
 from plain_grpo.tasks.data_files import checked_message
 from plain_grpo.tasks.episodes import Episode, Partner, Reply
-from plain_grpo.tasks.user_code import TimeLimit, call_within, find_function, missing_arguments, own_copy
+from plain_grpo.tasks.timed_calls import TimeLimit, call_within
+from plain_grpo.tasks.user_code import find_function, missing_arguments, own_copy
 from rollout import accepted
 
 _ARGUMENTS = {"prompt", "completion", "turn"}

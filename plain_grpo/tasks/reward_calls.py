@@ -18,15 +18,8 @@ from plain_grpo.tasks import code_reward, json_rewards
 from plain_grpo.tasks.answers import check_math_verify
 from plain_grpo.tasks.arithmetic import arithmetic_steps
 from plain_grpo.tasks.data_files import REWARD_ARGUMENTS
-from plain_grpo.tasks.user_code import (
-    awaited,
-    boundary,
-    explain,
-    find_function,
-    missing_arguments,
-    names_a_function,
-    own_copy,
-)
+from plain_grpo.tasks.timed_calls import awaited
+from plain_grpo.tasks.user_code import boundary, explain, find_function, missing_arguments, names_a_function, own_copy
 from plain_grpo.terminal import printable
 from rewards import BUILT_IN
 from rollout import Reward, Row, Steps, accepted, judges_first

@@ -13,16 +13,8 @@ from plain_grpo.config import Config
 from plain_grpo.errors import UserError
 from plain_grpo.tasks import tool_formats
 from plain_grpo.tasks.episodes import Episode, Partner, Reply
-from plain_grpo.tasks.user_code import (
-    LoopBlocked,
-    TimeLimit,
-    awaited,
-    call_within,
-    explain,
-    find_function,
-    own_copy,
-    to_close,
-)
+from plain_grpo.tasks.timed_calls import LoopBlocked, TimeLimit, awaited, call_within
+from plain_grpo.tasks.user_code import explain, find_function, own_copy, to_close
 from rollout import Tokenizer, accepted
 
 

@@ -15,7 +15,7 @@ import tiny
 from plain_grpo.commands import evaluate, sft
 from plain_grpo.engine import generation
 from plain_grpo.errors import UserError
-from plain_grpo.tasks import user_code
+from plain_grpo.tasks import timed_calls
 from plain_grpo.tasks.episodes import sample_turns
 from scripted import call
 
@@ -435,16 +435,16 @@ def test_a_call_that_blocks_the_loop_uses_up_only_its_own_time():
     async def blocks():
         release.wait(60)
 
-    other = user_code.start_in_a_thread(lambda: user_code.call_within(waits, 1.0, True))
+    other = timed_calls.start_in_a_thread(lambda: timed_calls.call_within(waits, 1.0, True))
     assert waiting.wait(60)
-    with pytest.raises(user_code.TimeLimit):  # by then the other's second would be over
-        user_code.call_within(lambda: asyncio.wait_for(blocks(), 60), 1.5, True)
+    with pytest.raises(timed_calls.TimeLimit):  # by then the other's second would be over
+        timed_calls.call_within(lambda: asyncio.wait_for(blocks(), 60), 1.5, True)
     release.set()
     assert other() == "done"
 
 
 def test_a_loop_that_stays_blocked_stops_the_run(one_qwen, monkeypatch):
-    monkeypatch.setattr(user_code, "_PATIENCE", 0.1)
+    monkeypatch.setattr(timed_calls, "_PATIENCE", 0.1)
     release = threading.Event()
 
     async def blocks():
@@ -460,7 +460,7 @@ def test_the_program_exits_though_a_call_waits_for_good_on_a_pool():
     script = """
 import asyncio, sys, threading
 from concurrent.futures import ThreadPoolExecutor
-from plain_grpo.tasks.user_code import TimeLimit, call_within
+from plain_grpo.tasks.timed_calls import TimeLimit, call_within
 forever, shared = threading.Event().wait, ThreadPoolExecutor(1)
 if sys.version_info < (3, 13):
     shared.submit(int).result()  # so its thread is no daemon

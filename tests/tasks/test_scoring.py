@@ -9,7 +9,7 @@ import torch
 import tiny
 from plain_grpo.errors import UserError
 from plain_grpo.tasks.reward_model import load_reward_model
-from plain_grpo.tasks.user_code import awaited
+from plain_grpo.tasks.timed_calls import awaited
 
 NUMBERS = itertools.count()
 
