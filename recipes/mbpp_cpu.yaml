@@ -14,9 +14,9 @@ dtype: float32
 prompts_per_step: 12
 num_generations: 5
 max_completion_length: 160
-overlong_buffer: 48  # a cut-off text can still hold a right function, so nothing else checks the length
+overlong_buffer: 0.3  # a cut-off text can still hold a right function, so nothing else checks the length
 learning_rate: 2e-6  # at 1e-5, the answers grow sixfold in three steps
-max_steps: 45
+max_steps: 31  # one pass over the 374 problems
 save_every: 5
 log_samples: -1
 eval_every: 0  # on a CPU, grpo-evaluate afterwards is a job of its own
