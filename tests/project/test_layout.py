@@ -1,6 +1,7 @@
 """The core stands alone, a step runs in it, and an edit to it holds everywhere."""
 
 import ast
+import multiprocessing
 import shutil
 import subprocess
 import sys
@@ -40,7 +41,7 @@ def test_imports_point_one_way():
             assert not [name for name in imported(path) if name == "train" or ".commands" in name], path
 
 
-def test_most_of_a_step_runs_in_the_root_files():
+def share_in_the_root():
     run, lines = tiny.make_run(), set()
 
     def trace(frame, event, argument):
@@ -56,7 +57,13 @@ def test_most_of_a_step_runs_in_the_root_files():
         sys.settrace(None), threading.settrace(None)
     in_root = Counter(path.parent == tiny.ROOT for path, _ in lines)
     print(in_root[True], "of", len(lines), "lines")
-    assert in_root[True] / len(lines) >= 0.85
+    return in_root[True] / len(lines)
+
+
+def test_most_of_a_step_runs_in_the_root_files():
+    """In a fresh process: on Python 3.11, tracing hangs while a tool that another test gave up on is still blocked."""
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        assert pool.apply(share_in_the_root) >= 0.85
 
 
 def scaled_output(self, x, forward=model.Linear.forward):
