@@ -1,4 +1,4 @@
-# MBPP on 2 CPU cores, in about an hour. `python -m examples.mbpp` writes the data. Then:
+# MBPP on a CPU, in about an hour. `python -m examples.mbpp` writes the data. Then:
 #   python train.py --config recipes/mbpp_cpu.yaml --output_dir runs/mbpp_granite --resume
 # Source: this project. It has been run as it stands, and docs/code.md has the result.
 model: ibm-granite/granite-4.0-350m
@@ -16,7 +16,7 @@ num_generations: 5
 max_completion_length: 160
 overlong_buffer: 0.3  # a cut-off text can still hold a right function, so nothing else checks the length
 learning_rate: 2e-6  # at 1e-5, the answers grow sixfold in three steps
-max_steps: 31  # one pass over the 374 problems
+max_steps: 45  # about one and a half passes over the 374 problems
 save_every: 5
 log_samples: -1
 eval_every: 0  # on a CPU, grpo-evaluate afterwards is a job of its own
