@@ -369,7 +369,8 @@ class Layout:
                 cuts += [start for start in own[::QUERY_BLOCK] if start > cuts[-1]]
         index, masks = [], []
         for a, b in pairwise([*cuts, len(bounds)]):
-            query, key = np.arange(a, b)[:, None], np.arange(bounds[a:b].min(), max(bounds[a:b].max(), b))
+            first, last = bounds[a:b].min(), max(bounds[a:b].max(), b)  # all keys that this block may see lie between
+            query, key = np.arange(a, b)[:, None], np.arange(first, last)
             prefix_start, prefix_stop, own_start = np.hsplit(bounds[a:b], 3)
             sees = ((prefix_start <= key) & (key < prefix_stop)) | ((own_start <= key) & (key <= query))
             index.append(key[sees.any(0)])

@@ -22,7 +22,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 import model as gpt
-from model import GPT, GPTConfig, Linear, Sample, Sampling, Slots, Targets
+from model import GPT, GPTConfig, Linear, Name, Sample, Sampling, Slots, Targets
 from plain_grpo import parallel
 from plain_grpo.config import Config
 from plain_grpo.engine import extend
@@ -295,7 +295,7 @@ class LibraryModel(GPT):
         names = [(p, g) for p in range(len(prompts)) for g in range(len(seeds[p]))]
         if slots is None:
             slots = gpt.allocate_slots(self, len(names), 0, sampling.max_new_tokens, sampling.top_k)
-        samples: dict[tuple[int, int], Sample] = {}
+        samples: dict[Name, Sample] = {}
         for start in range(0, len(names), len(slots.done)):
             running = names[start : start + len(slots.done)]
             rows = list(range(len(running)))
@@ -317,12 +317,12 @@ class Wave:
 
     backend = "plain"
 
-    def __init__(self, model: LibraryModel, slots: Slots, running: list, prompts: list[list[int]]) -> None:
+    def __init__(self, model: LibraryModel, slots: Slots, running: list[Name], prompts: list[list[int]]) -> None:
         self.model, self.slots, self.running, self.prompts = model, slots, running, prompts
         self.vocabulary, self.device = model.vocabulary, model.device
         self.cache_name = min({"cache", "cache_params"} & model.takes, default="past_key_values")  # by family and age
         self.cache: Any = None
-        self.cached: dict[tuple, int] = {}  # the row in the cache of each completion, by its name and its length
+        self.cached: dict[tuple[Name, int], int] = {}  # each completion's row in the cache, by its name and length
         self.mask = torch.empty(0)  # (rows, tokens in the cache), with 0 on the padding at the left
 
     def __call__(self, token: Tensor, length: Tensor, attend: Any) -> Tensor:

@@ -290,25 +290,24 @@ def read_weights(checkpoint: Checkpoint) -> Iterator[tuple[str, Tensor]]:
 
 def export(weights: dict[str, Tensor], c: GPTConfig, source: Path | None, folder: Path, dtype: str = "float32") -> None:
     """A folder that transformers loads."""
-    kind = getattr(torch, dtype)
     if isinstance(c, LibraryConfig):
-        library_model.export(weights, c, folder, kind)
+        library_model.export(weights, c, folder, getattr(torch, dtype))
     else:
-        _export_ours(weights, c, source, folder, kind)
-    for path in (path for pattern in SMALL_FILES for path in source.glob(pattern)) if source else ():
-        if path.is_file() and path.name != "config.json":
-            shutil.copyfile(path, folder / path.name)
+        _export_ours(weights, c, source, folder, dtype)
+    if source:
+        for pattern in ["generation_config.json", *TOKENIZER_FILES]:
+            for path in filter(Path.is_file, source.glob(pattern)):
+                shutil.copyfile(path, folder / path.name)
 
 
-def _export_ours(
-    weights: dict[str, Tensor], c: GPTConfig, source: Path | None, folder: Path, kind: torch.dtype
-) -> None:
+def _export_ours(weights: dict[str, Tensor], c: GPTConfig, source: Path | None, folder: Path, dtype: str) -> None:
     if source:
         hf = read_json(source / "config.json")
     else:
         hf, c = scratch_config(c), replace(c, names="")
     hf.pop("torch_dtype", None)
-    hf |= {"dtype": str(kind).removeprefix("torch."), "tie_word_embeddings": c.tied}
+    hf |= {"dtype": dtype, "tie_word_embeddings": c.tied}
     (folder / "config.json").write_text(json.dumps(hf, indent=2))
+    kind = getattr(torch, dtype)
     tensors = {k: v.to(kind).contiguous() for name, w in weights.items() for k, v in to_hf(name, w, c).items()}
     save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})

@@ -59,9 +59,10 @@ def probe_samples(model: GPT, sampling: Sampling, slots: Slots, step: Callable[.
 def check(model: GPT, backend: str, graphs: bool, shared: bool = False) -> None:
     """Sample by the fast path, then score those samples by both, forward and backward."""
     weights.use_backend(model, backend, model.device)
-    slots = allocate_slots(model, 10, SHORTEST_SPAN, 24, top_k=20)  # so long that graphs see a slice, as in a run
     if shared:
-        slots = shared_prompts.allocate(model, 7, 2, 4, SHORTEST_SPAN, 24, top_k=20)
+        slots: Slots = shared_prompts.allocate(model, 7, 2, 4, SHORTEST_SPAN, 24, top_k=20)
+    else:
+        slots = allocate_slots(model, 10, SHORTEST_SPAN, 24, top_k=20)  # so long that graphs see a slice, as in a run
     slots = with_routes(slots, model)
     step = Graphs(slots).decode if graphs else decode_eagerly
     sampling = Sampling(24, stop_ids=tuple(range(12)))
@@ -151,7 +152,7 @@ def check_edits(config: GPTConfig, cfg: Config, trains: bool = True) -> Config:
 
     samples, by_sampler = sampled()
     with torch.no_grad():
-        if differ(by_sampler, token_logprobs(model, samples)[0]) and trains and cfg.tis_cap is None:
+        if trains and cfg.tis_cap is None and differ(by_sampler, token_logprobs(model, samples)[0]):
             raise UserError(
                 "the sampler and the trainer do not compute the same model. An edit to model.py has reached only one "
                 "of packed_attention and cached_attention, or of GPT.logits and ChunkedHead. Edit both or, if they are "
@@ -199,7 +200,8 @@ def check_sharing(config: GPTConfig, cfg: Config, device: torch.device, backend:
 
 def check_cuts(cfg: Config) -> None:
     """The trainer renormalises over the kept ids that the sampler stored, so these must be all that could be drawn."""
-    probs = torch.logspace(0, -12, 4096)[None] / torch.logspace(0, -12, 4096).sum()
+    falling = torch.logspace(0, -12, 4096)[None]
+    probs = falling / falling.sum()
     left, kept = gpt.truncate(probs.clone(), Sampling(1, (), cfg.temperature, cfg.top_k, cfg.top_p))
     stored = [i for i in kept[0, : cfg.top_k].tolist() if i >= 0] or list(range(probs.shape[1]))
     by_trainer = torch.zeros_like(probs).index_copy(1, torch.tensor(stored), probs[:, stored])

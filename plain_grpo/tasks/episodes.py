@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
-from model import GPT, Sample, Sampling, Slots, done_rows
+from model import GPT, Name, Sample, Sampling, Slots, done_rows
 from plain_grpo import interrupt, parallel
 from plain_grpo.config import Config
 from plain_grpo.engine import replies
@@ -36,7 +36,6 @@ if TYPE_CHECKING:
     from plain_grpo.tasks.tokenized import Environment
 
 T = TypeVar("T")
-Name = tuple[int, int]  # (p, g): the g-th completion of prompt p
 Splice = list[int] | None  # None ends the episode
 # (its name, the turn's ids, whether the turn came to an end of its own) -> a splice, or a function that waits for one
 EndTurn = Callable[[Name, list[int], bool], Splice | Callable[[], Splice]]
