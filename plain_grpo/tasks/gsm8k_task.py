@@ -54,13 +54,19 @@ def download() -> Path:
     return folder
 
 
-def load(cfg: Config) -> Task:
-    folder = Path(str(cfg.data)) if cfg.data else download()
+def locate(data: str | None) -> Path:
+    """The folder with both files: the one that --data names, or else the download."""
+    folder = Path(data) if data else download()
     if missing := [name for name in SHA256 if not (folder / name).is_file()]:
         raise UserError(
             f"--data {folder} has no {missing[0]}. GSM8K is a folder with train.jsonl and test.jsonl; "
             "for your own data, drop --task, and name a .jsonl, .json, .csv, .tsv or .parquet file or a folder of them."
         )
+    return folder
+
+
+def load(cfg: Config) -> Task:
+    folder = locate(str(cfg.data) if cfg.data else None)
     train = file_task.read(str(folder / "train.jsonl"), cfg)
     if cfg.eval_data:
         return Task(train, file_task.read_eval_data(cfg))
