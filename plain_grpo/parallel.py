@@ -22,6 +22,7 @@ from plain_grpo.terminal import clear_status, printable
 
 T = TypeVar("T")
 TIMEOUT = timedelta(hours=1)  # a rank that dies is noticed at once; this is for one that freezes
+GLOO = "serial_gloo"  # the backend that `_serial_gloo` makes
 reader_left = False  # as after `| head`. interrupt.py takes that as a signal to stop
 _side: Any = None  # the process group of this rank's side; None is all ranks
 _FIRST_CONTACT = 120.0  # seconds
@@ -132,13 +133,41 @@ def start(device_name: str) -> torch.device:
             )
         device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
         torch.cuda.set_device(device)
+        _first_kernel(device)
     if device.type == "mps" and (ranks > 1 or not torch.backends.mps.is_available()):
         raise UserError("--device mps needs an Apple GPU and a single process. Pass --device cpu.")
     if ranks > 1 and not dist.is_initialized():
-        # Objects travel by gloo on a GPU too, so that waiting for a slow rank never blocks the device.
-        dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo", timeout=TIMEOUT)
+        join(device)
         _first_contact(device)
     return device
+
+
+def _first_kernel(device: torch.device) -> None:
+    """torch counts a card as available even if its build has no kernels for it."""
+    try:
+        torch.ones(1, device=device).item()
+    except RuntimeError as error:
+        if "no kernel image" not in str(error):
+            raise
+        build = "cu126" if torch.cuda.get_device_capability(device) < (7, 5) else "cu130"
+        raise UserError(
+            f"torch {torch.__version__} has no kernels for the {torch.cuda.get_device_name(device)}. Install a build "
+            f"that has them: pip install --force-reinstall torch --index-url https://download.pytorch.org/whl/{build}"
+        ) from error
+
+
+def join(device: torch.device, **where: Any) -> None:
+    """Objects travel by gloo on a GPU too, so that waiting for a slow rank never blocks the device."""
+    dist.Backend.register_backend(GLOO, _serial_gloo, devices=["cpu"])
+    dist.init_process_group(f"cpu:{GLOO},cuda:nccl" if device.type == "cuda" else GLOO, timeout=TIMEOUT, **where)
+
+
+def _serial_gloo(store: dist.Store, rank: int, size: int, timeout: timedelta) -> Any:
+    """gloo with one worker thread. Its usual two both write one string without a lock, which can corrupt the heap."""
+    gloo: Any = dist.ProcessGroupGloo
+    options = gloo(dist.HashStore(), 0, 1, timeout).options  # only this constructor reads GLOO_SOCKET_IFNAME
+    options._threads = 1
+    return gloo(store, rank, size, options)
 
 
 def _first_contact(device: torch.device) -> None:

@@ -147,7 +147,7 @@ def fit(cfg: Config, env: Environment, device: torch.device, backend: str, run_t
         return dist.new_group(members, parallel.TIMEOUT, backend)
 
     training, sampling, for_weights = group(trainers), group(samplers), group([0, *samplers])
-    orders, replies = group([0, *samplers], "gloo"), group([*trainers, samplers[0]], "gloo")
+    orders, replies = group([0, *samplers], parallel.GLOO), group([*trainers, samplers[0]], parallel.GLOO)
     samples = parallel.rank() in samplers
     out, back = (replies, orders) if samples else (orders, replies)
     link = _Link(samplers[0], out, back, for_weights, device, getattr(torch, cfg.dtype))
