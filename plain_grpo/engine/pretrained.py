@@ -5,10 +5,11 @@ import json
 import re
 import shutil
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cache
 from itertools import groupby
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -16,6 +17,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from model import GPT, GPTConfig
+from plain_grpo import parallel
 from plain_grpo.engine import families, library_model
 from plain_grpo.engine.experts import add_experts
 from plain_grpo.engine.families import require, scratch_config
@@ -23,15 +25,13 @@ from plain_grpo.engine.library_model import LibraryConfig, LibraryModel
 from plain_grpo.errors import UserError
 from plain_grpo.files import read_json
 
-TOKENIZER_FILES = [
-    "tokenizer*",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "chat_template.*",
-    "vocab.*",
-    "merges.txt",
-]
-SMALL_FILES = ["config.json", "generation_config.json", *TOKENIZER_FILES]
+TOKENIZER_FILES = ["tokenizer*", "special_tokens_map.json", "added_tokens.json", "chat_template.*", "vocab.*",
+                   "merges.txt"]  # fmt: skip
+SMALL_FILES = (
+    "config.json", "adapter_config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json",
+    "tokenizer.model", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja", "chat_template.json",
+    "vocab.json", "vocab.txt", "merges.txt",
+)  # fmt: skip
 LLAMA_NAMES = {
     "embed": "model.embed_tokens", "norm": "model.norm", "head": "lm_head", "blocks": "model.layers",
     "norm1": "input_layernorm", "qkv": "self_attn.q_proj self_attn.k_proj self_attn.v_proj", "proj": "self_attn.o_proj",
@@ -80,42 +80,62 @@ def _read(files: Files, names: Iterable[str]) -> Iterator[Tensor]:
             yield from (shard.get_tensor(files[name][1]) for name in of_shard)
 
 
-def locate(model: str, patterns: list[str] = SMALL_FILES) -> Path:
-    """The folder of a hub id, a checkpoint or a run. From the hub, only files that match `patterns` are fetched."""
+def locate(model: str) -> Path:
+    """The folder of a hub id, a checkpoint or a run. From the hub, the weights are not fetched yet."""
     path = Path(model).expanduser()
     if (path / "model" / "config.json").is_file():
         return path / "model"
-    folder = path if path.is_dir() else _download(model, [*patterns, "adapter_config.json"])
+    folder = path if path.is_dir() else _download(model, *SMALL_FILES)
     if (folder / "adapter_config.json").exists():
         raise UserError(
             f"--model {model} holds a LoRA adapter, which must be merged into its base first. For a run of ours, name "
             f'the run\'s folder. Otherwise: peft.AutoPeftModelForCausalLM.from_pretrained("{model}").merge_and_unload()'
             '.save_pretrained("merged"), and save the tokenizer there too.'
         )
-    if path.is_dir() and (not (path / "config.json").is_file() or (path / "metrics.jsonl").exists()):
+    if not (folder / "config.json").is_file() or (path / "metrics.jsonl").exists():
         raise UserError(f"--model {model} holds no model: it has no config.json, or is a run that has saved nothing.")
     return folder
 
 
-def _download(model: str, patterns: list[str]) -> Path:
-    from huggingface_hub import snapshot_download
-    from huggingface_hub.utils import tqdm
+@cache
+def hub_fault(model: str) -> str:
+    """Why the hub does not serve `model`, or "". It is asked once, since a silent hub costs a timeout each time."""
+    import huggingface_hub as hub
 
-    class PatientBar(tqdm):
-        """It shows only once the work has taken a while, so never for files that are cached."""
-
-        def __init__(self, *args: Any, **kwargs: Any) -> None:
-            super().__init__(*args, **kwargs | {"delay": 5})
-
-        def refresh(self, *args: Any, **kwargs: Any) -> None:
-            if not self.disable and self.format_dict["elapsed"] > 5:
-                super().refresh(*args, **kwargs)
-
+    cached = False
     try:
-        return Path(snapshot_download(model, allow_patterns=patterns, ignore_patterns=["*/*"], tqdm_class=PatientBar))
+        cached = isinstance(hub.try_to_load_from_cache(model, "config.json"), str)
+        url, timeout = hub.hf_hub_url(model, "config.json"), hub.constants.HF_HUB_ETAG_TIMEOUT
+        with suppress(hub.errors.RemoteEntryNotFoundError):  # an adapter has no config.json
+            hub.get_hf_file_metadata(url, timeout=timeout, retry_on_errors=not cached)
     except Exception as error:  # the hub's client raises many kinds, from several packages
-        reason = str(error).strip().split("\n")[0]
-        raise UserError(f"{model} is not a folder, and could not be fetched from the hub: {reason}") from error
+        fault = " ".join(str(error).split())
+        if isinstance(error, hub.errors.RepositoryNotFoundError):  # gated and private models are among these
+            fault += " To log in, run `hf auth login` or set HF_TOKEN."
+        if not cached:
+            raise UserError(f"{model} is not a folder, and could not be fetched from the hub: {fault}") from error
+        if not hub.is_offline_mode():
+            parallel.say(f"notice: using the cached {model}. HF_HUB_OFFLINE=1 skips the hub, which failed: {fault}")
+        return fault or repr(error)
+    return ""
+
+
+@cache
+def _download(model: str, *names: str) -> Path:
+    """The folder with those of `names` that exist. Each is asked for by name, since a mirror may list no files."""
+    from huggingface_hub import errors, hf_hub_download
+
+    fault, folder = hub_fault(model), None
+    for name in names:
+        try:
+            with suppress(errors.LocalEntryNotFoundError if fault else errors.RemoteEntryNotFoundError):
+                folder = Path(hf_hub_download(model, name, local_files_only=bool(fault))).parent
+        except Exception as error:
+            raise UserError(f"{name} of {model} could not be fetched from the hub: {error}") from error
+    if folder is None:
+        cause = f"is not cached, and the hub failed: {fault}" if fault else "is not on the hub."
+        raise UserError(f"{names[0]} of {model} {cause}")
+    return folder
 
 
 def choose_config(folder: Path, model_impl: str) -> GPTConfig:
@@ -186,13 +206,15 @@ def to_hf(name: str, tensor: Tensor, c: GPTConfig, fused_experts: bool = False) 
 
 def list_tensors(model: str) -> tuple[Path, Files, dict[str, list[int]]]:
     """Fetch the weights. Returns their folder, and where each tensor is and its shape."""
-    folder = locate(model, [*SMALL_FILES, "model*.safetensors", "model.safetensors.index.json"])
+    folder, on_hub = locate(model), not Path(model).expanduser().is_dir()
+    if on_hub:
+        _download(model, "model.safetensors", "model.safetensors.index.json")
     index, gpt2 = folder / "model.safetensors.index.json", read_json(folder / "config.json").get("model_type") == "gpt2"
     sharded = index.exists() and not (folder / "model.safetensors").exists()
     files, shapes = {}, {}
     for shard in set(read_json(index)["weight_map"].values()) if sharded else ["model.safetensors"]:
-        if not (folder / shard).exists() and not Path(model).expanduser().is_dir():
-            _explain_absence(model, shard)
+        if on_hub and not (folder / shard).exists():
+            _download(model, shard)
         try:
             with safe_open(folder / shard, "pt") as file:
                 for stored in file.keys():  # noqa: SIM118
@@ -202,19 +224,6 @@ def list_tensors(model: str) -> tuple[Path, Files, dict[str, list[int]]]:
         except (OSError, SafetensorError) as error:
             raise UserError(f"cannot read the weights {folder / shard} (only safetensors are read): {error}") from error
     return folder, files, shapes
-
-
-def _explain_absence(model: str, file: str) -> None:
-    """When the hub cannot be reached, its client hands out whatever part of a model is cached, without a word."""
-    from huggingface_hub import model_info
-
-    try:
-        model_info(model, timeout=10)
-    except Exception as error:
-        reason = str(error).strip().split("\n")[0]
-        raise UserError(
-            f"the weights of {model} ({file}) are not cached, and the hub was not reached: {reason}"
-        ) from error
 
 
 def open_checkpoint(model: str) -> Checkpoint:

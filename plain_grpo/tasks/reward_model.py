@@ -1,10 +1,12 @@
 """A learned reward: any transformers sequence classifier, by hub id or folder."""
 
 from collections.abc import Callable
+from pathlib import Path
 
 import torch
 
 from plain_grpo import interrupt, progress
+from plain_grpo.engine.pretrained import hub_fault, locate
 from plain_grpo.errors import UserError
 from plain_grpo.parallel import warn
 
@@ -13,13 +15,15 @@ def load_reward_model(name: str, device: torch.device) -> Callable:
     """The reward is the model's one logit or, if it has several labels, the probability of the last ("positive")."""
     from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
+    # Given the id, transformers would wait for a silent hub, so it then gets the folder in the cache.
+    source = locate(name) if not Path(name).is_dir() and hub_fault(name) else name
     try:
-        tokenizer = AutoTokenizer.from_pretrained(name, truncation_side="left")  # the completion is what must be judged
+        tokenizer = AutoTokenizer.from_pretrained(source, truncation_side="left")  # the completion must stay whole
         model, loading = AutoModelForSequenceClassification.from_pretrained(
-            name, dtype="auto" if device.type == "cuda" else torch.float32, output_loading_info=True
+            source, dtype="auto" if device.type == "cuda" else torch.float32, output_loading_info=True
         )
     except (OSError, ValueError) as error:
-        raise UserError(f"cannot load the reward model {name}: {str(error).strip().splitlines()[0]}") from error
+        raise UserError(f"cannot load the reward model {name}: {error!s:.600}") from error
     if loading["missing_keys"]:
         raise UserError(f"{name} is not a trained sequence classifier: it has no {min(loading['missing_keys'])}.")
     model.to(device).eval()

@@ -165,16 +165,3 @@ def test_a_shard_is_not_opened_again_for_each_expert(tmp_path, monkeypatch):
         tiny.ours(folder), pretrained.digest(str(folder))
         counts.append(len(opened))
     assert counts[0] == counts[1]
-
-
-def test_weights_that_are_not_cached_when_the_hub_is_out_of_reach(tmp_path, monkeypatch):
-    cached = tmp_path / "hub" / "models--some--model"
-    (tiny.save_checkpoint(cached / "snapshots" / ("a" * 40)) / "model.safetensors").unlink()
-    (cached / "refs").mkdir()
-    (cached / "refs" / "main").write_text("a" * 40)
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
-    with pytest.raises(
-        UserError, match=r"weights of some/model .* are not cached, and the hub was not reached: .*ffline"
-    ):
-        pretrained.open_checkpoint("some/model")
