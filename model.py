@@ -781,7 +781,9 @@ def chunk_size(device: str, logits: int) -> int:
 #
 # It decodes up to S completions at once, each in one row (a "slot") of some preallocated tensors. When a completion
 # ends, a waiting one takes its place. Each completion's random numbers are drawn beforehand from its own seed, so its
-# tokens do not depend on its slot, on its neighbours or on the number of GPUs.
+# slot, its neighbours and the number of GPUs can change its tokens only through rounding: a kernel may sum in another
+# order for another batch. In fp32 that almost never changes a token, and in bf16 it does. A GPU does not repeat a
+# gradient exactly either, since the backward passes of index_select and of the flash kernels add in no fixed order.
 
 PREFILL_TOKENS = 1024  # prompts go through the model together, about this many tokens at a time
 Name = tuple[int, int]  # (p, g) is the g-th completion of prompt p

@@ -47,7 +47,6 @@ from plain_grpo.tasks.tokenized import load_environment
 
 _MODES = {"eager": dict(cuda_graphs=False), "graphs": {}, "compiled": dict(compile=True)}
 _GPU_TESTS = Path(__file__).parents[2] / "tests" / "engine" / "test_gpu_path.py"
-_BACKENDS = ["flash", "torch", "plain"]  # where one can run, so can those after it
 _LEARNT = 0.9  # of the samples are right, five steps in a row
 
 
@@ -90,7 +89,7 @@ def _has_graphs(device: torch.device) -> bool:
 
 
 def _kernels(report: _Report, config: GPTConfig, device: torch.device, backend: str) -> None:
-    for name in _BACKENDS[_BACKENDS.index(backend) :]:
+    for name in selfcheck.BACKENDS[selfcheck.BACKENDS.index(backend) :]:
         for graphs in sorted({False, _has_graphs(device)}):
             probe = selfcheck.probe_model(config, torch.bfloat16, device)
             what = f"{name} attention, {'in a graph' if graphs else 'eager'}"
@@ -176,9 +175,7 @@ def _on_one_rank(config: GPTConfig, device: torch.device, backend: str) -> None:
         moments = [sharding.whole(optimizer.state[p]["exp_avg"]).flatten() for p in model.parameters()]
         return [logp.detach()[mask], torch.cat(moments)]
 
-    dist.init_process_group(
-        "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo", store=dist.HashStore(), rank=0, world_size=1
-    )
+    parallel.join(device, store=dist.HashStore(), rank=0, world_size=1)
     try:
         dist.all_reduce(torch.ones(1, device=device))  # FSDP leaves its collectives out when it is alone
         (logp, gradient), (plain, plain_gradient) = update(sharded=True), update(sharded=False)

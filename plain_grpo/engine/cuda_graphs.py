@@ -1,5 +1,6 @@
 """Decoding as CUDA graphs. A small model's decode step is hundreds of tiny kernels, and launching them is the cost."""
 
+import gc
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache, cached_property
@@ -40,8 +41,14 @@ def capture(step: Callable[[], None], pool: Any) -> Callable[[], None]:
     with torch.cuda.stream(stream):  # around the capture too, which leaves its stream current if it fails
         step()
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, pool=pool, stream=stream, capture_error_mode="thread_local"):  # NCCL may poll
-            step()
+        collects = gc.isenabled()
+        gc.disable()  # garbage may hold an old graph or a compiled kernel, and freeing one spoils a capture
+        try:
+            with torch.cuda.graph(graph, pool=pool, stream=stream, capture_error_mode="thread_local"):  # NCCL may poll
+                step()
+        finally:
+            if collects:
+                gc.enable()
     torch.cuda.current_stream().wait_stream(stream)
     return graph.replay
 

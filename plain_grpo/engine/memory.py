@@ -27,13 +27,13 @@ _LONG_PROMPT = 2048
 PHASES = {"sample": ("KV cache", "packed weights", "sampling"), "update": ("gradients", "activations")}
 
 
-def layer_bytes(cfg: Config, c: GPTConfig, length: int) -> float:
-    """What one block keeps for backward, for each token."""
+def layer_bytes(cfg: Config, c: GPTConfig, length: int, flash: bool = True) -> float:
+    """What one block keeps for backward, for each token. `flash` is off once the flash kernels have been ruled out."""
     low = getattr(torch, cfg.dtype).itemsize
     q, kv, hidden = c.heads * c.head_dim, 2 * c.kv_heads * c.head_dim, (1 if c.gpt2 else 2) * c.mlp_width
     if isinstance(c, LibraryConfig):  # about what the library's Llama keeps, whose norms work in fp32
         return 16 * c.width + low * (2 * c.width + 4 * q + 4 * c.mlp_width)
-    if cfg.device == "cuda" and low == 2:  # flash kernels: keys are gathered once a completion
+    if flash and cfg.device == "cuda" and low == 2:  # keys are gathered once a completion
         keys = kv * length / cfg.max_completion_length
     else:  # once a block of queries, and off the CPU for every query head
         keys = (kv if cfg.device == "cpu" else 2 * q) * (1 + length / (2 * QUERY_BLOCK))
@@ -54,7 +54,7 @@ def shares_prompts(cfg: Config, c: GPTConfig, prompt: int) -> bool:
 
 
 def plan(
-    cfg: Config, c: GPTConfig, prompt: int, ranks: int, phases: tuple[str, ...] = tuple(PHASES)
+    cfg: Config, c: GPTConfig, prompt: int, ranks: int, phases: tuple[str, ...] = tuple(PHASES), flash: bool = True
 ) -> dict[str, float]:
     """Bytes on one device, for prompts of up to `prompt` tokens."""
     assert cfg.slots and cfg.microbatch_tokens
@@ -66,7 +66,7 @@ def plan(
     trained = sum(p.numel() for p in model.parameters() if p.requires_grad)
     shards, head, length = ranks if cfg.fsdp else 1, c.vocab_size * c.width, prompt + cfg.max_completion_length
     frozen = base * (4 if shards > 1 else low) if cfg.lora_rank else 0
-    layer, cache = layer_bytes(cfg, c, length), 2 * c.layers * c.kv_heads * c.head_dim * low  # for each token
+    layer, cache = layer_bytes(cfg, c, length, flash), 2 * c.layers * c.kv_heads * c.head_dim * low  # for each token
     prefilled = PREFILL_TOKENS + (max(prompt, cfg.max_completion_length) if cfg.plays_episodes else prompt)
     prompts = shared_prompts.places_for(cfg.slots, cfg.num_generations) if shares_prompts(cfg, c, prompt) else cfg.slots
     if isinstance(c, LibraryConfig):  # it takes all of a wave's prompts at once
@@ -116,18 +116,20 @@ def peak(parts: dict[str, float], cfg: Config) -> float:
 
 
 def choose(
-    cfg: Config, c: GPTConfig, prompt: int, wanted: int, ranks: int, size: float, phases: tuple[str, ...]
-) -> Config:
+    cfg: Config, c: GPTConfig, prompt: int, wanted: int, ranks: int, size: float, phases: tuple[str, ...],
+    flash: bool = True,
+) -> Config:  # fmt: skip
     """The settings with slots, microbatch_tokens and merge_lora filled in, so that the plan fits in `size` bytes."""
+    given = c, prompt, wanted, ranks, size, phases, flash
     if cfg.merge_lora is not None or not cfg.lora_rank:
-        return _sizes(cfg, c, prompt, wanted, ranks, size, phases)
-    apart, merged = (_sizes(replace(cfg, merge_lora=m), c, prompt, wanted, ranks, size, phases) for m in (False, True))
-    fits = peak(plan(merged, c, prompt, ranks, phases), merged) <= USABLE * size
+        return _sizes(cfg, *given)
+    apart, merged = (_sizes(replace(cfg, merge_lora=m), *given) for m in (False, True))
+    fits = peak(plan(merged, c, prompt, ranks, phases, flash), merged) <= USABLE * size
     return merged if fits and merged.slots == apart.slots else apart
 
 
 def _sizes(
-    cfg: Config, c: GPTConfig, prompt: int, wanted: int, ranks: int, size: float, phases: tuple[str, ...]
+    cfg: Config, c: GPTConfig, prompt: int, wanted: int, ranks: int, size: float, phases: tuple[str, ...], flash: bool
 ) -> Config:
     """Start from the most that is of use, and halve whichever frees more, until the plan fits in `size` bytes."""
     small = c.layers * c.width <= 256  # a toy's cost is all overhead, so it takes everything at once
@@ -142,7 +144,7 @@ def _sizes(
     )
 
     def need(cfg: Config) -> tuple[float, float]:
-        parts = plan(cfg, c, prompt, ranks, phases)
+        parts = plan(cfg, c, prompt, ranks, phases, flash)
         return peak(parts, cfg), sum(parts.values())
 
     while need(fitted)[0] > USABLE * size:
@@ -159,11 +161,12 @@ def _sizes(
 
 
 def fit(
-    cfg: Config, c: GPTConfig, prompt: int, held_out: int, device: torch.device, phases: tuple[str, ...],
+    cfg: Config, c: GPTConfig, prompt: int, held_out: int, device: torch.device, backend: str, phases: tuple[str, ...],
     reference: GPTConfig | None = None,
 ) -> Config:  # fmt: skip
     """The settings with slots and microbatch_tokens filled in, alike on all ranks. Prints the plan."""
     ranks, size = parallel.world(), min(parallel.gather(capacity(device)))
+    flash = "plain" not in parallel.gather(backend)
     wanted = max(
         math.ceil(cfg.prompts_per_step / ranks) * cfg.num_generations,
         math.ceil(held_out / ranks) * cfg.eval_generations,
@@ -172,12 +175,12 @@ def fit(
     if reference:
         other = getattr(torch, cfg.dtype).itemsize * sum(p.numel() for p in skeleton(reference).parameters())
         other /= ranks if cfg.fsdp else 1
-    cfg = choose(cfg, c, prompt, wanted, ranks, size - other / USABLE, phases)
+    cfg = choose(cfg, c, prompt, wanted, ranks, size - other / USABLE, phases, flash)
     cfg = replace(cfg, share_prompts=shares_prompts(cfg, c, prompt))
     if cfg.microbatch_tokens and any(isinstance(model, LibraryConfig) for model in (c, reference)):
         rows = max(cfg.microbatch_tokens // (prompt + cfg.max_completion_length), 1)  # each is padded to the longest
         cfg = replace(cfg, microbatch_completions=cfg.microbatch_completions or rows)
-    parts = plan(cfg, c, prompt, ranks, phases)
+    parts = plan(cfg, c, prompt, ranks, phases, flash)
     parts["reference"] += other
     shown = ", ".join(f"{name} {n / GB:.2f}" for name, n in parts.items() if n)
     role, chosen = "", [f"--slots {cfg.slots}", f"--microbatch_tokens {cfg.microbatch_tokens}"]

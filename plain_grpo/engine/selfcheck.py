@@ -24,6 +24,7 @@ from plain_grpo.engine.prepack import prepacked
 from plain_grpo.engine.pretrained import skeleton
 from plain_grpo.errors import UserError
 
+BACKENDS = ["flash", "torch", "plain"]  # the fastest first. A card that suits one suits those after it
 TOLERANCE = 0.05  # relative: above bf16's rounding on this probe, and far below what a wrong mask does
 PROMPTS = [[1 + (7 * i + n) % 250 for i in range(n)] for n in (1, 19, 150)]
 
@@ -216,18 +217,20 @@ def check_gpu(
     config: GPTConfig, dtype: torch.dtype, device: torch.device, backend: str, graphs: bool
 ) -> tuple[str, bool]:
     """The attention backend to use, and whether to use CUDA graphs."""
-    model, what = probe_model(config, dtype, device), f"{backend} attention"
-    try:
-        if backend != "plain":
+    model = probe_model(config, dtype, device)
+    while backend != "plain":
+        what, slower = f"{backend} attention", BACKENDS[BACKENDS.index(backend) + 1]
+        try:
             check(model, backend, False)
-        if backend != "plain" and config.mixture and can_fuse(config.mixture, config.width, device, dtype):
-            what = "the experts' fused product"  # the plain backend loops over the experts
-            check_fused(device, dtype)
-    except Exception as error:  # whatever went wrong, the plain path may still be right
-        # On every rank, and hard to miss: the run goes on, but more slowly.
-        message = f"{what} FAILED ITS SELF-CHECK: {error!r}\nWARNING: falling back to the plain kernels"
-        print(f"\nWARNING: {message}\n", file=sys.stderr)
-        backend = "plain"
+            if config.mixture and can_fuse(config.mixture, config.width, device, dtype):
+                what, slower = "the experts' fused product", "plain"  # only that backend loops over the experts
+                check_fused(device, dtype)
+            break
+        except Exception as error:  # whatever went wrong, a slower path may still be right
+            # On every rank, and hard to miss: the run goes on, but more slowly.
+            message = f"{what} FAILED ITS SELF-CHECK: {error!r}\nWARNING: falling back to the {slower} kernels"
+            print(f"\nWARNING: {message}\n", file=sys.stderr)
+            backend = slower
     if graphs and config.mixture and not (backend != "plain" and can_fuse(config.mixture, config.width, device, dtype)):
         parallel.say(
             "notice: a CUDA graph can hold experts only in bfloat16, at compute capability 9 or 10 and with torch 2.10 "

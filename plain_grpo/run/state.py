@@ -68,7 +68,7 @@ def load_model(
     architecture, initial = initial_weights(cfg, env)
     cfg, backend = selfcheck.checked(architecture, cfg, device, backend, "update" in phases)
     reference = env.reference if "update" in phases else None
-    sizes = architecture, env.longest_prompt, len(env.test), device, phases, reference
+    sizes = architecture, env.longest_prompt, len(env.test), device, backend, phases, reference
     fitted = memory.fit(cfg, *sizes)
     if fitted.share_prompts and "sample" in phases and device.type != "cpu":
         cfg = selfcheck.check_sharing(architecture, cfg, device, backend)

@@ -1,10 +1,13 @@
 """The GPU path as far as a CPU can test it, and then, marked `gpu`, on a real card."""
 
+import gc
 import re
 import subprocess
 import sys
 import weakref
+from contextlib import contextmanager, suppress
 from dataclasses import replace
+from unittest.mock import MagicMock, Mock
 
 import pytest
 import torch
@@ -15,6 +18,7 @@ import model as gpt
 import tiny
 import train
 from model import Sampling, pad, token_logprobs
+from plain_grpo import parallel
 from plain_grpo.commands import gpu_check
 from plain_grpo.config import Config
 from plain_grpo.engine import cuda_graphs, generation, pretrained, replies, selfcheck, sharding, shared_prompts
@@ -326,8 +330,45 @@ def no_key_gradient(q, k, v, causal, attend=flash_stand_in.attend):
 )
 def test_wrong_attention_falls_back_loudly(target, fault, checkpoints, stand_ins, monkeypatch, capsys):
     monkeypatch.setattr(flash_stand_in, target, fault)
-    assert trusted(checkpoints["qwen2"]) == ("plain", True)
-    assert "FAILED ITS SELF-CHECK" in capsys.readouterr().err
+    backend = "plain" if target == "attend" else "torch"  # the stand-ins of both kernels use `attend`
+    assert trusted(checkpoints["qwen2"]) == (backend, True)
+    assert f"falling back to the {backend} kernels" in capsys.readouterr().err
+
+
+def test_torchs_kernel_takes_over_from_a_flash_attn_that_cannot_launch(checkpoints, stand_ins, monkeypatch, capsys):
+    kernel = Mock(side_effect=RuntimeError("no kernel image"))
+    monkeypatch.setitem(sys.modules, "flash_attn", Mock(flash_attn_varlen_func=kernel, flash_attn_with_kvcache=kernel))
+    assert trusted(checkpoints["qwen2"]) == ("torch", True)
+    assert "no kernel image" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("capability, build", [((7, 0), "cu126"), ((6, 1), "cu126"), ((12, 0), "cu130")])
+def test_a_card_without_kernels_is_told_which_build_has_them(capability, build, monkeypatch):
+    card = dict(device_count=1, set_device=None, get_device_capability=capability, get_device_name="Some Card")
+    for name, value in card.items():
+        monkeypatch.setattr(torch.cuda, name, Mock(return_value=value))
+    failure = RuntimeError("CUDA error: no kernel image is available for execution on the device")
+    monkeypatch.setattr(torch, "ones", Mock(side_effect=failure))
+    with pytest.raises(UserError, match=f"no kernels for the Some Card.*pip install.*{build}"):
+        parallel.start("cuda")
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_no_garbage_is_collected_during_a_capture(fails, monkeypatch):
+    collecting = []
+
+    @contextmanager
+    def graph(*args, **kwargs):
+        yield
+        collecting.append(gc.isenabled())
+        if fails:
+            raise RuntimeError
+
+    monkeypatch.setattr(cuda_graphs, "side_stream", Mock())
+    with monkeypatch.context() as patch, suppress(RuntimeError):
+        patch.setattr(torch, "cuda", MagicMock(graph=graph))
+        cuda_graphs.capture(lambda: collecting.append(gc.isenabled()), None)
+    assert collecting == [True, False, False] and gc.isenabled()
 
 
 def test_a_graph_that_does_nothing_stops_the_run(checkpoints, stand_ins, monkeypatch):

@@ -42,6 +42,13 @@ def test_what_is_not_given_is_chosen_to_fit_and_what_is_given_stays():
     assert small.slots < large.slots == 256 and small.microbatch_tokens < large.microbatch_tokens and given.slots == 99
 
 
+def test_the_plan_is_for_the_attention_kernel_in_use(monkeypatch):
+    monkeypatch.setattr(memory, "capacity", lambda device: 66e9)
+    cfg, given = replace(GPU, lora_rank=16, max_completion_length=2048), (SEVEN_B, 256, 0, torch.device("cuda"))
+    flash, torchs, plain = (memory.fit(cfg, *given, backend, ("update",)) for backend in ("flash", "torch", "plain"))
+    assert plain.microbatch_tokens < flash.microbatch_tokens == torchs.microbatch_tokens
+
+
 def test_a_long_prompt_is_computed_once_where_memory_allows():
     small = GPTConfig(49152, 49152, 32768, 30, 576, 9, 3, 64, 1536)
     cfg = Config(device="cpu", dtype="float32", max_completion_length=16)
