@@ -5,7 +5,9 @@ import pytest
 import torch
 
 import tiny
+from plain_grpo.errors import UserError
 from plain_grpo.run import curves
+from plain_grpo.tasks import sandbox
 
 
 @pytest.fixture(autouse=True)
@@ -66,3 +68,21 @@ def text_flags(checkpoints, tmp_path):
         model=str(checkpoints["llama"]), data=data, reward_funcs=["random"], max_completion_length=8,
         prompts_per_step=3, num_generations=4, learning_rate=1e-3,
     )  # fmt: skip
+
+
+@pytest.fixture(scope="session")
+def kind():
+    """Of sandbox. All but the sandbox's own tests can do without one, since their programs are ours."""
+    try:
+        sandbox.check("bubblewrap")
+    except UserError:
+        if os.environ.get("REQUIRE_SANDBOX"):
+            raise
+        return "none"
+    return "bubblewrap"
+
+
+@pytest.fixture
+def bubblewrap(kind):
+    if kind == "none":
+        pytest.skip("needs bubblewrap: apt-get install bubblewrap")

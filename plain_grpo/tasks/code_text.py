@@ -1,13 +1,24 @@
 """Finding the program in a completion, as chat models write it. It is parsed here, and never run."""
 
 import ast
+import builtins
 import re
 import textwrap
+import threading
 from dataclasses import dataclass
 
 DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
-_END_OF_THINKING = re.compile(r"</think(?:ing)?>|\[/THINK\]|<\|channel\|>final<\|message\|>")
-_THINKING = re.compile(r"<think(?:ing)?>|\[THINK\]")
+PARSING = threading.Lock()  # Python's parser counts its depth in one variable for all threads
+_OPENS_THINKING = (
+    r"<(?:seed:)?think(?:ing)?>|<thought>|\[THINK\]|◁think▷|<\|START_THINKING\|>|<\|content_thinking\|>"
+    r"|<\|channel>|<\|channel\|>(?:analysis|commentary)(?:<\|message\|>)?"  # Gemma 4's, and gpt-oss's
+)
+_ENDS_THINKING = re.compile(
+    r"</(?:seed:)?think(?:ing)?>|</thought>|\[/THINK\]|◁/think▷|<\|END_THINKING\|>|<\|content_text\|>"
+    r"|<channel\|>|<\|channel\|>final(?: ?<\|constrain\|>\w+)?<\|message\|>"
+)
+_THINKS_ON = re.compile(rf"(?:^[ \t]*|(?<=>)|(?<=assistant))(?:{_OPENS_THINKING})(?s:.*)", re.MULTILINE)
+_PROMPT_THINKS = re.compile(rf"(?:{_OPENS_THINKING})(?:thought)?\Z")
 _TAG = re.compile(r"^[ \t]*<(?:answer|code|solution)>|</(?:answer|code|solution)>[ \t]*$", re.MULTILINE)
 _OPENING = re.compile(r"(?<![`~])(`{3,}+|~{3,}+)[ \t]*+([\w+#-]*+)[^`]*+$")
 _PYTHON = ("", "py", "py3", "python", "python3")
@@ -26,12 +37,12 @@ class Block:
     language: str | None  # as its fence names it, or None for what stands between fences
 
 
-def after_thinking(completion: str, prompt: str = "") -> str:
-    """The reply proper. If the thinking has not ended, there is none. The prompt may have opened it."""
-    *thoughts, reply = _END_OF_THINKING.split(completion.replace("\r\n", "\n"))
-    if _THINKING.match(reply.lstrip()) or (not thoughts and prompt.rstrip().endswith("<think>")):
+def reply_in(completion: str, prompt: str = "") -> str:
+    """What comes after the thinking. If that has not ended, there is none. The prompt may have opened it."""
+    *thoughts, reply = _ENDS_THINKING.split(completion.replace("\r\n", "\n"))
+    if not thoughts and _PROMPT_THINKS.search(prompt.rstrip()):
         return ""
-    return _TAG.sub("", reply)
+    return _TAG.sub("", _THINKS_ON.sub("", reply))
 
 
 def blocks(reply: str) -> list[Block]:
@@ -122,15 +133,23 @@ def mentioned(*trees: ast.AST) -> set[str]:
     return {n.id for n in nodes if isinstance(n, ast.Name)} | {n.attr for n in nodes if isinstance(n, ast.Attribute)}
 
 
+def is_stub(statement: ast.stmt) -> bool:
+    """A function that is left to be written."""
+    return isinstance(statement, ast.FunctionDef) and all(map(_does_nothing, statement.body))
+
+
+def declared(tree: ast.AST) -> set[str]:
+    """The names that it defines or imports."""
+    nodes = list(ast.walk(tree))
+    imported = {node.asname or node.name.partition(".")[0] for node in nodes if isinstance(node, ast.alias)}
+    return imported | {node.name for node in nodes if isinstance(node, (*DEFINITIONS, ast.ExceptHandler)) and node.name}
+
+
 def bound(tree: ast.AST) -> set[str]:
     """The names that it defines, imports or assigns to, or to a part of."""
-    names = set()
+    names = declared(tree)
     for node in ast.walk(tree):
-        if isinstance(node, DEFINITIONS):
-            names.add(node.name)
-        elif isinstance(node, ast.alias):
-            names.add(node.asname or node.name.partition(".")[0])
-        elif isinstance(node, ast.arg):
+        if isinstance(node, ast.arg):
             names.add(node.arg)
         elif isinstance(getattr(node, "ctx", None), ast.Store):
             while isinstance(node, ast.Attribute | ast.Subscript):
@@ -149,7 +168,12 @@ def free(tree: ast.AST) -> set[str]:
 
 def script(reply: str) -> list[ast.stmt]:
     """For standard input and output: the last block that reads and prints, or else all blocks in a row."""
-    bodies = python_blocks(reply)
+    bodies: list[list[ast.stmt]] = []
+    written: list[set[str]] = []
+    for body in python_blocks(reply):
+        if not any(lines >= set(map(ast.dump, body)) for lines in written):  # an explanation may quote earlier lines
+            bodies.append(body)
+            written.append({ast.dump(node) for s in body for node in ast.walk(s) if isinstance(node, ast.stmt)})
     whole = [i for i, body in enumerate(bodies) if mentioned(*body) & _READS and mentioned(*body) & _WRITES]
     if not whole:
         return [statement for body in bodies for statement in body]
@@ -210,13 +234,15 @@ def without_examples(body: list[ast.stmt], tested: set[str]) -> list[tuple[ast.s
     signs |= defined([d for d in definitions if mentioned(d) & signs])  # such as a main()
     needed = tested.union(*map(free, definitions))
     first = next((i for i, statement in enumerate(body) if bound(statement) & tested), len(body))
+    library = set(dir(builtins)).union(*(bound(s) for s in body if isinstance(s, ast.Import | ast.ImportFrom)))
+    calls = [node for d in definitions for node in ast.walk(d) if isinstance(node, ast.Call)]
+    borrowed = (library & mentioned(*(call.func for call in calls)) | own) - (tested - own)
     kept = []
     for i, statement in reversed(list(enumerate(body))):
         if isinstance(statement, ast.ImportFrom) and i > first and bound(statement) <= own:
             continue  # from my_file import the_function
-        call = statement.value if isinstance(statement, ast.Assign) else None
-        if isinstance(call, ast.Call) and mentioned(call.func) & bound(statement) & own:
-            continue  # area = area(3)
+        if i > first and _spoils(statement, borrowed, own):
+            continue
         if not isinstance(statement, DEFINITIONS):
             if bound(statement) & needed:
                 needed |= mentioned(statement)
@@ -224,3 +250,12 @@ def without_examples(body: list[ast.stmt], tested: set[str]) -> list[tuple[ast.s
                 continue
         kept.append((statement, i > first))
     return kept[::-1]
+
+
+def _spoils(statement: ast.stmt, functions: set[str], own: set[str]) -> bool:
+    """Whether an example takes the name of a function that is still needed: `area = area(3)`, or `sum = total(xs)`."""
+    if not isinstance(statement, ast.Assign) or isinstance(statement.value, ast.Lambda):
+        return False
+    taken = functions.intersection(set().union(*map(bound, statement.targets)))
+    is_a_result = isinstance(statement.value, ast.Call) and mentioned(statement.value.func) & own
+    return bool(taken - own or (taken and is_a_result))  # `fib = cache(fib)` stays

@@ -5,7 +5,6 @@ import json
 import marshal
 import os
 import platform
-import secrets
 import shutil
 import signal
 import struct
@@ -13,8 +12,10 @@ import subprocess
 import sys
 import tempfile
 import threading
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from types import CodeType
 from typing import IO
@@ -26,39 +27,58 @@ MAX_OUTPUT = 16 * 2**20  # bytes that it may print, and that one file may hold
 MAX_DISK = 64 * 2**20  # bytes in all of its files
 MAX_THREADS = 64
 _TICK = 0.05  # seconds between two looks at a running program
-_MAIN = Path(__file__).with_name("sandbox_main.py").read_text()
 _PYTHON = os.path.realpath(getattr(sys, "_base_executable", sys.executable))
 _PREFIX = os.path.realpath(sys.base_prefix)
+_INSIDE = {  # compiled here, once, and not for every program
+    f"{__package__}.{name}": compile(Path(__file__).with_name(f"{name}.py").read_text(), name, "exec", optimize=0)
+    for name in ("sandbox_channel", "sandbox_main")
+}
+_START = """
+import marshal, sys
+job, tests, report = map(int, sys.argv[1:])
+with open(job, "rb") as file:
+    modules, job = marshal.loads(file.read())
+for name, code in modules.items():
+    sys.modules[name] = module = type(sys)(name)
+    exec(code, vars(module))
+module.main(job, tests, report)
+"""
 _WAY_OUT = (
-    "It needs Linux and bubblewrap 0.7 or later: `apt-get install bubblewrap`, or `conda install -c conda-forge "
-    "bubblewrap`. A container must allow it to create namespaces. --code_sandbox none runs the model's code without "
-    "it, with your files and your network in reach, so use that only in a container that you can throw away."
+    "--code_sandbox none runs the model's code without it, with your files and your network in reach, so use that "
+    "only in a container that you can throw away."
 )
+_CAUSES = {  # by what bubblewrap says
+    ("RTM_NEWADDR", "uid map"): "AppArmor forbids it user namespaces, as on Ubuntu 24.04. Allow them with "
+    "`sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0`.",
+    ("namespace", "Failed to make / slave"): "It may not create namespaces. In Docker, start the container with "
+    "`--security-opt seccomp=unconfined --security-opt apparmor=unconfined`. Elsewhere, enable user namespaces.",
+}
 
 
 @dataclass
 class Program:
     statements: list[tuple[CodeType, bool]]  # each with whether it is part of an example, and so may fail
-    tests: CodeType | None = None  # without them it runs as a script
-    protected: tuple[str, ...] = ()  # built-in names that the tests use, and that the program cannot redefine for them
+    given: str = ""  # imports that it has without asking
+    classes: tuple[str, ...] = ()  # those that the tests define too
 
 
 def check(kind: str) -> None:
     """Refuse a sandbox in which a right program cannot pass."""
-    ending, _ = run(Program([], compile("assert True", "tests", "exec")), "", 10.0, kind)
+    tests = dict(head="", code="__check__(right, True)", tested=["right"], collect=[])
+    ending, _ = run(Program([(compile("right = True", "solution", "exec"), False)]), tests, "", 10.0, kind)
     if ending != "passed":
-        raise UserError(f"an empty program ends with `{ending}` in the sandbox. {_WAY_OUT}")
+        raise UserError(f"a right program ends with `{ending}` in the sandbox. {_WAY_OUT}")
 
 
-def run(program: Program, stdin: str, seconds: float, kind: str) -> tuple[str, str]:
-    """How it ended (passed, wrong, error or timeout), and what it printed. A script passes by ending normally."""
-    token = secrets.token_hex(16)  # it vouches for the tests' result, which an exit status or a message cannot
+def run(program: Program, tests: dict | None, stdin: str, seconds: float, kind: str) -> tuple[str, str]:
+    """How it ended (passed, wrong, error or timeout), and what it printed. Without tests, it passes by ending well."""
     packages = [os.path.realpath(path) for path in sys.path if path.endswith(("site-packages", "dist-packages"))]
-    job = vars(program) | dict(token=token, packages=packages, seconds=seconds, memory=MAX_MEMORY, output=MAX_OUTPUT)
+    job = vars(program) | dict(packages=packages, seconds=seconds, memory=MAX_MEMORY, output=MAX_OUTPUT)
+    job |= dict(has_tests=bool(tests), filter=None if kind == "none" else _system_call_filter())
     with ExitStack() as stack:
 
-        def file(content: bytes = b"") -> IO[bytes]:
-            made = stack.enter_context(tempfile.TemporaryFile(buffering=0))
+        def file(content: bytes = b"", make: Callable = tempfile.TemporaryFile) -> IO[bytes]:
+            made = stack.enter_context(make(buffering=0))
             made.write(content)
             made.seek(0)
             return made
@@ -66,34 +86,37 @@ def run(program: Program, stdin: str, seconds: float, kind: str) -> tuple[str, s
         # The report comes through a pipe, so that a program cannot take back the word that it has started.
         report, to_report = (stack.enter_context(open(fd, mode, 0)) for fd, mode in zip(os.pipe(), ("rb", "wb")))
         os.set_blocking(report.fileno(), False)
-        output, errors, info = file(), file(), file()
-        fds = [file(marshal.dumps(job)).fileno(), to_report.fileno()]
-        command = [_PYTHON, "-S", "-B", "-P", "-c", _MAIN, *map(str, fds)]
+        contents = dict(stdin=stdin.encode(errors="replace"), stdout=b"", stderr=b"")
+        streams = {name: file(content, tempfile.NamedTemporaryFile) for name, content in contents.items()}
+        fds = [file(marshal.dumps((_INSIDE, job))).fileno(), file(marshal.dumps(tests)).fileno(), to_report.fileno()]
+        command, info = [_PYTHON, "-S", "-B", "-P", "-c", _START, *map(str, fds)], None
         if kind == "none":
             folder = stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
         else:
-            folder, rules = "/tmp", file(_system_call_filter())
-            wrapper = [*_bubblewrap(packages), "--seccomp", str(rules.fileno()), "--info-fd", str(info.fileno())]
-            command = wrapper + command
-            fds += [rules.fileno(), info.fileno()]
+            folder, info = "/tmp", file()
+            command = [*_bubblewrap(packages, streams), "--info-fd", str(info.fileno()), *command]
+            fds.append(info.fileno())
         environment = dict(
             HOME=folder, TMPDIR=folder, LD_LIBRARY_PATH=f"{_PREFIX}/lib", PYTHONHASHSEED="0", PYTHONUTF8="1",
             OMP_NUM_THREADS="1",
         )  # fmt: skip
         process = subprocess.Popen(
-            command, stdin=file(stdin.encode(errors="replace")), stdout=output, stderr=errors, pass_fds=fds, cwd=folder,
-            env=environment, start_new_session=True,
+            command, stdin=streams["stdin"], stdout=streams["stdout"], stderr=streams["stderr"], pass_fds=fds,
+            cwd=folder, env=environment, start_new_session=True,
         )  # fmt: skip
-        stopped = _supervise(process, None if kind == "none" else info, seconds)
-        reported, printed, complaint = report.read(1000) or b"", _text(output), _text(errors)
+        stopped = _supervise(process, info, seconds)
+        reported, printed, complaint = report.read(1000) or b"", _text(streams["stdout"]), _text(streams["stderr"])
 
     if not reported.startswith(b"started"):
-        raise UserError(f"the sandbox for the reward `code` did not start ({complaint.strip()[-500:]}). {_WAY_OUT}")
+        cause = next((f"{text} " for signs, text in _CAUSES.items() if any(s in complaint for s in signs)), "")
+        raise UserError(
+            f"the sandbox for the reward `code` did not start ({complaint.strip()[-500:]}). {cause}{_WAY_OUT}"
+        )
     if stopped or process.returncode == -signal.SIGXCPU:
         return stopped or "timeout", printed
-    if program.tests is None:
+    if tests is None:
         return "error" if process.returncode else "passed", printed
-    return next((word for word in ("passed", "wrong") if f"{token} {word}".encode() in reported), "error"), printed
+    return reported.removeprefix(b"started ").decode() or "error", printed
 
 
 def _text(file: IO[bytes]) -> str:
@@ -116,7 +139,7 @@ def _supervise(process: subprocess.Popen, info: IO[bytes] | None, seconds: float
                     pid = json.loads(os.pread(info.fileno(), 4096, 0))["child-pid"]
             busy, cpu_seconds, threads = _usage(pid)
             asleep += 0 if busy else _TICK  # waiting for a core does not count, so a busy machine changes no reward
-            if threads > MAX_THREADS:
+            if threads > MAX_THREADS or (info and _disk_used(pid) > MAX_DISK):
                 return "error"
             if cpu_seconds > seconds or asleep > 3 * seconds + 1:
                 return "timeout"
@@ -130,28 +153,56 @@ def _supervise(process: subprocess.Popen, info: IO[bytes] | None, seconds: float
 
 
 def _usage(pid: int | None) -> tuple[bool, float, int]:
-    """Whether it has work to do, its CPU time and its threads. Without /proc, sandbox_main.py's limits remain."""
-    try:
-        fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
-    except OSError:
-        return False, 0.0, 1
-    return fields[0] in b"RD", (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK"), int(fields[17])
+    """Of the process and its child: whether any thread has work to do, their CPU time, and the most threads in one.
+
+    Without /proc, sandbox_main.py's limits remain.
+    """
+
+    def status(folder: Path) -> list[bytes]:
+        return (folder / "stat").read_bytes().rpartition(b")")[2].split()
+
+    busy, ticks, threads = False, 0, 0
+    with suppress(OSError):  # a thread or a process may end while it is read
+        for member in [pid, *Path(f"/proc/{pid}/task/{pid}/children").read_text().split()]:
+            fields = status(Path(f"/proc/{member}"))
+            ticks, threads = ticks + int(fields[11]) + int(fields[12]), max(threads, int(fields[17]))
+            busy = busy or any(status(thread)[0] in b"RD" for thread in Path(f"/proc/{member}/task").iterdir())
+    return busy, ticks / os.sysconf("SC_CLK_TCK"), threads
 
 
-def _bubblewrap(packages: list[str]) -> list[str]:
-    """The program sees Python and its libraries, read-only, and an empty /tmp."""
+def _disk_used(pid: int | None) -> int:
+    """Before 0.7, bubblewrap cannot limit the size of /tmp itself."""
+    with suppress(OSError):
+        if os.path.islink(f"/proc/{pid}/root/dev/null"):  # until then, it still has the machine's own /tmp
+            return shutil.disk_usage(f"/proc/{pid}/root/tmp").used
+    return 0
+
+
+@cache
+def _limits_the_size(bwrap: str) -> bool:
+    return "--size" in subprocess.run([bwrap, "--help"], capture_output=True, text=True).stdout
+
+
+def _bubblewrap(packages: list[str], streams: dict[str, IO[bytes]]) -> list[str]:
+    """The program sees Python and its libraries, read-only, and an empty /tmp.
+
+    It has no /proc, which cannot be mounted in a GPU's container. It has no real device either: root owns those, and
+    could change their permissions for the whole machine.
+    """
     if not (bwrap := shutil.which("bwrap")):
-        raise UserError(f"the reward `code` runs the model's programs in bubblewrap, which is missing. {_WAY_OUT}")
+        raise UserError(
+            "the reward `code` runs the model's programs in bubblewrap, which is missing. It needs Linux, and "
+            f"`apt-get install bubblewrap` or `conda install -c conda-forge bubblewrap`. {_WAY_OUT}"
+        )
     command = [os.path.abspath(bwrap), "--unshare-all", "--die-with-parent", "--new-session", "--as-pid-1"]
-    command += ["--cap-drop", "ALL", "--size", str(MAX_DISK), "--tmpfs", "/tmp", "--chdir", "/tmp", "--proc", "/proc"]
+    command += ["--size", str(MAX_DISK)] * _limits_the_size(bwrap)
+    command += ["--tmpfs", "/tmp", "--chdir", "/tmp", "--cap-drop", "ALL"]
     libraries = [f"{prefix}/{lib}" for prefix in ("", "/usr", "/usr/local", _PREFIX) for lib in ("lib", "lib64")]
     for path in dict.fromkeys([*libraries, "/etc/ld.so.cache", "/etc/alternatives", _PYTHON, *packages]):
         command += ["--ro-bind-try", path, path]
-    # No real device: root owns them, and could change their permissions for the whole machine.
-    links = dict(stdin="/proc/self/fd/0", stdout="/proc/self/fd/1", stderr="/proc/self/fd/2", null="/tmp/.null")
-    for name, target in links.items():
-        command += ["--symlink", target, f"/dev/{name}"]
-    return [*command, "--remount-ro", "/proc", "--remount-ro", "/"]
+    for name, file in streams.items():
+        command += ["--bind", file.name, f"/dev/{name}"]
+    return [*command, "--symlink", "/tmp/.null", "/dev/null", "--remount-ro", "/"]
 
 
 # The system calls that a program may not make, with their numbers on (x86-64, ARM64).
@@ -164,13 +215,14 @@ _REFUSED = dict(
 )  # fmt: skip
 
 
+@cache
 def _system_call_filter() -> bytes:
     """A seccomp filter that keeps the program to one process. RLIMIT_NPROC would not bind root.
 
     With one process, the limits on memory and CPU time are those of the whole program.
     """
     if platform.system() != "Linux" or platform.machine() not in ("x86_64", "aarch64"):
-        raise UserError(f"the sandbox for the reward `code` runs on x86-64 and ARM64. {_WAY_OUT}")
+        raise UserError(f"the sandbox for the reward `code` runs on Linux, on x86-64 and ARM64. {_WAY_OUT}")
     column = ("x86_64", "aarch64").index(platform.machine())
     load, if_equal, if_at_least, if_bit, answer = 0x20, 0x15, 0x35, 0x45, 0x06
     allow, refuse = (answer, 0, 0, 0x7FFF0000), (answer, 0, 0, 0x50000 | errno.ENOSYS)

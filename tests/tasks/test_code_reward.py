@@ -4,11 +4,13 @@ import hashlib
 import http.server
 import json
 import os
+import shutil
 import socket
 import tempfile
 import threading
 import uuid
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -16,7 +18,9 @@ import pytest
 
 import rollout
 import tiny
+from coding import all_end, endings, fenced
 from examples import mbpp
+from plain_grpo.commands.evaluate import evaluate
 from plain_grpo.config import Config
 from plain_grpo.errors import UserError
 from plain_grpo.tasks import code_reward, sandbox
@@ -32,40 +36,6 @@ TOTAL = {"prompt": HEAD, "entry_point": "total", "test": CHECK}
 BODY = "    s = 0\n    for x in xs:\n        s += x\n    return twice(s)\n"
 SUM = {"prompt": "Sum.", "input_output": json.dumps({"inputs": ["1 2\n", ["5 6"]], "outputs": ["3\n", ["11"]]})}
 SCRIPT = "a, b = map(int, input().split())\nprint(a + b)\n"
-
-
-@pytest.fixture(scope="session")
-def kind():
-    """All but the sandbox's own tests can do without it, since their programs are ours."""
-    try:
-        sandbox.check("bubblewrap")
-    except UserError:
-        return "none"
-    return "bubblewrap"
-
-
-@pytest.fixture
-def bubblewrap(kind):
-    if kind == "none":
-        pytest.skip("needs bubblewrap: apt-get install bubblewrap")
-
-
-def fenced(code, language="python"):
-    return f"```{language}\n{code}```\n"
-
-
-def endings(kind, rows, texts, seconds=10.0, prompt=""):
-    rows, extra, metrics = [rows] * len(texts) if isinstance(rows, dict) else rows, {}, {}
-    reward = code_reward.load(Config(code_sandbox=kind, code_timeout=seconds), rows)
-    columns = {name: [row.get(name) for row in rows] for name in {name for row in rows for name in row}}
-    values = reward(texts, [prompt] * len(texts), metrics.__setitem__, extra.__setitem__, **columns)
-    assert values == [None if e is None else float(e == "passed") for e in extra["code"]]
-    assert metrics == {f"code/{e}": extra["code"].count(e) / len(texts) for e in code_reward.FAILURES}
-    return extra["code"]
-
-
-def all_end(kind, row, ending, texts, **more):
-    assert [(t, e) for t, e in zip(texts, endings(kind, row, texts, **more)) if e != ending] == []
 
 
 def test_a_right_function_passes_however_it_is_written(kind):
@@ -137,7 +107,7 @@ def test_an_object_that_equals_everything_scores_0(kind, test, result):
         f"def f():\n    return {result}\n"
     )
     exec(f"{program}assert {test}", {})  # it does fool the test
-    all_end(kind, {"prompt": "", "test_list": [f"assert {test}"]}, "wrong", [program])
+    assert endings(kind, {"prompt": "", "test_list": [f"assert {test}"]}, [program])[0] in ("wrong", "error")
 
 
 def test_the_tests_keep_their_built_in_functions(kind):
@@ -192,7 +162,7 @@ def test_apps_tests_of_a_function(kind):
 
 def test_a_reward_is_the_same_every_time(kind):
     program = sandbox.Program([(compile("import random; print(hash('a'), random.random())", "", "exec"), False)])
-    assert sandbox.run(program, "", 10, kind) == sandbox.run(program, "", 10, kind)
+    assert sandbox.run(program, None, "", 10, kind) == sandbox.run(program, None, "", 10, kind)
 
 
 # ---------------------------------------------------------------------------------------------------------------------
@@ -246,13 +216,43 @@ def test_files_environment_and_network_are_out_of_reach(bubblewrap, monkeypatch)
     all_end("bubblewrap", ADD, "passed", [f"import os\nif 'A_SECRET' in os.environ:\n    exit()\n{RIGHT}"])
 
 
-def test_a_fault_of_the_sandbox_is_never_a_0(bubblewrap, monkeypatch, tmp_path):
+def other_bubblewrap(monkeypatch, script):
+    """It may end by calling $real."""
+    Path("bwrap").write_text(f"#!/bin/sh\nreal={shutil.which('bwrap')}\n{script}")
+    Path("bwrap").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{Path.cwd()}:{os.environ['PATH']}")
+
+
+@pytest.mark.parametrize(
+    "complaint, advice",
+    [("loopback: Failed RTM_NEWADDR: Operation not permitted", "AppArmor.*apparmor_restrict_unprivileged_userns=0"),
+     ("No permissions to create new namespace", "Docker.*seccomp=unconfined"), ("Something else", "--code_sandbox")],
+)  # fmt: skip
+def test_a_fault_of_the_sandbox_is_never_a_0_and_names_its_fix(bubblewrap, monkeypatch, complaint, advice):
     reward = code_reward.load(Config(), [ADD])
-    (tmp_path / "bwrap").write_text("#!/bin/sh\necho no namespaces >&2; exit 1")
-    (tmp_path / "bwrap").chmod(0o755)
-    monkeypatch.setenv("PATH", str(tmp_path))
-    with pytest.raises(UserError, match="no namespaces"):
+    other_bubblewrap(monkeypatch, f"echo 'bwrap: {complaint}' >&2; exit 1")
+    with pytest.raises(UserError, match=f"{complaint}.*{advice}"):
         reward([RIGHT], [""], print, print, test_list=[ADD["test_list"]])
+
+
+def test_it_starts_with_bubblewrap_0_6_and_where_proc_cannot_be_mounted(bubblewrap, monkeypatch):
+    refusing = 'for word; do case $word in --size|--proc) exit 1;; --help) exit 0;; esac; done; exec $real "$@"'
+    other_bubblewrap(monkeypatch, refusing)
+    fills = "import time\nfor i in range(N):\n    open(str(i), 'w').write('x' * 2**20)\ntime.sleep(0.5)\n"
+    assert endings("bubblewrap", ADD, [f"N = {n}\n{fills}{RIGHT}" for n in (10, 100)]) == ["passed", "error"]
+    all_end("bubblewrap", SUM, "passed", ["open('/dev/stdout', 'w').write(str(sum(map(int, input().split()))))"])
+
+
+def test_a_thread_that_waits_for_a_core_is_not_asleep(kind, monkeypatch):
+    work = "import threading, time\ndef main():\n    while time.process_time() < 0.25:\n        pass\n    print(1)\n"
+    row = {"prompt": "", "input_output": {"inputs": [""], "outputs": ["1"]}}
+    monkeypatch.setattr(code_reward, "cores", lambda: 12)
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {min(cores)})
+    try:  # each takes 3 s, and may sleep for 2.2
+        all_end(kind, row, "passed", [work + "threading.Thread(target=main).start()"] * 12, seconds=0.4)
+    finally:
+        os.sched_setaffinity(0, cores)
 
 
 # ---------------------------------------------------------------------------------------------------------------------
@@ -310,6 +310,19 @@ def test_a_run_learns_from_it_on_any_split_and_resumes(code_flags, monkeypatch, 
     assert [s["extra"] for s in tiny.read_lines("c/samples.jsonl")] == [s["extra"] for s in samples]
 
 
+def test_in_a_mixture_the_shares_are_of_the_code_rows(code_flags, text_flags, monkeypatch):
+    def completion(s, problem, tokenizer, real=rollout.completion):
+        return replace(real(s, problem, tokenizer), text="def f(): return 7")
+
+    monkeypatch.setattr(rollout, "completion", completion)
+    mixed = dict(data=[text_flags["data"], code_flags["data"]], data_weights=[1, 1], reward_funcs=["correct", "code"])
+    tiny.train("run", **code_flags | mixed | dict(max_steps=1, prompts_per_step=4, num_generations=2))
+    assert tiny.read_lines("run/metrics.jsonl")[1]["logged/code/wrong"] == 1
+    evaluate(dict(model="run", code_sandbox=code_flags["code_sandbox"], temperature=0, output_dir="scores"))
+    for log in ("run/eval_samples.jsonl", "scores/samples.jsonl"):
+        assert {(s["source"], s["extra"]["code"]) for s in tiny.read_lines(log)} == {("data", None), ("code", "wrong")}
+
+
 # ---------------------------------------------------------------------------------------------------------------------
 # MBPP.
 
@@ -350,3 +363,4 @@ def test_all_of_mbpps_solutions_pass(bubblewrap):
     rows = [row | {"prompt": row["text"]} for row in mbpp.read(path)]
     ended = endings("bubblewrap", rows, [code_reward.own_solution(row) for row in rows])
     assert len(rows) == 974 and [(row["task_id"], e) for row, e in zip(rows, ended) if e != "passed"] == []
+    assert "passed" not in endings("bubblewrap", rows, ["x = 1"] * len(rows))
