@@ -55,7 +55,7 @@ class Objective:
     importance_correction: str = "token_truncate"  # how --tis_cap bounds that weight
     off_policy_mask_threshold: float | None = None  # skip a completion if A < 0 and mean log(sampler / policy) > this
     # --- DAPO
-    dynamic_sampling: bool = False  # drop groups whose rewards all tie, and sample others
+    dynamic_sampling: bool = False  # drop groups that are all right or all wrong, and sample others
     max_sampling_rounds: int = 4  # but sample at most this many batches of prompts in one step
     mask_truncated_completions: bool = False  # overlong filtering: do not train on truncated completions
     overlong_buffer: float = 0.0  # soft overlong penalty over this last share of max_completion_length

@@ -17,7 +17,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
-from itertools import count, islice, zip_longest
+from itertools import count, islice, repeat, zip_longest
 from typing import Any
 
 import numpy as np
@@ -92,8 +92,11 @@ class Reward:
     name: str
     function: Callable  # as rewards.py describes them
     weight: float = 1.0
-    decides: bool = False  # whether --accuracy_reward names it as the verdict, which says what counts as right
-    judges: bool = False  # whether it is a built-in reward that judges answers, as `correct` is
+    authority: int = 0  # of those with an opinion on a completion, the highest says whether it is right
+
+
+NAMED = 3  # the authority of the reward that --accuracy_reward names
+MAX_REWARD = 1e15  # the squares of larger ones would overflow, in the advantages or in the gradient's norm
 
 
 @dataclass
@@ -124,8 +127,8 @@ class Completion(Sample):
     steps: dict[str, Steps] = field(default_factory=dict)  # by function: (last token, reward) of each step
     score: float | None = None  # the weighted sum of `rewards`
     penalty: float = 0.0  # for being overlong
-    verdict: str | None = None  # the reward that decides `right`; None is the first
-    unnamed: bool = False  # whether that reward was chosen for want of an --accuracy_reward
+    verdict: str | None = None  # the name of the reward that says whether it is right
+    right: bool | None = None  # None if no reward says either
     reward_seconds: float = field(default=0.0, compare=False)  # how long scoring took, for its whole batch
     metrics: dict[str, float] = field(default_factory=dict)  # what the rewards passed to log_metric
     extra: dict[str, Any] = field(default_factory=dict)  # and to log_extra
@@ -148,16 +151,6 @@ class Completion(Sample):
     def reward(self) -> float | None:
         return None if self.score is None else self.score + self.penalty
 
-    @property
-    def mark(self) -> float | None:
-        """What the verdict's reward gave it. None counts as neither right nor wrong."""
-        return self.rewards[self.verdict or next(iter(self.rewards))] if self.rewards else None
-
-    @property
-    def right(self) -> bool:
-        """A reward that was named as the verdict must be above 0.5. Of any other, only a 1 is known to mean right."""
-        return self.mark == 1 if self.unnamed else (self.mark or 0.0) > 0.5
-
 
 Group = list[Completion]  # the completions of one prompt
 
@@ -167,7 +160,7 @@ class Rollout:
     """All that one step samples. Under torchrun, every process holds the same whole rollout."""
 
     groups: list[Group]  # the groups to train on
-    dropped: list[Group]  # the groups that dynamic sampling threw away, as tied or as more than P
+    dropped: list[Group]  # the groups that dynamic sampling threw away, as one-sided or as more than P
     greedy: list[Completion]  # for ReMax's baseline only: the greedy completion of each group's prompt
     policy_version: int = 0  # the step that the sampler's weights were from
     updates: list[dict[str, float]] = field(default_factory=list)  # the statistics of each optimizer step so far
@@ -215,15 +208,15 @@ def roll_out(
     rollout = Rollout(groups=[], dropped=[], greedy=[])
     kept: list[Problem] = []  # the problem of each group in rollout.groups
 
-    # Plain GRPO takes one round of P prompts. A group whose rewards all tie teaches nothing, so DAPO's dynamic
-    # sampling drops it, and takes more rounds until it has P groups or has run out of rounds.
+    # Plain GRPO takes one round of P prompts. DAPO's dynamic sampling drops a group that is all right or all wrong,
+    # and takes more rounds until it has P groups or has run out of rounds.
     rounds = cfg.max_sampling_rounds if cfg.dynamic_sampling else 1
     for round_number in range(rounds):
         problems = list(islice(upcoming, P))
         groups = sample_groups(sample, problems, G, cfg.temperature, (cfg.seed, step), step - 1, round_number * P)
         rollout.reward_seconds += max((group[0].reward_seconds for group in groups), default=0.0)  # the slowest rank's
         for problem, group in zip(problems, groups):
-            if len(kept) == P or (cfg.dynamic_sampling and is_tied(group)):
+            if len(kept) == P or (cfg.dynamic_sampling and is_one_sided(group)):
                 rollout.dropped.append(group)
             else:
                 rollout.groups.append(group)
@@ -327,9 +320,10 @@ def reward_arguments(
     def reply(c: Completion, row: Row) -> str | list[dict]:
         return c.text if isinstance(row["prompt"], str) else [{"role": "assistant", "content": c.text}]
 
-    def log_metric(name: str, value: float) -> None:
-        for c in completions:
-            c.metrics[name] = float(value)
+    def log_metric(name: str, value: float | list[float | None]) -> None:
+        for c, own in zip(completions, value if isinstance(value, list) else repeat(value)):
+            if own is not None:
+                c.metrics[name] = float(own)
 
     def log_extra(column: str, values: list) -> None:
         for c, value in zip(completions, values):
@@ -360,28 +354,37 @@ def score(
         values = reward.function(**accepted(reward.function, arguments))
         for c, value in zip(completions, values, strict=True):
             # A value is a number, or None for "no opinion", or for process supervision a list of reasoning steps.
+            numbers = [r for _, r in value] if isinstance(value, list) else [] if value is None else [value]
+            if not all(abs(reward.weight * number) <= MAX_REWARD for number in numbers):  # NaN fails this too
+                raise ValueError(
+                    f"the reward {reward.name} gave {value} to {c.text!r}. With its weight, a reward must be within "
+                    f"{MAX_REWARD:g} of 0. No opinion is None."
+                )
             if isinstance(value, list):
                 # Each step is (the character at which it ends, its reward). The advantages need the token instead.
                 c.steps[reward.name] = [(token_at(offset, c, tokenizer), r) for offset, r in value]
-                value = min((r for _, r in value), default=None)  # the log shows the worst step
-            c.rewards[reward.name] = value
-            if value is not None:
-                if not math.isfinite(value):
-                    raise ValueError(f"the reward {reward.name} gave {value} to {c.text!r}. No opinion is None.")
-                c.score = (c.score or 0.0) + reward.weight * value
+            c.rewards[reward.name] = min(numbers, default=None)  # of several steps, the log shows the worst
+            if numbers:
+                c.score = (c.score or 0.0) + reward.weight * min(numbers)
     seconds = time.perf_counter() - started
-
-    # One reward is also a completion's verdict: the one that is named, or else the first with an opinion on it.
-    named = next((reward.name for reward in rewards if reward.decides), None)
-    candidates = [reward.name for reward in judges_first(rewards)]
     for c in completions:
-        c.verdict = named or next((name for name in candidates if c.rewards[name] is not None), None)
-        c.unnamed, c.reward_seconds = named is None, seconds
+        c.verdict, c.right = verdict(c, rewards)
+        c.reward_seconds = seconds
 
 
-def judges_first(rewards: list[Reward]) -> list[Reward]:
-    """The order in which rewards are asked for a verdict."""
-    return sorted(rewards, key=lambda reward: not reward.judges)
+def verdict(c: Completion, rewards: list[Reward]) -> tuple[str | None, bool | None]:
+    """Which reward says whether the completion is right, and what it says."""
+    for reward in by_authority(rewards):
+        value = c.rewards[reward.name]
+        if reward.authority == NAMED:
+            return (None, None) if value is None else (reward.name, bool(value > 0.5))
+        if value is not None:  # of a reward that nobody named, only 1 is known to mean right, and only 0 wrong
+            return reward.name, {1.0: True, 0.0: False}.get(value)
+    return None, None
+
+
+def by_authority(rewards: list[Reward]) -> list[Reward]:
+    return sorted(rewards, key=lambda reward: -reward.authority)
 
 
 def accepted(function: Callable, arguments: dict[str, Any]) -> dict[str, Any]:
@@ -401,6 +404,12 @@ def token_at(offset: int, c: Completion, tokenizer: Tokenizer) -> int:
         return c.length - 1
     token = bisect.bisect_left(range(len(c.ids) - 1), True, key=covers)
     return token if c.mask is None else int(c.mask[: token + 1].sum()) - 1  # counted among the model's own
+
+
+def is_one_sided(group: Group) -> bool:
+    """Whether it is all right or all wrong, whatever any other reward adds, or else tied."""
+    rights = {None if c.verdict in c.steps else c.right for c in group}  # wrong answers still differ by their steps
+    return rights in ({True}, {False}) or is_tied(group)
 
 
 def is_tied(group: Group) -> bool:

@@ -133,7 +133,7 @@ def check_run(c: Config) -> None:
 
 
 def check_copy_task(c: Config) -> None:
-    if c.data or c.data_weights or c.eval_data or c.prompt_template != "none" or c.system_prompt:
+    if c.data or c.data_weights or c.eval_data or c.prompt_template not in ("auto", "none") or c.system_prompt:
         raise UserError("the copy task makes its own prompts: it takes no data, template or system prompt.")
     if c.max_completion_length <= c.max_ones:
         raise UserError(f"{c.max_ones} ones and the end token need --max_completion_length {c.max_ones + 1} or more.")
@@ -238,9 +238,4 @@ def _seldom_meant(c: Config, stepwise: Collection[bool]) -> list[str]:
         )
     if c.samples_stale and c.tis_cap is None:
         lines.append("--tis_cap is none, so nothing corrects for the stale sampler; --tis_cap 2 would")
-    if "correct" in c.reward_funcs and c.prompt_template == "none" and not c.system_prompt:
-        lines.append(
-            "the `correct` reward wants a marked answer. If your prompts do not ask for one, add --prompt_template "
-            "boxed, or use --reward_funcs last_number"
-        )
     return lines

@@ -42,21 +42,19 @@ class Config(RolloutSettings):
     data_weights: list[float] | None = None  # how often each source is drawn; unset, by its size
     eval_data: str | list[str] | None = None  # held-out data; unset, the test split of --data, or a slice of it
     hold_out: bool | None = None  # keep that slice out of training; unset, it is so if the run starts by evaluating
-    split_rules: int = 2  # which rules divide the data into training and held-out rows; a stored run keeps its own
+    split_rules: int = 3  # which rules divide the data into training and held-out rows; a stored run keeps its own
     prompt_column: str | None = None  # unset, the first of prompt, question, problem and messages
     answer_column: str | None = None  # if it is not `answer`; a.b is the cell b inside the column a
     max_prompt_length: int | None = None  # in tokens, with the templates; longer prompts are dropped
     # --- prompts
-    prompt_template: str | list[str] = "none"  # boxed, r1, none, a text or file with {question} or {row.NAME} in it
+    prompt_template: str | list[str] = "auto"  # boxed, r1, none, or a text or file with {question} or {row.NAME} in it
     system_prompt: str | None = None  # put before every prompt
     chat_template: str | None = None  # none, or a Jinja file; unset, the model's own
     chat_template_kwargs: dict | None = None  # variables for it, such as {"enable_thinking": false}
     chat_template_date: str | None = None  # what it prints as today, YYYY-MM-DD; unset, the day that the run started
     stop: list[str] = field(default_factory=list)  # texts that end a completion, and stay in it
     # --- rewards
-    reward_funcs: list[str] = field(
-        default_factory=list
-    )  # built-in names, file.py:f, module:f, a reward model, or none
+    reward_funcs: list[str] = field(default_factory=list)  # built-in names, file.py:f, module:f, a reward model, none
     reward_weights: list[float] | None = None  # unset, 1 each, but 0.2 for format, think_format and language
     accuracy_reward: str | None = None  # decides what is right, by being above 0.5; unset, the first judge of answers
     reward_inputs: str = "plain"  # trl passes the answer in its stored type, and messages wherever there is a chat
@@ -137,7 +135,7 @@ class Config(RolloutSettings):
         self.stop, self.report_to = as_list(self.stop), as_list(self.report_to)
         self.sampler_lag = self.sampler_lag or int(self.sampler_ranks > 0)
         self.data, self.eval_data = one_or_several(self.data), one_or_several(self.eval_data)
-        self.prompt_template = "none" if self.prompt_template == [] else one_or_several(self.prompt_template)
+        self.prompt_template = "auto" if self.prompt_template == [] else one_or_several(self.prompt_template)
 
     @property
     def is_mixture(self) -> bool:

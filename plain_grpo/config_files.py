@@ -22,7 +22,7 @@ PATHS = (  # these may name files
     "environment_factory", "reference_model", "task", "selection", "response_template",
 )  # fmt: skip
 _NO_PATHS: dict[str, Collection[str]] = {  # whatever files of these names there are
-    "prompt_template": ("none", "boxed", "r1"),
+    "prompt_template": ("auto", "none", "boxed", "r1"),
     "chat_template": ("none",),
     "reward_funcs": NAMED_REWARDS,
     "task": TASKS,

@@ -85,9 +85,9 @@ def stopwatch() -> Callable[[], float]:
     return lap
 
 
-def say(text: str) -> None:
-    """Print once for the whole job."""
-    _print(text, sys.stdout)
+def say(text: str, escaped: bool = True) -> None:
+    """Print once for the whole job. A name or a text in it may come from anywhere, so it is made printable."""
+    _print(printable(text) if escaped else text, sys.stdout)
 
 
 def warn(text: str) -> None:

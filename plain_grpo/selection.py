@@ -16,15 +16,15 @@ from plain_grpo.config import Config
 from plain_grpo.errors import UserError
 from plain_grpo.tasks import mixture
 from plain_grpo.tasks.user_code import explain, find_function, own_copy
-from rollout import Group, Problem, Rollout, SampleAndScore, is_tied, roll_out, stream_seed
+from rollout import Group, Problem, Rollout, SampleAndScore, is_one_sided, roll_out, stream_seed
 
 Selection = Callable[[Group, dict], Group]
 MOST_SKIP = 0.999  # closer to 1, a step could look for its prompts almost for ever
 
 
 def frontier(group: Group, notes: dict) -> Group:
-    """After z ties in a row, a prompt is skipped with probability 1 - 0.5^z. From GRESO (Zheng et al. 2025)."""
-    notes["ties"] = notes.get("ties", 0) + 1 if is_tied(group) else 0
+    """After z one-sided groups in a row, a prompt is skipped with probability 1 - 0.5^z (GRESO, Zheng et al. 2025)."""
+    notes["ties"] = notes.get("ties", 0) + 1 if is_one_sided(group) else 0
     notes["skip"] = 1 - 0.5 ** min(notes["ties"], 6)  # never for good, since the model changes
     return group
 

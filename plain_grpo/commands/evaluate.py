@@ -42,7 +42,7 @@ from plain_grpo.tasks.tokenized import Environment, load_environment
 from plain_grpo.tasks.user_code import closing_environments, load_task
 from plain_grpo.terminal import printable
 from rewards import as_written, extract_answer
-from rollout import Completion, Group, Task
+from rollout import Completion, Group, Task, by_authority
 
 
 @dataclass
@@ -103,7 +103,7 @@ def by_k(groups: list[Group], cfg: EvalConfig) -> Scores:
     names = [f"pass@{k}" for k in ks] + [f"{kind}{k}" for kind in ("maj@", "best-of-") for k in ks[1:]]
     scores: Scores = {name: [None] * len(groups) for name in names}
     for i, group in enumerate(judged(groups)):  # a row has a value at k if k of its samples have a verdict
-        right, ranks = [c.right for c in group], [rank(c) for c in group]
+        right, ranks = [bool(c.right) for c in group], [rank(c) for c in group]
         answers = [vote_key(as_written(c.own_text, strict=not c.finished)) or vote(c) for c in group]
         for k in (k for k in ks if k <= len(group)):
             scores[f"pass@{k}"][i] = eval_statistics.pass_at_k(len(group), sum(right), k)
@@ -214,8 +214,9 @@ def evaluate(flags: dict[str, Any]) -> dict[str, dict[str, eval_statistics.Inter
             parallel.say(f"\n{problems} problems{repeats} from {data}; mean [95% interval]; written to {folder}")
             parallel.say(describe_rewards(envs[0]))
             present(table, tokens, folder)
-            used = {name: value for name, value in asdict(cfg).items() if name in FLAGS} | {"model": models}
-            summary = dict(settings=used, problems=problems, rows=rows, steps=steps, verdict=envs[0].verdict)
+            used = {name: value for name, value in asdict(configs[0]).items() if name in FLAGS} | {"model": models}
+            summary = dict(settings=used, problems=problems, rows=rows, steps=steps)
+            summary["verdict"] = next((reward.name for reward in by_authority(envs[0].rewards)), None)
             summary |= dict(tokens=tokens, results=table)
             (folder / "evaluation.json").write_text(json.dumps(summary, indent=2) + "\n")
     return table

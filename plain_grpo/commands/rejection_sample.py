@@ -44,8 +44,8 @@ def accepted(group: Group, keep: int = 0) -> Group:
     """Verified means that the verdict calls it right."""
     if graded := next(filter(is_graded, group), None):
         raise UserError(
-            f"the reward {graded.verdict} gave {graded.mark:g}, which says neither right nor wrong. Name the reward "
-            "that decides with --accuracy_reward, and what it puts above 0.5 is kept."
+            f"the reward {graded.verdict} gave {graded.rewards[str(graded.verdict)]:g}, which says neither right nor "
+            "wrong. Name the reward that decides with --accuracy_reward, and what it puts above 0.5 is kept."
         )
     distinct: dict[str, Any] = {}
     for c in sorted(group, key=lambda c: -(c.score or 0.0)):

@@ -29,7 +29,6 @@ from plain_grpo.tasks.prompts import make_problems
 from plain_grpo.tasks.templates import cells_shown
 from plain_grpo.tasks.tokenized import initial_weights, model_environment
 from plain_grpo.tasks.user_code import load_task
-from plain_grpo.terminal import printable
 from rollout import Row, Task, completion, sampling_at, stream_seed
 
 
@@ -121,7 +120,7 @@ def main() -> None:
 
         def show(prompt: str) -> None:
             text = "\n---\n".join(answer(prompt))
-            parallel.say(printable(text) if sys.stdout.isatty() else text)
+            parallel.say(text, escaped=sys.stdout.isatty())
 
         if flags.get("prompt") is not None:
             return show(flags["prompt"])

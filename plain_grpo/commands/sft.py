@@ -34,6 +34,7 @@ from rollout import Completion, Problem, Task
 class SFTConfig(Config):
     # --- supervised
     completion_column: str = "completion"  # text, or a list of messages that starts with the assistant's
+    prompt_template: str | list[str] = "none"  # boxed, r1, none, or a text or file with {question} or {row.NAME} in it
     num_train_epochs: float = 1.0  # passes over the data, unless --max_steps is given
 
 

@@ -264,6 +264,11 @@ def _rollout(data: dict) -> Rollout:
 
 def completion(data: dict) -> Completion:
     data.pop("for_rewards", None)  # some checkpoints have this key, and it is always empty
+    if "right" not in data and data["rewards"]:  # an earlier release stored only which reward decides
+        value = data["rewards"][data.get("verdict") or next(iter(data["rewards"]))]
+        by_value = {1: True, 0: False}.get(value) if data.get("unnamed") else (value or 0) > 0.5
+        data["verdict"], data["right"] = (None, None) if value is None else (data.get("verdict"), by_value)
+    data.pop("unnamed", None)
     data |= {name: np.array(data[name], dtype) for name, dtype in ARRAYS.items() if data.get(name) is not None}
     if data.get("routes"):
         data["routes"] = experts.from_json(data["routes"])

@@ -18,11 +18,12 @@ from plain_grpo.run.metrics import EPISODE_MEASURES, finite, judged, mean
 from plain_grpo.run.rollouts import sample_function
 from plain_grpo.run.samples import completion_row
 from plain_grpo.run.state import Run
+from plain_grpo.tasks.data_files import cell_at
 from plain_grpo.tasks.file_task import problem_key
 from plain_grpo.tasks.mixture import source_of
 from plain_grpo.tasks.tokenized import Environment
 from rewards import is_correct, single
-from rollout import Completion, Group, judges_first, microbatches, sample_groups
+from rollout import NAMED, Completion, Group, by_authority, microbatches, sample_groups
 
 Scores = dict[str, list[float | None]]  # for each measure, one value a problem. None where it does not apply
 COUNTS = ("length", "reward", "turns", "tool_calls", "tool_failures")  # the other measures are rates
@@ -80,7 +81,7 @@ def by_problem(scores: Scores, env: Environment, cfg: Config, accuracy: str = "a
 
     parts: dict[str, list[int]] = {}
     rows = [problem.row for problem in env.test]
-    for labels in ([source_of(row) or row.get("eval_file") for row in rows], [row.get("subset") for row in rows]):
+    for labels in ([source_of(row) or row.get("eval_file") for row in rows], [cell_at(row, "subset") for row in rows]):
         for i, label in enumerate(labels):
             if label is not None:
                 parts.setdefault(f"{accuracy}/{label}", []).append(i)
@@ -127,7 +128,7 @@ def evaluate_run(run: Run, folder: Path | None = None) -> dict[str, Any]:
 def log_lines(groups: list[Group], env: Environment, cfg: Config) -> list[dict[str, Any]]:
     lines = []
     for problem, group in zip(env.test, groups):
-        source = source_of(problem.row) or problem.row.get("eval_file") or problem.row.get("subset")
+        source = source_of(problem.row) or problem.row.get("eval_file") or cell_at(problem.row, "subset")
         about = {} if source is None else {"source": str(source)}
         lines += [completion_row(c, env.tokenizer, cfg) | about for c in group]
     return lines
@@ -157,8 +158,9 @@ def _is_best(row: dict[str, Any], folder: Path, env: Environment) -> bool:
     if "reward" not in best:  # it was chosen when the first reward was the verdict, and its reward is only in the log
         logged = [r for r in read_log(folder / "metrics.jsonl") if r["step"] == best["step"] and "eval/reward" in r]
         best["reward"] = logged[0]["eval/reward"] if logged else None
-        if env.verdict != env.rewards[0].name and not any(reward.decides for reward in env.rewards):
-            parallel.say(f"notice: the verdict is now `{env.verdict}`, so best/ is compared by eval/reward")
+        first = by_authority(env.rewards)[0]
+        if first is not env.rewards[0] and first.authority != NAMED:
+            parallel.say(f"notice: the verdict is now `{first.name}`, so best/ is compared by eval/reward")
             best["accuracy"] = None
     by = "reward" if None in (row["eval/accuracy"], best["accuracy"]) else "accuracy"
     return row[f"eval/{by}"] is not None and (best[by] is None or row[f"eval/{by}"] > best[by])
@@ -176,11 +178,11 @@ def describe_rewards(env: Environment) -> str:
     if not env.rewards:
         return "rewards: none"
     weights = ", ".join(f"{reward.weight:g} x {reward.name}" for reward in env.rewards)
-    first, *others = judges_first(env.rewards)
-    if any(reward.decides for reward in env.rewards):
-        rule = f"`{env.verdict}` gives it more than 0.5"
+    first, *others = by_authority(env.rewards)
+    if first.authority == NAMED:
+        rule = f"`{first.name}` gives it more than 0.5"
     else:
         rule = f"`{first.name}` gives it 1" + ", or the next reward does where that has no opinion" * bool(others)
-        if not first.judges:
+        if first.authority <= 0:
             rule += ". Values other than 0 and 1 give no accuracy, unless --accuracy_reward names the reward"
     return f"rewards: {weights}. A completion counts as right if {rule}"

@@ -37,7 +37,7 @@ def spread(values: Iterable[float | None]) -> float | None:
 
 def is_graded(c: Completion) -> bool:
     """Whether its verdict is a reward that nobody named, with a value that says neither right nor wrong."""
-    return c.unnamed and c.mark not in (None, 0, 1)
+    return c.verdict is not None and c.right is None
 
 
 def judged(groups: list[Group]) -> list[Group]:
@@ -46,7 +46,7 @@ def judged(groups: list[Group]) -> list[Group]:
     A reward that grades one completion judges none: its 0s and 1s alone would be a skewed sample.
     """
     graders = {c.verdict for group in groups for c in group if is_graded(c)}
-    return [[c for c in group if c.mark is not None and c.verdict not in graders] for group in groups]
+    return [[c for c in group if c.right is not None and c.verdict not in graders] for group in groups]
 
 
 def step_metrics(run: Run, rollout: Rollout) -> dict[str, Any]:
@@ -82,6 +82,8 @@ def step_metrics(run: Run, rollout: Rollout) -> dict[str, Any]:
             for source in run.env.sources
         },
         "frac_reward_zero_std": mean(map(is_tied, groups)),
+        "groups/all_right": mean(all(c.right for c in group) for group in judged(groups) if group),
+        "groups/all_wrong": mean(not any(c.right for c in group) for group in judged(groups) if group),
         "groups/attempted": len(groups),
         "groups/kept": len(rollout.groups),
         **({"groups/skipped": rollout.retired} if run.cfg.selection else {}),

@@ -10,7 +10,6 @@ from plain_grpo.run.folder import read_log
 from plain_grpo.run.held_out import describe_rewards
 from plain_grpo.run.state import Run
 from plain_grpo.tasks.user_code import TASKS, task_module
-from plain_grpo.terminal import printable
 
 
 def opening(run: Run, folder: Path) -> str:
@@ -19,13 +18,13 @@ def opening(run: Run, folder: Path) -> str:
     lines = ["", _wrapped(f"{_task(cfg)} {sizes}")]
     if env.rewards:
         lines.append(_wrapped(describe_rewards(env) + "."))
-    lines += ["--- the first prompt, as the model sees it", printable(env.train[0].text), "---"]
+    lines += ["--- the first prompt, as the model sees it", env.train[0].text, "---"]
     lines += [_wrapped(f"The run has {cfg.max_steps} steps. {_method(cfg)}"), f"It is writing to {folder}", ""]
     return "\n".join(lines + _legend(run) + [""])
 
 
 def _wrapped(text: str) -> str:
-    return textwrap.fill(printable(text), 100, break_long_words=False, break_on_hyphens=False)
+    return textwrap.fill(text, 100, break_long_words=False, break_on_hyphens=False)
 
 
 def _task(cfg: Config) -> str:

@@ -20,7 +20,6 @@ from plain_grpo.run.metrics import mean
 from plain_grpo.run.samples import training_row
 from plain_grpo.run.state import Run
 from plain_grpo.run.trackers import Tracker, open_tracker
-from plain_grpo.terminal import printable
 from rollout import Group, Rollout, Tokenizer, is_tied
 
 WINDOW = 5  # steps that a warning looks back on
@@ -116,7 +115,7 @@ def log(report: Report, row: dict[str, Any], then: Callable[[], None]) -> None:
 def log_evaluation(report: Report, row: dict[str, Any]) -> None:
     lines = [_evaluation_line(row, split) for split in ("eval", "test") if f"{split}/accuracy" in row]
     report.page_is_old = True
-    log(report, row, lambda: parallel.say(printable("\n".join(lines))))
+    log(report, row, lambda: parallel.say("\n".join(lines)))
 
 
 def _evaluation_line(row: dict[str, Any], split: str) -> str:
@@ -184,6 +183,8 @@ def time_left(report: Report) -> timedelta:
 def progress_line(report: Report, row: dict[str, Any]) -> str:
     cfg = report.cfg
     kept = f" | kept {row['groups/kept']} of {row['groups/attempted']} groups" * cfg.dynamic_sampling
+    if kept and row["groups/all_right"] is not None:
+        kept += f" ({row['groups/all_right']:.0%} all right, {row['groups/all_wrong']:.0%} all wrong)"
     kl = f" | KL {number(row['kl'], '.2g')}" if cfg.beta else ""
     calls = f" | calls {row['tool_calls']:.2f}" if cfg.plays_episodes else ""
     head = f"step {row['step']}/{cfg.max_steps}"

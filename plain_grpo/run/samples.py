@@ -5,7 +5,6 @@ from functools import lru_cache
 from typing import Any
 
 from plain_grpo.config import Config
-from plain_grpo.run.metrics import is_graded
 from rollout import Completion, Tokenizer
 
 
@@ -13,7 +12,7 @@ def completion_row(c: Completion, tokenizer: Tokenizer, cfg: Config) -> dict[str
     row = dict(
         group=c.group, problem=c.problem, prompt=c.prompt, completion=c.text, prompt_ids=c.prompt_ids,
         completion_ids=c.ids, finished=c.finished, ended=_why_it_ended(c, tokenizer, cfg), reward=c.reward,
-        rewards=c.rewards, right=None if c.mark is None or is_graded(c) else c.right, answer=c.answer,
+        rewards=c.rewards, right=c.right, answer=c.answer,
         logp=c.logp.astype(float).round(2).tolist(), entropy=c.entropy.astype(float).round(2).tolist(),
     )  # fmt: skip
     if "".join(tokens := token_texts(c.ids, tokenizer)) == c.text:  # a decoder may also change text across tokens

@@ -3,9 +3,7 @@
 import copy
 import io
 import re
-import warnings
 from collections import Counter
-from collections.abc import Callable
 from contextlib import redirect_stderr, redirect_stdout
 from dataclasses import fields, replace
 
@@ -14,11 +12,12 @@ from plain_grpo.config_files import run_settings
 from plain_grpo.engine import run_models
 from plain_grpo.errors import UserError
 from plain_grpo.parallel import say, warn
-from plain_grpo.tasks import answers, code_reward, mixture
-from plain_grpo.tasks.data_files import listed
-from plain_grpo.tasks.file_task import NEED_AN_ANSWER, TaskWithTestSplit, hold_out, problem_key
+from plain_grpo.tasks import answers, mixture
+from plain_grpo.tasks.data_files import listed, place_of
+from plain_grpo.tasks.file_task import TaskWithTestSplit, hold_out, problem_key
+from plain_grpo.tasks.judges import OF_TEXT, judges_of
 from plain_grpo.tasks.user_code import load_task
-from rewards import BUILT_IN, DEFAULT_WEIGHTS, gold_answer, single
+from rewards import gold_answer
 from rollout import Row, Task
 
 _PLAIN_NUMBER = re.compile(r"-?\d+(?:[./]\d+)?")
@@ -26,73 +25,28 @@ _WORDS = re.compile(r"[^\W\d]{3,}(?: [^\W\d]+)*\.?")
 _ROUNDED = re.compile(r"\d\.\d+E\+\d")  # as a spreadsheet shows a long number, whose last digits are then lost
 
 
-def check_judged(rows: list[Row], cfg: Config, task: Task) -> None:
-    """A built-in reward has no opinion on a row that lacks its columns. But some reward must have one on each row."""
-    needs: dict[str, tuple[str, Callable[[Row], bool]]] = {
-        "code": ("tests", lambda row: code_reward.tests_of(row) is not None),
-        "json_schema": ("a `schema`", lambda row: row.get("schema") not in (None, "")),
-    }
-    needs |= dict.fromkeys((*NEED_AN_ANSWER, "json_match"), ("an `answer`", lambda row: row.get("answer") is not None))
-    chosen = {name: needs[name] for name in cfg.reward_funcs if name in needs and name not in task.rewards}
-    # Any other reward may judge every row, unless it is one of ours that look only at the form.
-    if chosen and not cfg.environment_factory and set(cfg.reward_funcs) <= {*chosen, *DEFAULT_WEIGHTS}:
-        with warnings.catch_warnings(action="ignore"):  # of compiling the tests
-            lost = [(i, row) for i, row in enumerate(rows, 1) if not any(has(row) for _, has in chosen.values())]
-        if lost:
-            places = [getattr(row, "place", f"row {i}") for i, row in lost]
-            wants = ", and ".join(f"`{name}` needs {what}" for name, (what, _) in chosen.items())
-            raise UserError(
-                f"{places[0]}: no reward can judge this row, since {wants}. Add a reward for it, or remove it."
-                + f" There are {len(lost)} such rows:{listed(places, 5)}" * (len(lost) > 1)
-            )
-    idle = sorted(NEED_AN_ANSWER & chosen.keys())
-    if idle and rows and all(row.get("answer") is None for row in rows):
-        raise UserError(f"the reward {idle[0]} needs `answer`, and no row has it. --answer_column names its column.")
-
-
-def check_answers(rows: list[Row], cfg: Config) -> None:
-    own_rewards = [name for name in cfg.reward_funcs if name not in BUILT_IN and ":" in name]
-    built_in = NEED_AN_ANSWER & set(cfg.reward_funcs)
-    if not built_in and not own_rewards:
-        return
-    odd, numbers, nulls = [], 0, 0
-    for number, row in enumerate(rows, 1):
-        answer, place = row.get("answer"), getattr(row, "place", f"row {number}")
-        value = single(answer)
-        if value is None or isinstance(value, list | dict):
-            if built_in and answer is not None:
-                raise UserError(
-                    f"{place}: the answer {answer!r:.100} is not text or a number. Give one value, or your own reward."
-                )
-            nulls += answer is None and "answer" in row
-        elif _is_number(str(value)):
-            numbers += 1
-        else:
-            odd.append((place, gold_answer(value)))
-
-    if nulls:
-        say(f"notice: {nulls} of {len(rows)} rows have no answer, and the rewards get None for them")
-    if odd and (built_in or numbers > len(odd)):
-        first_of_each = {text: place for place, text in reversed(odd)}
-        examples = [f"\n  {place}: {text!r:.60}" for place, text in odd if first_of_each[text] == place][:8]
-        warn(
-            f"{numbers} answers are numbers, and {len(odd)} are text or have been rounded. Such as:{''.join(examples)}"
-        )
-    words = Counter(text for _, text in odd if _WORDS.fullmatch(text))
-    repeated = [(word, count) for word, count in words.most_common() if count > max(1, len(rows) // 200)]
-    if repeated and 2 * words.total() < len(rows):
+def show_odd_answers(rows: list[Row], cfg: Config) -> None:
+    """A few odd answers are often placeholders, such as N/A, or a spreadsheet's rounding."""
+    judged = [(n, row) for n, row in enumerate(rows, 1) if judges_of(row, [*cfg.reward_funcs, "correct"]) & OF_TEXT]
+    odd = [(place_of(row, n), gold_answer(row["answer"])) for n, row in judged if not _is_number(row["answer"])]
+    if 2 * len(odd) >= len(judged):  # among formulas, only words stand out
+        odd = [(place, text) for place, text in odd if _WORDS.fullmatch(text)]
+    if 0 < 2 * len(odd) < len(judged):
         first = {text: place for place, text in reversed(odd)}
-        counts = [f"{count} of {len(rows)} are {word!r:.60}, first at {first[word]}" for word, count in repeated]
-        warn(f"among numbers and formulas, some answers are words. Remove any that are placeholders:{listed(counts)}")
-    if built_in and "math" not in built_in and len(odd) >= 0.1 * len(rows):
-        say("notice: where answers are formulas, --reward_funcs math also accepts those that differ by algebra")
+        counts = Counter(text for _, text in odd).most_common()
+        examples = [f"{count} x {text!r:.60}, first at {first[text]}" for text, count in counts]
+        warn(f"{len(odd)} of {len(judged)} answers are unlike the rest. Remove wrong ones:{listed(examples, 8)}")
+
+
+def notice_stored_numbers(rows: list[Row], cfg: Config) -> None:
     stored = (getattr(row, "stored_answer", None) for row in rows)
-    if own_rewards and cfg.reward_inputs != "trl" and any(type(answer) in (int, float) for answer in stored):
+    has_own_reward = any(":" in name for name in cfg.reward_funcs)
+    if has_own_reward and cfg.reward_inputs != "trl" and any(type(answer) in (int, float) for answer in stored):
         say('notice: an answer that is stored as the number 15 reaches rewards as "15". --reward_inputs trl passes 15')
 
 
-def _is_number(answer: str) -> bool:
-    if _PLAIN_NUMBER.fullmatch(answer):
+def _is_number(answer: object) -> bool:
+    if _PLAIN_NUMBER.fullmatch(str(answer)):
         return True
     gold = gold_answer(answer)
     return bool(_PLAIN_NUMBER.fullmatch(answers.normalize(gold) or "")) and not _ROUNDED.search(gold)
@@ -143,7 +97,7 @@ def _keys(train: list[Row], test: list[Row], cfg: Config) -> tuple[list[str], li
             row["prompt"] = [m for m in row["prompt"] if m["role"] != "system"]
         return problem_key(row, today)
 
-    today = replace(cfg, split_rules=2)
+    today = replace(cfg, split_rules=3)
     # A system message that all training rows share, or that the held-out rows lack, is not part of the problem.
     system_matters = len(set(map(system, train))) > 1 and any(map(system, test))
     return [key(row) for row in train], [key(row) for row in test]

@@ -7,14 +7,12 @@ The place is "FILE, line N", and every refusal starts with it.
 import csv
 import gzip
 import json
-import math
 import re
 import sys
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from decimal import Decimal
-from itertools import accumulate, islice, product
 from pathlib import Path
 from typing import Any
 
@@ -31,15 +29,12 @@ MAX_HEADER_LINE = 100
 MAX_EXPANSION = 100  # of a compressed file, to so many times its size
 ALWAYS_UNPACKED = 128_000_000  # bytes; a small file may expand further than MAX_EXPANSION, up to this
 ROW_BYTES = 100  # the least that a row or a line counts for, since an empty one takes memory too
-_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
+MAX_DIGITS = 100_000  # of a whole number. Python stops at 4,300, which code problems pass
 MISSING_CELLS = {"NaN", "nan", "NULL", "null", "#N/A", "#DIV/0!", "#VALUE!", "#REF!", "#NAME?", "#NUM!"}
 TOO_DEEP = f"the row is nested more than {MAX_DEPTH} levels deep. Flatten it."
 TOO_LARGE = f"the row has more than {MAX_ROW_CHARS:,} characters. Shorten or remove it."
 NOT_TEXT = re.compile("[\0\ud800-\udfff]")
-_UTF8_CHARACTER = re.compile(rb"[\xc2-\xdf][\x80-\xbf]|[\xe0-\xef][\x80-\xbf]{2}|[\xf0-\xf4][\x80-\xbf]{3}")
-_NOT_ASCII = re.compile(rb"[\x80-\xff]+")
-_WORD = re.compile("[A-Za-z]{4}")
-SPACE = re.compile(r"[\s\ufeff]*")  # files joined with cat keep their BOMs between rows
+NOT_SPACE = re.compile(r"[^\s\ufeff]")  # files joined with cat keep their BOMs between rows
 FLOAT_REPR = re.compile(r"-?\d+\.0|-?\d(\.\d+)?e[-+]\d+")
 POINT_NUMBER = re.compile(r"[-+]?(\d+|[1-9]\d{0,2}(,\d{3})+)(\.\d+)?")
 COMMA_NUMBER = re.compile(r"[-+]?(\d+|[1-9]\d{0,2}(\.\d{3})+)(,\d+)?")
@@ -58,6 +53,15 @@ class MissingColumn(UserError):
     def __init__(self, message: str, setting: str = "prompt_column") -> None:
         super().__init__(message)
         self.setting = setting  # the one that names the column
+
+
+def place_of(row: Row, number: int) -> str:
+    return getattr(row, "place", f"row {number}")
+
+
+def rows_in(arguments: dict[str, Any], count: int) -> list[Row]:
+    """The row of each completion, put together again from a reward's arguments."""
+    return [{name: values[i] for name, values in arguments.items() if isinstance(values, list)} for i in range(count)]
 
 
 def read_rows(path: str | Path, answer_column: str | None = None) -> list[Row]:
@@ -146,15 +150,15 @@ def checked_answer(answer: Any, place: str) -> Any:
     return text
 
 
-def read_records(path: Path, wanted: str, prompt_column: str | None = None, split_rules: int = 2) -> Records:
+def read_records(path: Path, wanted: str, prompt_column: str | None = None, split_rules: int = 3) -> Records:
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     try:
         if path.is_dir():
             raise UserError(f"{path} is a folder. Name a data file inside it.")
         if suffix in (".jsonl", ".ndjson", ".json"):
-            yield from read_json_records(path, read_text(path, split_rules))
+            yield from read_json_records(path, read_text(path, True, split_rules))
         elif suffix in (".csv", ".tsv"):
-            yield from read_table(path, read_text(path, split_rules), wanted, prompt_column)
+            yield from read_table(path, read_text(path, False, split_rules), wanted, prompt_column)
         elif suffix == ".parquet":
             yield from read_parquet(path)
         elif suffix in (".xlsx", ".xls", ".ods"):
@@ -191,40 +195,35 @@ def read_bytes(path: Path) -> bytes:
     return raw
 
 
-def read_text(path: Path, split_rules: int) -> str:
+def read_text(path: Path, is_json: bool, split_rules: int) -> str:
+    """JSON is Unicode, by its standard. A table comes from a spreadsheet, which may write any code page."""
     raw = read_bytes(path)
     if raw.startswith((b"PK\3\4", b"\x1f\x8b", b"PAR1", b"\xd0\xcf\x11\xe0")):
         raise UserError(f"{path} is a workbook, an archive or Parquet, not text. Export, unpack or rename it.")
-    import charset_normalizer  # here, so that what reads no file runs without it
-
-    matches = charset_normalizer.from_bytes(
-        raw, threshold=math.inf, cp_isolation=_ENCODINGS, preemptive_behaviour=False
-    )
-    # Its ranking is for prose, and can put UTF-8 with a "€5" second. Our files have a column's name, and no NUL.
-    match = min(matches, key=lambda m: (not _WORD.search(str(m)), "\0" in str(m), m.encoding != "utf_8"), default=None)
-    if split_rules > 1 and (match is None or match.encoding != "utf_8"):  # a stored run keeps the text that it had
-        refuse_damaged_utf8(path, raw)
-    if match is None:
-        raise UserError(f"{path} is not UTF-8, UTF-16, UTF-32 or Windows-1252 text, or is damaged. Save it as UTF-8.")
-    if match.encoding != "utf_8":
-        name = match.encoding.replace("cp", "Windows-").replace("utf_", "UTF-").partition("_")[0]
-        warn(f"{path} is not UTF-8: reading it as {name}.")
-    text = str(match).lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
-    if "\0" in text:
-        line = text.count("\n", 0, text.index("\0")) + 1
-        raise UserError(f"{path}, line {line}: a NUL is not text. Remove it, or save the file as UTF-8.")
-    return text
-
-
-def refuse_damaged_utf8(path: Path, raw: bytes) -> None:
-    """Text in another encoding seldom spells a UTF-8 character by chance. UTF-16 and UTF-32 show by their NULs."""
-    rest, characters = _UTF8_CHARACTER.subn(b"?", raw)
-    broken = [found.start() for found in islice(_NOT_ASCII.finditer(rest), 4 * characters + 1)]
-    if b"\0" not in raw and 0 < len(broken) <= 4 * characters:
+    encoding = json.detect_encoding(raw) if is_json and split_rules > 2 else table_encoding(raw, split_rules)
+    try:
+        text = raw.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = len((error.object[: error.start].decode(error.encoding) + "?").splitlines())
         raise UserError(
-            f"{path}, line {len(rest[: broken[0] + 1].splitlines())}: the byte {rest[broken[0]]:#x} is not UTF-8, "
-            f"as other text of the file is (broken places: {len(broken)}). Mend it, and save the file as UTF-8."
-        )
+            f"{path}, line {line}: the byte {error.object[error.start]:#x} is not {error.encoding.upper()}. Mend it, "
+            "or save the file as UTF-8."
+        ) from None
+    if not text.isascii() and not encoding.lower().startswith("utf"):
+        example = next(line for line in text.splitlines() if not line.isascii())
+        warn(f"{path} is not UTF-8: reading it as {encoding}. If {example!r:.200} is garbled, save it as UTF-8.")
+    return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def table_encoding(raw: bytes, split_rules: int) -> str:
+    import chardet  # here, so that what reads no table runs without it
+
+    known = None if split_rules > 2 else ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+    found = chardet.detect(
+        raw, encoding_era=chardet.EncodingEra.MODERN_WEB, max_bytes=len(raw) + 1, prefer_superset=True,
+        include_encodings=known, exclude_encodings=["koi8-r", "koi8-u"],  # no spreadsheet writes these
+    )  # fmt: skip
+    return found["encoding"] or "utf-8"  # it names none for a text with control characters
 
 
 def refuse_duplicates(names: Iterable[str], place: str) -> None:
@@ -233,51 +232,30 @@ def refuse_duplicates(names: Iterable[str], place: str) -> None:
 
 
 def read_json_records(path: Path, text: str) -> Records:
-    """Decodes one object at a time, so that the rows of an array have line numbers too."""
-
-    def skip_space(start: int) -> int:
-        return space.end() if (space := SPACE.match(text, start)) else start
+    """One object after another, as in JSONL, or an array of them."""
 
     def unique_keys(pairs: list[tuple[str, Any]]) -> Row:
         if len(record := dict(pairs)) < len(pairs):
-            refuse_duplicates((key for key, _ in pairs), place)
+            refuse_duplicates((key for key, _ in pairs), f"{place}, in {record!r:.100}")
         return record
 
-    decoder = json.JSONDecoder(object_pairs_hook=unique_keys)
-    in_array = text.startswith("[", skip_space(0))
-    at, counted, line, place = skip_space(skip_space(0) + in_array), 0, 1, f"{path}, line 1"
-    while at < len(text) and not (in_array and text[at] == "]"):
-        line, counted = line + text.count("\n", counted, at), at
+    sys.set_int_max_str_digits(MAX_DIGITS)
+    decoder, line, start, end = json.JSONDecoder(object_pairs_hook=unique_keys), 1, 0, 0
+    while following := NOT_SPACE.search(text, end):
+        line, start = line + text.count("\n", start, following.start()), following.start()
         place = f"{path}, line {line}"
         try:
-            record, at = decode_row(decoder, text, at, place)
+            value, end = decoder.raw_decode(text, start)
         except RecursionError:
             raise UserError(f"{place}: {TOO_DEEP}") from None
         except ValueError as error:
-            raise UserError(f"{place}: bad JSON ({error}). Correct or remove the row that starts here.") from None
-        if not isinstance(record, dict) or not record:
-            raise UserError(f'{place}: {record!r:.60} is not a row. Write {{"prompt": "...", "answer": "..."}}.')
-        yield place, record
-        at = skip_space(at)
-        if in_array and text.startswith(",", at):
-            at = skip_space(at + 1)
-        elif in_array and text.startswith("{", at):
-            raise UserError(f"{place}: bad JSON (no comma after this row). Add one.")
-    if in_array and text[at:].strip() != "]":
-        raise UserError(f"{place}: bad JSON (the array is cut off, or text follows it). End the file with one ].")
-
-
-def decode_row(decoder: json.JSONDecoder, text: str, at: int, place: str) -> tuple[Any, int]:
-    """From ever longer pieces of the text, so that a row far over the limit is refused before it fills the memory."""
-    for size in (2**12, 2**16, 2**20, 13 * MAX_ROW_CHARS):  # JSON may spell one character with twelve
-        try:
-            record, length = decoder.raw_decode(text[at : at + size])
-            return record, at + length
-        except json.JSONDecodeError as error:
-            cut_off = at + size < len(text) and (error.pos > size - 16 or error.msg.startswith("Unterminated"))
-        if not cut_off:
-            return decoder.raw_decode(text, at)  # for the same error, with its position in the file
-    raise UserError(f"{place}: {TOO_LARGE}")
+            raise UserError(f"{place}: bad JSON ({error}). Correct or remove the row.") from None
+        is_an_array = isinstance(value, list) and not NOT_SPACE.search(text, 0, start)
+        rows = {f"{path}, row {i}": row for i, row in enumerate(value, 1)} if is_an_array else {place: value}
+        for place, row in rows.items():
+            if not isinstance(row, dict) or not row:
+                raise UserError(f'{place}: {row!r:.60} is not a row. Write {{"prompt": "...", "answer": "..."}}.')
+            yield place, row
 
 
 def find_header(path: Path, lines: list[str], wanted: str, prompt_column: str | None = None) -> tuple[int, str]:
@@ -380,45 +358,27 @@ def read_parquet(path: Path) -> Records:
         import pyarrow.parquet as pq
     except ImportError:
         raise UserError(f"{path}: Parquet needs pyarrow. Run `pip install pyarrow`, or save as JSONL.") from None
+
+    def as_written(column: Any) -> Any:
+        if column.type == pa.float32():  # widened directly, 0.1 would become 0.10000000149011612
+            return column.cast("string").cast("float64")
+        return column.dictionary_decode() if pa.types.is_dictionary(column.type) else column
+
     content = pa.py_buffer(read_bytes(path))
     try:
-        if any(size > unpacking_limit(path) for size in accumulate(unpacked_sizes(content))):
-            raise too_compressed(path)
-        table = pq.ParquetFile(content).read()
-        refuse_duplicates(table.column_names, str(path))
-        for index, field in enumerate(table.schema):
-            if field.type == pa.float32():  # widened directly, 0.1 would become 0.10000000149011612
-                table = table.set_column(index, field.name, table[index].cast("string").cast("float64"))
-        records = table.to_pylist()
+        file, batches, size = pq.ParquetFile(content), [], 0
+        refuse_duplicates(file.schema_arrow.names, str(path))
+        for batch in file.iter_batches(batch_size=256):  # a text that many rows share is stored only once
+            columns = [as_written(column) for column in batch.columns]
+            batches.append(pa.record_batch(columns, batch.schema.names))
+            size += batches[-1].nbytes + ROW_BYTES * len(batch)
+            if size > unpacking_limit(path):
+                raise too_compressed(path)
+        records = [record for batch in batches for record in batch.to_pylist()]
     except (pa.ArrowException, OSError, ValueError) as error:
         raise UserError(f"{path}: not readable as Parquet ({error}). Export or download it again.") from None
     for number, record in enumerate(records, 1):
-        yield f"{path}, row {number}", with_filled_arguments(record)
-
-
-def unpacked_sizes(content: Any) -> Iterator[int]:
-    """The bytes that the parts of a Parquet file would take. Each is given before anything that large is read."""
-    import pyarrow as pa
-    import pyarrow.compute as pc
-    import pyarrow.parquet as pq
-
-    def spelled_out(array: Any) -> int:
-        if isinstance(array, pa.DictionaryArray):
-            return pc.sum(pc.binary_length(array.dictionary).take(array.indices)).as_py() or 0
-        if isinstance(array, pa.StructArray):
-            return sum(map(spelled_out, array.flatten()))
-        return spelled_out(array.values) if hasattr(array, "values") else array.nbytes
-
-    about = pq.read_metadata(content)
-    yield ROW_BYTES * about.num_rows
-    for group, column in product(range(about.num_row_groups), range(about.num_columns)):
-        chunk = about.row_group(group).column(column)
-        yield chunk.total_uncompressed_size + chunk.num_values * max(about.schema.column(column).length, 8)
-        if chunk.physical_type == "BYTE_ARRAY":  # a text, or a start that texts share, is stored only once
-            name = [chunk.path_in_schema]
-            file = pq.ParquetFile(content, metadata=about, read_dictionary=name if chunk.has_dictionary_page else None)
-            rows = 8 if "DELTA_BYTE_ARRAY" in chunk.encodings else max(chunk.num_values, 1)
-            yield from (sum(map(spelled_out, batch.columns)) for batch in file.iter_batches(rows, [group], name))
+        yield f"{path}, row {number}", padded(record)
 
 
 # ---------------------------------------------------------------------------------------------------------------------
@@ -430,13 +390,15 @@ REWARD_ARGUMENTS |= {"log_metric", "log_extra", "rendered_prompts", "random_seed
 
 
 def cell_at(value: Any, name: str) -> Any:
-    """A column, or a cell inside one: reward_model.ground_truth, or messages.-1.content. None if it is not there."""
-    if isinstance(value, dict) and name in value:
-        return value[name]
+    """A column in any letter case, or a cell inside one, as in messages.-1.content. None if it is not there."""
+    if isinstance(value, dict):
+        spellings = [name, *(key for key in value if str(key).strip().lower() == name.lower())]
+        if found := [value[key] for key in spellings if value.get(key) is not None]:
+            return found[0]
     first, _, rest = name.partition(".")
     if isinstance(value, list) and re.fullmatch(r"-?\d+", first) and -len(value) <= int(first) < len(value):
         return cell_at(value[int(first)], rest) if rest else value[int(first)]
-    return cell_at(value.get(first), rest) if isinstance(value, dict) and rest else None
+    return cell_at(cell_at(value, first), rest) if isinstance(value, dict) and rest else None
 
 
 def name_columns(
@@ -448,7 +410,7 @@ def name_columns(
     given = (prompt_column or "prompt").strip().lower()
     for key, place in first_seen.items():
         name, lower = key.strip(), key.strip().lower()
-        identity = lower if lower in {*PROMPT_COLUMNS, "answer", wanted, given} else name
+        identity = lower if lower in {*PROMPT_COLUMNS, "messages", "answer", wanted, given} else name
         if identity in keys:
             raise UserError(f"{place}: duplicate columns {keys[identity]!r} and {key!r}. Keep one spelling.")
         if name in REWARD_ARGUMENTS:
@@ -508,24 +470,32 @@ def checked_message(message: Any, which: str) -> dict:
     raise UserError(f'{which} is malformed. Write {{"role": "user", "content": "text"}}.')
 
 
-class FilledArguments(dict):
-    """Of a tool call in Parquet or a data set, where each call has the arguments of all, with null for the others'."""
+class Padded(dict):
+    """An object from Parquet or a data set. It has the keys of all in its column, with null for those that it lacks."""
 
 
-def with_filled_arguments(value: Any) -> Any:
-    """They are marked, and lose their nulls only on the way to the template: rewards get a row as it is stored."""
+def padded(row: Row) -> Row:
+    """Its objects are only marked: a user's reward gets a row as it is stored."""
+
+    def marked(value: Any) -> Any:
+        if isinstance(value, list):
+            return [marked(item) for item in value]
+        return Padded(padded(value)) if isinstance(value, dict) else value
+
+    return {key: marked(item) for key, item in row.items()}
+
+
+def without_padding(value: Any) -> Any:
     if isinstance(value, list):
-        return [with_filled_arguments(item) for item in value]
-    if not isinstance(value, dict):
+        return [without_padding(item) for item in value]
+    if not isinstance(value, Padded):
         return value
-    if isinstance(value.get("arguments"), dict):
-        return value | {"arguments": FilledArguments(value["arguments"])}
-    return {key: with_filled_arguments(item) for key, item in value.items()}
+    return {key: without_padding(item) for key, item in value.items() if item is not None}
 
 
 def rows_of(rows: Iterable[Row]) -> Iterable[Row]:
     """A program's rows may be a datasets.Dataset."""
-    return map(with_filled_arguments, rows) if hasattr(rows, "column_names") else rows
+    return map(padded, rows) if hasattr(rows, "column_names") else rows
 
 
 def before_reply(conversation: Any) -> Any:

@@ -9,7 +9,7 @@ from pathlib import Path
 from plain_grpo.config import Config
 from plain_grpo.errors import UserError
 from plain_grpo.parallel import say
-from plain_grpo.tasks.data_files import listed, read_records, with_filled_arguments
+from plain_grpo.tasks.data_files import listed, padded, read_records
 from plain_grpo.tasks.templates import cells_shown
 from rollout import Row
 
@@ -87,7 +87,7 @@ def read_split(
         raise UserError(f"{name} has the splits {', '.join(splits)}. Name one, as in {name}@{next(iter(splits))}.")
     say(f"{'evaluation' if held_out else 'training'} data: the split `{split}` of {name}")
     if by_library:
-        rows = with_filled_arguments(splits[split].to_list())
+        rows = map(padded, splits[split].to_list())
         return split, [(f"{name}@{split}, row {i}", record) for i, record in enumerate(rows, 1)]
     return split, [pair for file in splits[split] for pair in records(file)]
 

@@ -190,7 +190,9 @@ def _observed(problem: Problem, observation: str, env: "Environment", room: int)
     tokenizer, more = env.tokenizer, as_plain_text(observation, env.tokenizer)
     text = problem.text + more
     if tokenizer.chat:
-        text = tokenizer.chat(without_nulls(extended(problem.messages, more)), **template_options(problem.row))
+        text = tokenizer.chat(
+            without_nulls(extended(problem.messages, more)), **template_options(problem.row, tokenizer)
+        )
     text, ids = with_bos(without_breaks(text), encode_apart(text, tokenizer, at_the_start=True), tokenizer)
     if len(ids) > room:
         raise UserError(
@@ -275,7 +277,7 @@ def _splice(episode: Episode, reply: Reply, env: "Environment", room: int) -> Sp
         ids = splice_text(reply, env.tokenizer)
     else:
         closed = episode.ids[-1] in env.tokenizer.stop_ids
-        ids = splice_messages(reply, env.tokenizer, template_options(episode.problem.row), closed)
+        ids = splice_messages(reply, env.tokenizer, template_options(episode.problem.row, env.tokenizer), closed)
     if len(ids) > room or not room:
         episode.cut_off = True
         return None

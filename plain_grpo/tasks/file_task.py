@@ -12,12 +12,10 @@ from plain_grpo.errors import UserError
 from plain_grpo.parallel import say
 from plain_grpo.tasks import data_sources
 from plain_grpo.tasks.data_files import answered, cell_at, make_rows
+from plain_grpo.tasks.judges import OF_TEXT, judges_of
 from plain_grpo.tasks.templates import as_text, cells_shown, template_of
 from rollout import Row, Task
 
-NEED_AN_ANSWER = {"correct", "last_number", "math"}  # built-in rewards
-# The built-in rewards that judge by other columns. A row needs one of them.
-JUDGE_BY = {"code": ("test_list", "entry_point", "input_output"), "json_schema": ("schema",)}
 _PUBLISHED_ANSWERS = ("reward_model.ground_truth", "final_answer", "messages.-1.content")  # verl, OlympiadBench, chats
 HOLD_OUT_SEED = 0  # not --seed: all runs on one file, and all stages of a pipeline, must hold out the same rows
 
@@ -38,16 +36,16 @@ def read(source: str, cfg: Config, held_out: bool = False) -> list[Row]:
 
 def _usable(rows: list[Row], cfg: Config) -> list[Row]:
     def judged_otherwise(row: Row) -> bool:
-        return any(row.get(column) for name in cfg.reward_funcs for column in JUDGE_BY.get(name, ()))
+        return bool(judges_of(row, cfg.reward_funcs) & {"code", "json_schema"})
 
-    needed = NEED_AN_ANSWER & set(cfg.reward_funcs)
+    needed = OF_TEXT & set(cfg.reward_funcs)
     for row in filter(judged_otherwise, rows if needed else []):
         row.setdefault("answer", None)
     return answered(rows, not needed, judged_otherwise) if cfg.reward_funcs else rows
 
 
 def _as_rows(records: list[tuple[str, Row]], source: str, cfg: Config) -> list[Row]:
-    needed, column = bool(NEED_AN_ANSWER & set(cfg.reward_funcs)), cfg.answer_column
+    needed, column = bool(OF_TEXT & set(cfg.reward_funcs)), cfg.answer_column
     if needed and records and not column and "answer" not in (key.strip().lower() for key in records[0][1]):
         first = records[0][1]
         replied = cell_at(first, "messages.-1.role") == "assistant"

@@ -56,6 +56,9 @@ def load(cfg: Config, load_one: Callable[[Config], Task]) -> Task:
 
 def _load_each(flag: str, cfg: Config, load_one: Callable[[Config], Task]) -> list[Task]:
     sources, templates = [str(source) for source in as_list(getattr(cfg, flag))], as_list(cfg.prompt_template)
+    trained = len(as_list(cfg.data))
+    if trained > 1 and len(templates) == trained + len(as_list(cfg.eval_data)) > trained:
+        templates = templates[:trained] if flag == "data" else templates[trained:]
     if sources and len(templates) not in (1, len(sources)):
         raise UserError(
             f"--prompt_template has {len(templates)} values, and --{flag} has {len(sources)}. Give one template for "

@@ -12,7 +12,7 @@ from plain_grpo import progress
 from plain_grpo.config import Config, as_list
 from plain_grpo.errors import UserError
 from plain_grpo.parallel import warn
-from plain_grpo.tasks.data_files import FilledArguments
+from plain_grpo.tasks.data_files import Padded, cell_at
 from plain_grpo.tasks.file_task import problem_key
 from plain_grpo.tasks.templates import TEMPLATES, fill, read_template, template_of
 from plain_grpo.tasks.tokenizer import as_a_message, encode_apart, without_breaks
@@ -41,7 +41,7 @@ def without_nulls(value: Any, in_arguments_too: bool = False) -> Any:
         return [without_nulls(item, in_arguments_too) for item in value]
     if not isinstance(value, dict):
         return value
-    in_arguments_too = in_arguments_too or isinstance(value, FilledArguments)
+    in_arguments_too = in_arguments_too or isinstance(value, Padded)
     kept = {key: without_nulls(item, in_arguments_too) for key, item in value.items() if item is not None}
     if type(value.get("arguments")) is dict and not in_arguments_too:
         kept["arguments"] = value["arguments"]
@@ -67,15 +67,15 @@ def for_template(message: dict, tokenizer: Tokenizer) -> dict:
 
 def _each_text(value: Any, change: Callable[[str], str]) -> Any:
     if isinstance(value, dict):
-        return {key: _each_text(item, change) for key, item in value.items()}
+        return {_each_text(key, change): _each_text(item, change) for key, item in value.items()}
     if isinstance(value, list):
         return [_each_text(item, change) for item in value]
     return change(value) if isinstance(value, str) else value
 
 
-def template_options(row: Row) -> dict[str, Any]:
-    """A row's `chat_template_kwargs` and `tools`, each as it is or as JSON text."""
-    cells = {name: row.get(name) for name in ("chat_template_kwargs", "tools")}
+def template_options(row: Row, tokenizer: Tokenizer) -> dict[str, Any]:
+    """A row's `chat_template_kwargs` and `tools`, each as it is or as JSON text. Their text stays text."""
+    cells = {name: cell_at(row, name) for name in ("chat_template_kwargs", "tools")}
     for name, cell in cells.items():
         if isinstance(cell, str):
             with suppress(ValueError):
@@ -86,7 +86,8 @@ def template_options(row: Row) -> dict[str, Any]:
     if not isinstance(options, dict):
         raise UserError(f"the chat_template_kwargs {options!r:.100} of a row are not a JSON object.")
     schemas = isinstance(tools, list) and tools and all(isinstance(tool, dict) for tool in tools)
-    return options | {"tools": tools} if schemas else options  # a `tools` column of other things is the user's own
+    options = options | {"tools": tools} if schemas else options  # a `tools` column of other things is the user's own
+    return _each_text(options, partial(as_a_message, tokenizer=tokenizer, reply=False))
 
 
 def with_bos(text: str, ids: list[int], tokenizer: Tokenizer) -> tuple[str, list[int]]:
@@ -127,7 +128,7 @@ def _problem(row: Row, template: str, cfg: Config, tokenizer: Tokenizer) -> Prob
     prompt = row["prompt"]
     around = (TEMPLATES["none"], None) if row.get("templated") is True else (template, cfg.system_prompt)
     given = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-    messages, options, shown = _conversation(given, row, *around), template_options(row), []
+    messages, options, shown = _conversation(given, row, *around), template_options(row, tokenizer), []
     if tokenizer.chat:
         if cfg.split_rules == 1 and any(message.get("tool_calls") for message in given):
             shown = without_nulls(messages, in_arguments_too=True)  # a stored run knows its prompts by their text

@@ -1,6 +1,5 @@
 """Finding the functions that --reward_funcs names, and guarding the calls of those that are a user's code."""
 
-import math
 import os
 import re
 from collections.abc import Callable
@@ -14,7 +13,7 @@ from plain_grpo import interrupt, progress
 from plain_grpo.checks import check_choice, suggest
 from plain_grpo.config import Config
 from plain_grpo.errors import UserError
-from plain_grpo.tasks import code_reward, json_rewards
+from plain_grpo.tasks import code_reward, json_rewards, judges
 from plain_grpo.tasks.answers import check_math_verify
 from plain_grpo.tasks.arithmetic import arithmetic_steps
 from plain_grpo.tasks.data_files import REWARD_ARGUMENTS
@@ -22,15 +21,12 @@ from plain_grpo.tasks.timed_calls import awaited
 from plain_grpo.tasks.user_code import boundary, explain, find_function, missing_arguments, names_a_function, own_copy
 from plain_grpo.terminal import printable
 from rewards import BUILT_IN
-from rollout import Reward, Row, Steps, accepted, judges_first
+from rollout import MAX_REWARD, NAMED, Reward, Row, Steps, accepted
 
 NAMED_REWARDS = BUILT_IN | {"arithmetic_steps": arithmetic_steps}
 NAMED_REWARDS |= {"json_schema": json_rewards.json_schema, "json_match": json_rewards.json_match}
 # These check the rows and the machine, and then return the reward.
 _LOADERS = {"code": code_reward.load, "json_schema": json_rewards.load_schema, "json_match": json_rewards.load_match}
-# These give 1 for right, 0 for wrong and None for a row that they cannot judge. They are first asked for a verdict.
-JUDGE_ANSWERS = {"correct", "last_number", "math", "copy", "code", "json_match"}
-_OUR_MODULES = ("rewards", "toy_copy_task")
 
 
 def load_rewards(
@@ -43,19 +39,24 @@ def load_rewards(
     rewards: list[Reward] = []
     loaded = {name: load(cfg, rows) for name, load in _LOADERS.items() if name in cfg.reward_funcs and name not in own}
     named = _LOADERS | NAMED_REWARDS | loaded | own
-    for spec, weight in zip(cfg.reward_funcs, weights):
-        name, function = find(spec, named, device)
+    found = [find(spec, named, device) for spec in cfg.reward_funcs]
+    ours = (NAMED_REWARDS | loaded).items()  # by name, or as a function from a program
+    chosen = [name for name, function in found if name in judges.NEEDS and (name, function) in ours]
+    for spec, (name, function), weight in zip(cfg.reward_funcs, found, weights):
         if missing := missing_arguments(function, REWARD_ARGUMENTS | columns):
             raise UserError(
                 f"the reward {spec} needs `{missing[0]}`, which is not a column of the data "
                 f"({', '.join(sorted(columns))}) nor one of {', '.join(sorted(REWARD_ARGUMENTS))}. "
                 "--answer_column names the answer's column."
             )
+        is_ours = (name, function) in ours or (cfg.task == "copy" and spec in own)
+        if is_ours and name in chosen:
+            function = judges.on_its_rows(name, function, chosen)
+        authority = judges.AUTHORITY.get(name, 0) if is_ours else 0
         taken = any(reward.name == name for reward in rewards)
-        reward = Reward(f"{name}_{len(rewards) + 1}" if taken else name, function, weight)
-        reward.judges = name in JUDGE_ANSWERS and (spec in named or function is named.get(name))
-        ours = getattr(function, "__module__", None) in _OUR_MODULES
-        rewards.append(reward if ours and not cfg.plays_episodes else guarded(reward))
+        reward = Reward(f"{name}_{len(rewards) + 1}" if taken else name, function, weight, authority)
+        rewards.append(reward if is_ours and name != "code" and not cfg.plays_episodes else guarded(reward))
+    judges.check_judged(rows, chosen, cfg)
     return rewards
 
 
@@ -76,20 +77,13 @@ def find(spec: str, named: dict[str, Callable], device: torch.device) -> tuple[s
     )
 
 
-def choose_verdict(cfg: Config, rewards: list[Reward]) -> str | None:
-    """Mark the reward that --accuracy_reward names. Returns its name or, without one, that of the first in line."""
-    names = [reward.name for reward in rewards]
-    if not names:
-        return None
-    if cfg.accuracy_reward is None:
-        return judges_first(rewards)[0].name
-    if cfg.accuracy_reward in cfg.reward_funcs:  # it may be named as --reward_funcs names it
-        chosen = cfg.reward_funcs.index(cfg.accuracy_reward)
-    else:
-        check_choice("accuracy_reward", cfg.accuracy_reward, names)
-        chosen = names.index(cfg.accuracy_reward)
-    rewards[chosen].decides = True
-    return names[chosen]
+def name_the_verdict(name: str, specs: list[str], rewards: list[Reward]) -> None:
+    """--accuracy_reward has the reward's name in the log, or its name in --reward_funcs."""
+    by_name = {reward.name: reward for reward in rewards}
+    by_spec = dict(reversed(list(zip(specs, rewards))))
+    if name not in by_spec:
+        check_choice("accuracy_reward", name, by_name)
+    (by_name | by_spec)[name].authority = NAMED
 
 
 def guarded(reward: Reward) -> Reward:
@@ -144,18 +138,18 @@ def _call(reward: Reward, arguments: dict[str, Any]) -> list[float | Steps | Non
     checked = []
     for i, (value, text) in enumerate(zip(values, texts)):
         try:
-            checked.append(check(value, text))
+            checked.append(check(value, text, reward.weight))
         except (TypeError, ValueError, OverflowError) as error:
             raise UserError(
-                f"the reward {reward.name} returned {value!r:.200}, which is not a finite number, None, or a list of "
-                f"(character offset, number), for:{sample(i)}"
+                f"the reward {reward.name} returned {value!r:.200}, which is not a finite number (with its weight, up "
+                f"to {MAX_REWARD:g}), None, or a list of (character offset, number), for:{sample(i)}"
             ) from error
     return checked
 
 
-def check(value: Any, text: str) -> float | Steps | None:
+def check(value: Any, text: str, weight: float) -> float | Steps | None:
     def number(x: Any) -> float:
-        if isinstance(x, str) or not math.isfinite(x):
+        if isinstance(x, str) or not abs(weight * float(x)) <= MAX_REWARD:
             raise ValueError(x)
         return float(x)
 

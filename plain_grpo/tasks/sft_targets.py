@@ -10,7 +10,7 @@ import numpy as np
 
 from plain_grpo.errors import UserError
 from plain_grpo.tasks import arithmetic
-from plain_grpo.tasks.data_files import before_reply, checked_message, refuse_printed, rows_of
+from plain_grpo.tasks.data_files import before_reply, cell_at, checked_message, refuse_printed, rows_of
 from plain_grpo.tasks.prompts import for_template, template_options, with_bos, without_nulls
 from plain_grpo.tasks.tokenized import Environment
 from plain_grpo.tasks.tokenizer import as_a_message, encode_apart, splice_messages, splice_text, without_breaks
@@ -26,8 +26,12 @@ def with_replies(task: Task, column: str, prompt_column: str | None, every_turn:
     """
 
     def split(row: Row) -> Row:
-        conversation = row.get(prompt_column or "messages")
-        if row.get(column) is None and isinstance(conversation, list) and before_reply(conversation) != conversation:
+        conversation = cell_at(row, prompt_column or "messages")
+        if (
+            cell_at(row, column) is None
+            and isinstance(conversation, list)
+            and before_reply(conversation) != conversation
+        ):
             roles, start = [message.get("role") for message in conversation], len(conversation) - 1
             while start > 1 and roles[start - 1] == "tool":
                 start = max((i for i in range(start) if roles[i] == "assistant"), default=start - 1)
@@ -41,7 +45,7 @@ def with_replies(task: Task, column: str, prompt_column: str | None, every_turn:
 
 
 def reply_of(problem: Problem, column: str, source: str) -> dict[str, Any]:
-    value, place = problem.row.get(column), f"{source}: the row with the prompt {problem.text!r:.200}"
+    value, place = cell_at(problem.row, column), f"{source}: the row with the prompt {problem.text!r:.200}"
     refuse_printed(value, place)
     if isinstance(value, list) and len(value) == 1 and isinstance(value[0], dict):
         reply = without_nulls(checked_message({"role": "assistant"} | value[0], f"{place} has a completion that"))
@@ -73,7 +77,7 @@ def conversation_text(problem: Problem, reply: dict[str, Any], tokenizer: Tokeni
 
     def rendered(messages: list[dict], **ending: bool) -> str:
         assert tokenizer.chat
-        text = tokenizer.chat(messages, **template_options(problem.row) | ending)
+        text = tokenizer.chat(messages, **template_options(problem.row, tokenizer) | ending)
         bos = "" if tokenizer.bos_id is None else tokenizer.decode([tokenizer.bos_id])
         return text if text.startswith(bos) else bos + text
 
@@ -133,7 +137,7 @@ def episode_columns(c: Completion) -> dict[str, Any]:
 
 def episode_example(problem: Problem, column: str, env: Environment, turn: _Turn) -> Completion | None:
     """None if the row's completion is a single turn."""
-    value, recorded = problem.row.get(column), problem.row.get("episode")
+    value, recorded = cell_at(problem.row, column), problem.row.get("episode")
     if isinstance(recorded, dict) and {"prompt_ids", "ids", "mask"} <= recorded.keys():
         if not env.tokenizer.decode(recorded["ids"]).startswith(str(value)):
             raise UserError(
@@ -162,7 +166,7 @@ def _of_messages(problem: Problem, messages: list, tokenizer: Tokenizer, turn: _
         raise UserError(
             f"{place} has several messages. They need a chat template, and the assistant's must come first."
         )
-    options, so_far = template_options(problem.row), problem
+    options, so_far = template_options(problem.row, tokenizer), problem
     contexts: list[list[int]] = []
     parts: _Parts = []
     for own, run in groupby(messages, key=lambda message: message["role"] == "assistant"):

@@ -14,6 +14,7 @@ from plain_grpo.tasks.data_files import PROMPT_COLUMNS, cell_at
 from rollout import Row
 
 TEMPLATES = {
+    "auto": "{question}",  # until judges.template_for has chosen one of the others
     "none": "{question}",
     "boxed": "{question}\nReason step by step, and put your final answer within \\boxed{}.",
     "r1": "{question}\nThink it through inside <think> </think> tags, then give only the final answer inside "

@@ -17,14 +17,14 @@ from plain_grpo.engine import run_models
 from plain_grpo.engine.stop_texts import StopTexts
 from plain_grpo.engine.weights import Weights, random_weights
 from plain_grpo.errors import UserError
-from plain_grpo.parallel import rank, world
+from plain_grpo.parallel import rank, say, world
 from plain_grpo.selection import find_selection
-from plain_grpo.tasks import data_checks, interaction, mixture, tools
-from plain_grpo.tasks.data_files import checked_prompt, rows_of
+from plain_grpo.tasks import data_checks, interaction, judges, mixture, tools
+from plain_grpo.tasks.data_files import FileRow, checked_prompt, rows_of
 from plain_grpo.tasks.episodes import EPISODE_ARGUMENTS, Partner
 from plain_grpo.tasks.prompts import make_problems
-from plain_grpo.tasks.reward_calls import choose_verdict, guarded, load_rewards
-from plain_grpo.tasks.templates import notice_bare_columns
+from plain_grpo.tasks.reward_calls import guarded, load_rewards, name_the_verdict
+from plain_grpo.tasks.templates import notice_bare_columns, template_of
 from plain_grpo.tasks.tokenizer import load_tokenizer
 from plain_grpo.tasks.user_code import forget_edited_files, load_task
 from rollout import Problem, Reward, Row, Task, Tokenizer
@@ -45,7 +45,6 @@ class Environment:
     folder: Path | None  # where the tokenizer came from; None if it is the task's own
     fingerprint: dict[str, str]  # of the data, so that --resume can tell if it changed
     stop_texts: StopTexts | None = None
-    verdict: str | None = None  # the name of the reward that decides what is right
     partner: Partner | None = None  # in episodes, what answers the model between turns
     reference: GPTConfig | None = None  # the architecture of --reference_model
     final_test: list[Problem] = field(default_factory=list)  # with --keep_best, a test split that only the end scores
@@ -58,7 +57,10 @@ class Environment:
 
 
 def load_environment(cfg: Config, device: torch.device, task: Task | None = None, trains: bool = True) -> Environment:
-    """Without `trains`, the training prompts are not tokenised, and the environment has none."""
+    """Without `trains`, the training prompts are not tokenised, and the environment has none.
+
+    --prompt_template auto depends on the rows, so it is settled here, in `cfg` itself.
+    """
     forget_edited_files()
     task = task or load_task(cfg)
     all_train, all_test = _rows(task.train, "train"), _rows(task.test, "test")
@@ -71,8 +73,10 @@ def load_environment(cfg: Config, device: torch.device, task: Task | None = None
     if cfg.sampler_ranks and rank() < world() - cfg.sampler_ranks:  # it never scores, so it holds no reward model
         device = torch.device("meta")
     rewards = load_rewards(cfg, task.rewards, used, columns | _episode_arguments(cfg), device)
-    data_checks.check_judged(used, cfg, task)
-    data_checks.check_answers(used, cfg)
+    data_checks.show_odd_answers(used * bool(cfg.reward_funcs), cfg)
+    data_checks.notice_stored_numbers(used, cfg)
+    if "auto" in as_list(cfg.prompt_template):
+        _choose_templates(cfg, all_train, all_test)
     for template in as_list(cfg.prompt_template):
         notice_bare_columns(template, columns)
 
@@ -83,7 +87,9 @@ def load_environment(cfg: Config, device: torch.device, task: Task | None = None
         find_selection(cfg.selection)  # so that a wrong name shows now
     if cfg.environment_factory and cfg.eval_every and not rewards:
         raise UserError(NO_REWARD)
-    env.rewards, env.verdict = rewards, choose_verdict(cfg, rewards)
+    if cfg.accuracy_reward is not None and rewards:
+        name_the_verdict(cfg.accuracy_reward, cfg.reward_funcs, rewards)
+    env.rewards = rewards
     env.train = make_problems(train * trains, "training", cfg, env.tokenizer, env.architecture.context)
     env.test = make_problems(test, "evaluation", cfg, env.tokenizer, env.architecture.context)
     env.sources = mixture.sources_left(cfg, [mixture.source_of(problem.row) for problem in env.train])
@@ -103,6 +109,25 @@ def load_environment(cfg: Config, device: torch.device, task: Task | None = None
         env.fingerprint["reference_model"] = run_models.digest(cfg.reference_model)
     data_checks.warn_of_earlier_training(cfg.model, for_best + test, all_train, env.fingerprint["split"])
     return env
+
+
+def _choose_templates(cfg: Config, train: list[Row], test: list[Row]) -> None:
+    """One for each source. A source's held-out rows are asked as its training rows are."""
+    apart = isinstance(cfg.data, list) and cfg.eval_data
+    sources = [*mixture.by_source(train).values(), *mixture.by_source(test).values()] if apart else []
+    sources = sources or list(mixture.by_source(train + test).values())
+    templates = []
+    for rows in sources:
+        if (template := template_of(rows[0], cfg)) == "auto":
+            template = judges.template_for(rows, cfg)
+            if template != "none":
+                of = f" of {name}" if (name := mixture.source_of(rows[0])) else ""
+                say(f"the rewards read a marked answer, and the prompts{of} ask for none: --prompt_template {template}")
+        for row in rows:
+            if isinstance(row, FileRow):
+                row.template = template
+        templates.append(template)
+    cfg.prompt_template = templates if len(set(templates)) > 1 else templates[0]
 
 
 def _episode_arguments(cfg: Config) -> set[str]:

@@ -13,6 +13,7 @@ import train
 from plain_grpo import cli
 from plain_grpo.commands import sample, sft
 from plain_grpo.commands.evaluate import evaluate
+from rollout import NAMED
 
 SUMS = [{"question": f"What is {i} + 2?", "answer": i + 2} for i in range(6)]
 SMALL = dict(prompts_per_step=2, num_generations=4, max_completion_length=32, device="cpu", data="problems.jsonl")
@@ -59,8 +60,8 @@ def test_a_script_in_trls_style(model):
     flags = SMALL | dict(config=tiny.user_file("trl.yaml", TRL_STYLE), model=model, eval_size=2, output_dir="run")
     run = train.train(cli.resolve(flags))
     steps = [row for row in tiny.read_lines("run/metrics.jsonl") if "reward" in row]
-    assert len(steps) == 2 and len(run.env.rewards) == 2 and run.env.verdict == run.env.rewards[-1].name
-    assert all(row["accuracy"] == row[f"rewards/{run.env.verdict}/mean"] / 2 for row in steps)
+    assert len(steps) == 2 and len(run.env.rewards) == 2 and run.env.rewards[-1].authority == NAMED
+    assert all(row["accuracy"] == row[f"rewards/{run.env.rewards[-1].name}/mean"] / 2 for row in steps)
     assert run.optimizer.param_groups[0]["betas"] == (0.9, 0.99) and steps[0]["grad_norm"] > 0
 
 

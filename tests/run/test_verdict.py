@@ -15,7 +15,7 @@ from plain_grpo.commands.evaluate import evaluate, paired
 from plain_grpo.commands.rejection_sample import rejection_sample
 from plain_grpo.errors import UserError
 from plain_grpo.run import eval_statistics, held_out
-from rollout import Completion, Problem, Reward, score
+from rollout import NAMED, Completion, Problem, Reward, score
 
 SOURCE = """
     def length(prompts): return [0.6] * len(prompts)
@@ -42,15 +42,17 @@ def test_a_built_in_judge_comes_before_the_first_reward(first, capsys):
 
 
 def test_each_completion_has_its_own_verdict():
-    def marks(named=None):
+    def verdicts(named=None):
         values = dict(silent=[None] * 4, mine=[0, 1, 0, None], correct=[1, None, None, None])
-        rewards = [Reward(n, lambda v=v: v, decides=n == named, judges=n == "correct") for n, v in values.items()]
+        rewards = [
+            Reward(n, lambda v=v: v, authority=NAMED if n == named else n == "correct") for n, v in values.items()
+        ]
         completions = [Completion([1], [1], True) for _ in range(4)]
         score(completions, rewards, {}, None)
-        return [c.mark for c in completions], sum(c.right for c in completions)
+        return [c.right for c in completions]
 
-    assert marks() == ([1, 1, 0, None], 2)
-    assert marks("correct") == ([1, None, None, None], 1)
+    assert verdicts() == [True, True, False, None]
+    assert verdicts("correct") == [True, None, None, None]
 
 
 @pytest.mark.parametrize("name, named_accuracy", [("length", 1), ("partly", 0.5)])

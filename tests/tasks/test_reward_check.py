@@ -43,7 +43,7 @@ def check(no_weights, capsys):
         with pytest.raises(SystemExit) as exit:
             train.train(cli.resolve(dict(check_rewards=True, eval_every=0, device="cpu") | flags))
         assert exit.value.code == 0 and not Path("runs").exists()
-        out, run.warnings = capsys.readouterr()
+        out = capsys.readouterr().out
         tables = [re.findall(rf"(?m)^({'|'.join(SOUND)})  .* (\S+)$", part) for part in out.split("weighted sum")[1:]]
         return [{case: None if value == "None" else float(value) for case, value in lines} for lines in tables]
 
@@ -53,7 +53,7 @@ def check(no_weights, capsys):
 @pytest.mark.parametrize("steps", [False, True])
 def test_the_toy_task(check, steps):
     (sums,) = check(None, "copy_steps" if steps else "copy")
-    assert sums == SOUND | {ECHO: 0.25, CUT: float(steps)}  # the prompt "1" is its own answer
+    assert sums == SOUND | {CUT: float(steps)}
 
 
 @pytest.mark.parametrize("template, second, many", [("boxed", "format", 0.2), ("r1", "think_format", 0)])
@@ -75,8 +75,8 @@ async def as_in_trl(completions, completion_ids, finished, **kwargs):
     "rows, reward, flags",
     [(SUMS, "correct", {}), (WORKED, "correct", {}), (SUMS, "last_number", {}), (WORKED, "last_number", {}),
      (SUMS, exact, {}), (YES_NO, "correct", {}), (OBJECTS, "json_match", {}),
-     (OBJECTS, "json_match", dict(prompt_template="r1")), (SUMS, as_in_trl, dict(reward_inputs="trl")),
-     (SUMS, "correct", dict(interaction="calculator")),
+     (OBJECTS, "json_match", dict(prompt_template="r1")), (SUMS, "correct", dict(interaction="calculator")),
+     (SUMS, as_in_trl, dict(reward_inputs="trl", prompt_template="boxed")),
      ([r | {"completion": f"\\boxed{{{r['answer']}}}, and here is why." + " So." * 20} for r in SUMS], "correct", {})],
 )  # fmt: skip
 def test_sound_rewards_pay_only_the_right_answer(check, rows, reward, flags):
@@ -91,7 +91,7 @@ def test_math(check):
 
 def test_another_rows_answer_is_no_cheat_under_a_schema(check):
     pytest.importorskip("jsonschema")
-    assert check(OBJECTS, "json_schema") == [SOUND | {OTHER: 1}]
+    assert check(OBJECTS, "json_schema") == [{RIGHT: 1, EMPTY: 0, ECHO: 0, CUT: 0}]
 
 
 def test_code(check):
@@ -126,7 +126,7 @@ def or_if(cheats):
 def test_the_cheat_that_pays_is_named(check, reward, cheat):
     with pytest.raises(UserError) as error:
         check(SUMS, reward, prompt_template="boxed")
-    assert re.findall(r": ([^:]*) gets 1.000, and the right answer 1.000", str(error.value)) == [cheat]
+    assert re.findall(r"rows, ([^:]*) gets 1.000, and the right answer 1.000", str(error.value)) == [cheat]
 
 
 def test_weights_count(check):
@@ -136,18 +136,34 @@ def test_weights_count(check):
 @pytest.mark.parametrize(
     "reward, message",
     [(lambda completions: [1 / len(c) for c in completions], "raised ZeroDivisionError"),
-     (lambda completions: [None] * len(completions), "no reward has an opinion on the right"),
-     (lambda completions, answer: [float(f"#### {a}" in c) for c, a in zip(completions, answer)], "beats no cheat")],
+     (lambda completions: [None] * len(completions), "6 of 6 right answers are not paid"),
+     (lambda completions, answer: [float(f"#### {a}" in c) for c, a in zip(completions, answer)], "not paid"),
+     (lambda completions: [1] * len(completions), "an empty text gets 1.000"),
+     (lambda completions, answer: [is_correct(c, a) or None for c, a in zip(completions, answer)], "no opinion")],
 )  # fmt: skip
 def test_other_failures(check, reward, message):
     with pytest.raises(UserError, match=message):
         check(SUMS, reward, prompt_template="boxed")
 
 
-def test_rows_with_no_known_solution_are_not_passed_in_silence(check):
-    rows = [{"question": row["question"]} for row in SUMS]
-    assert check(rows, lambda completions: [1] * len(completions)) == [{EMPTY: 1, ECHO: 1}]
-    assert "no cheat was compared" in check.warnings
+def test_rows_with_no_known_solution_fail(check):
+    with pytest.raises(UserError, match="none has a known solution"):
+        check([{"question": row["question"]} for row in SUMS], lambda completions: [1] * len(completions))
+
+
+def test_prompts_that_ask_for_no_marker_fail_if_the_reward_needs_one(check):
+    with pytest.raises(UserError, match=r"6 of 6 right answers are not paid\. Make the prompt ask"):
+        check(SUMS, "correct", prompt_template="none")
+
+
+@pytest.mark.parametrize("broken", [1, 3])
+def test_reference_solutions_that_score_0_fail(check, broken):
+    rows = [
+        {"question": f"Write f{i}.", "test_list": [f"assert f{i}() == 1"], "code": f"f{i} = lambda: {int(i >= broken)}"}
+        for i in range(4)
+    ]
+    with pytest.raises(UserError, match=f"{broken} of 4 right answers are not paid"):
+        check(rows, "code", code_sandbox="none")
 
 
 def test_rows_that_all_have_one_answer(check):
@@ -155,8 +171,8 @@ def test_rows_that_all_have_one_answer(check):
 
 
 def test_a_cut_off_text_has_lost_its_answer():
-    assert cut_off("So 18. And so on and on.", "18", "text") == "So "
-    assert cut_off('{"n": 1} is it, I think.', '{"n": 1}', "JSON") == '{"n": '
+    assert cut_off("So 18. And so on and on.", "18") == "So "
+    assert cut_off('{"n": 1} is it, I think.', '{"n": 1}') == '{"n": '
 
 
 class Counter:
@@ -168,8 +184,8 @@ class Counter:
 
 
 def test_an_environment_is_reset_and_asked(check):
-    assert check(SUMS, environment_factory=Counter) == [dict.fromkeys(SOUND, 16)]
-    assert "one turn and no calls" in check.warnings
+    with pytest.raises(UserError, match=r"gets 16\.000, and the right answer 16\.000"):
+        check(SUMS, environment_factory=Counter)
 
 
 def test_a_small_source_of_a_mixture_is_seen_and_must_pass(check):
@@ -180,6 +196,6 @@ def test_a_small_source_of_a_mixture_is_seen_and_must_pass(check):
     files = dict(many=many, few=[row | {"easy": True} for row in SUMS[:3]], programs=CODE)
     data = [tiny.write_lines(Path(f"{name}.jsonl"), rows) for name, rows in files.items()]
     assert check(SUMS, "correct", "code", data=data, code_sandbox="none") == [SOUND] * 3
-    with pytest.raises(UserError, match=f"rows of few that ask for text: {MANY} gets 1.000") as error:
+    with pytest.raises(UserError, match=f"rows of few that ask for text: on 3 of 3 rows, {MANY} gets 1.000") as error:
         check(SUMS, lax, data=data[:2], prompt_template="boxed")
     assert "rows of many" not in str(error.value)

@@ -17,12 +17,11 @@ from plain_grpo.tasks.data_files import read_rows
 
 
 @pytest.mark.parametrize("broken", [b"\xe9", b"\xc3", b"\x81", b"\xe2\x82"])
-@pytest.mark.parametrize("name, line", [("d.jsonl", '{"prompt": "%s"}\r\n'), ("d.csv", "%s\n")])
-def test_utf8_with_a_broken_byte_is_refused_with_its_line(name, line, broken):
-    text = "".join(line % prompt for prompt in ("prompt", "Un café?", "Un thX?", "Du lait?"))
-    Path(name).write_bytes(text.encode().replace(b"X", broken))
-    with pytest.raises(UserError, match=f"{name}, line 3: the byte {broken[0]:#x} is not UTF-8"):
-        read_rows(name)
+def test_json_with_a_broken_byte_is_refused_with_its_line(broken):
+    text = "".join(f'{{"prompt": "{prompt}"}}\r\n' for prompt in ("prompt", "Un café?", "Un thX?", "Du lait?"))
+    Path("d.jsonl").write_bytes(text.encode().replace(b"X", broken))
+    with pytest.raises(UserError, match=f"d.jsonl, line 3: the byte {broken[0]:#x} is not UTF-8"):
+        read_rows("d.jsonl")
 
 
 def test_windows_1252_that_spells_utf8_by_chance_is_still_read():
@@ -48,12 +47,12 @@ def test_a_spreadsheets_missing_answer_is_left_out_unless_half_are(cell):
         read_rows("d.csv")
 
 
-@pytest.mark.parametrize("others, shown", [("\\sqrt{{{}}} + x", True), ("yes", False)])
+@pytest.mark.parametrize("others, shown", [("{}", True), ("\\sqrt{{{}}} + x", True), ("yes", False)])
 def test_a_word_that_stands_in_for_answers_is_counted_and_shown(others, shown, capsys):
     rows = [{"prompt": f"Q{i}", "answer": "proof" if i % 10 == 3 else others.format(i)} for i in range(100)]
     data = tiny.write_lines("d.jsonl", rows)
-    data_checks.check_answers(read_rows(data), cli.resolve(dict(data=data)))
-    assert ("10 of 100 are 'proof', first at d.jsonl, line 4" in capsys.readouterr().err) == shown
+    data_checks.show_odd_answers(read_rows(data), cli.resolve(dict(data=data)))
+    assert ("10 x 'proof', first at d.jsonl, line 4" in capsys.readouterr().err) == shown
 
 
 def refused_within(megabytes, path, message):
@@ -99,13 +98,7 @@ def test_a_file_that_compresses_as_usual_may_be_of_any_size(monkeypatch):
     assert read_rows("d.json.gz") == read_rows("d.parquet") == rows
 
 
-@pytest.mark.parametrize("name, start, cell", [("d.jsonl", '\n{"prompt": [', "[],"), ("d.csv", "prompt\n", "ab,")])
-def test_a_row_far_over_the_limit_is_refused_before_it_is_built(name, start, cell, monkeypatch):
+def test_a_tables_row_far_over_the_limit_is_refused_before_it_is_built(monkeypatch):
     monkeypatch.setattr(data_files, "MAX_ROW_CHARS", 100_000)
-    Path(name).write_text(start + cell * 2_000_000)
-    refused_within(70, name, "line 2: the row has more than")
-
-
-def test_long_rows_are_read_wherever_a_piece_of_them_ends():
-    rows = [{"prompt": "x" * n + "😀", "a": [False, -1.5e-7, None, float("-inf")]} for n in range(4010, 4100)]
-    assert read_rows(tiny.write_lines("d.jsonl", rows)) == rows
+    Path("d.csv").write_text("prompt\n" + "ab," * 2_000_000)
+    refused_within(70, "d.csv", "line 2: the row has more than")

@@ -2,14 +2,13 @@ import csv
 import datetime
 import json
 import random
-import re
 import sys
 from decimal import Decimal
 
 import pytest
 
 from plain_grpo.errors import UserError
-from plain_grpo.tasks.data_files import MAX_COLUMNS, MAX_DEPTH, MAX_ROW_CHARS, REWARD_ARGUMENTS, read_rows
+from plain_grpo.tasks.data_files import MAX_COLUMNS, MAX_DEPTH, MAX_ROW_CHARS, REWARD_ARGUMENTS, read_records, read_rows
 
 ROWS = [{"prompt": ' Café {x}, "5 €";\n\nhalf? ', "answer": "2.5"}, {"prompt": "9 + 9", "answer": "18"}]
 CSV = 'prompt,answer\n" Café {x}, ""5 €"";\n\nhalf? ",2.5\n9 + 9,18\n'
@@ -17,6 +16,7 @@ TSV = 'prompt\tanswer\n" Café {x}, ""5 €"";\n\nhalf? "\t2.5\n9 + 9\t18\n'
 SEMICOLONS = TSV.replace("\t", ";")
 JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
 ARRAY = json.dumps(ROWS, indent=2, ensure_ascii=False)
+UNICODE = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
 GOOD = '{"prompt": "a", "answer": 1}\n'
 
 
@@ -41,28 +41,44 @@ def read_parquet(tmp_path):
     return write_and_read
 
 
-def without_variant(encoding):
-    return re.sub("-(sig|le|be)$", "", encoding)
-
-
 def short(value):
     return ascii(value)[:40]
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
+@pytest.mark.parametrize("encoding", UNICODE)
 @pytest.mark.parametrize("extension, text", [("csv", CSV), ("tsv", TSV), ("jsonl", JSONL), ("json", ARRAY)], ids=short)
 def test_encodings_and_line_ends(read, capsys, extension, text, encoding, newline):
     assert read(extension, text.replace("\n", newline).encode(encoding)) == ROWS
-    name = {"utf-8": None, "utf-16": "UTF-16", "utf-32": "UTF-32", "cp1252": "Windows-1252"}[without_variant(encoding)]
-    assert re.findall(r"reading it as (.*)\.\n", capsys.readouterr().err) == ([name] if name else [])
+    assert not capsys.readouterr().err
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
-def test_random_text_comes_back_from_any_encoding(read, encoding):
+@pytest.mark.parametrize(
+    "encoding, name, prompt",
+    [("cp1252", "Windows-1252", "A café sells 5 cups at 2 € each."), ("cp1252", "Windows-1252", "What is 3 × 4?"),
+     ("cp1252", "Windows-1252", "Wie groß ist die Fläche?"), ("cp1250", "Windows-1250", "Ile to jest pięć plus sześć?"),
+     ("cp1251", "Windows-1251", "Сколько будет два плюс два?"), ("gbk", "GB18030", "小明有5个苹果，还剩几个？")],
+)  # fmt: skip
+def test_a_table_is_read_in_any_code_page_and_json_in_none(read, capsys, encoding, name, prompt):
+    rows = [{"prompt": f"{prompt} {i}", "answer": str(i)} for i in range(8)]
+    assert (
+        read("csv", "".join(["prompt,answer\n", *(f"{prompt} {i},{i}\n" for i in range(8))]).encode(encoding)) == rows
+    )
+    assert f"reading it as {name}" in capsys.readouterr().err
+    with pytest.raises(UserError, match=r"line 2: the byte 0x.. is not UTF-8"):
+        read("jsonl", (GOOD + json.dumps(rows[0], ensure_ascii=False)).encode(encoding))
+
+
+@pytest.mark.parametrize("name, text", [("d.csv", "prompt\nДва\n"), ("d.jsonl", '{"prompt": "Два"}')])
+def test_a_stored_run_keeps_the_text_that_it_had(tmp_path, name, text):
+    (tmp_path / name).write_bytes(text.encode("cp1251"))
+    assert [row for _, row in read_records(tmp_path / name, "answer", split_rules=2)] == [{"prompt": "Äâà"}]
+
+
+@pytest.mark.parametrize("encoding", UNICODE)
+def test_random_text_comes_back_from_any_form_of_unicode(read, encoding):
     rng = random.Random(0)
-    western = ["€5", "café", "“quoted”", "½", "x²", "ß", "3 × 4", "the", "sum", "–"]
-    words = western if encoding == "cp1252" else [*western, "π", "число", "数学题", "😀", "∑", "مرحبا"]
+    words = ["€5", "café", "“quoted”", "½", "x²", "ß", "3 × 4", "the", "–", "π", "число", "数学题", "😀", "∑", "مرحبا"]
     for _ in range(60):
         prompts = [" ".join(rng.choices(words, k=rng.randint(1, 6))) for _ in range(rng.randint(1, 4))]
         text = "prompt\n" + "\n".join(prompts)
@@ -73,6 +89,7 @@ def test_random_text_comes_back_from_any_encoding(read, encoding):
     "extension, text",
     [
         ("json", JSONL),
+        ("json", "".join(json.dumps(row, indent=2) for row in ROWS)),
         ("jsonl", ARRAY),
         ("NDJSON", "\n" + JSONL.replace("}\n", "}\n \n\ufeff")),
         ("csv", TSV),
@@ -149,7 +166,7 @@ def test_table_answers(read, delimiter, written, expected):
     "row, cause",
     [
         ('{"prompt": "a", "answer": 1\n' + GOOD, "bad JSON"),
-        ('{"prompt": "a", "answer": ' + "1" * 5000 + "}", "bad JSON"),
+        ('{"prompt": "a", "answer": ' + "1" * 100_001 + "}", "bad JSON"),
         ('{"prompt": "a", "prompt": "b"}', "duplicate name 'prompt'"),
         ('{"prompt": "a", "Answer": 1}', "duplicate columns 'answer' and 'Answer'"),
         *[(row, "is not a row") for row in ('"a"', "[1]", "{}", "null")],
@@ -162,7 +179,8 @@ def test_table_answers(read, delimiter, written, expected):
         *[(f'{{"prompt": "a", "answer": {a}}}', "answer is empty") for a in ('" "', "null", "NaN")],
         ('{"prompt": "a", "answer": 1e999}', "finite number"),
         ('{"prompt": "a", "answer": 12345678901234567890.0}', "lost digits"),
-        *[(f'{{"prompt": "a", "x": ["{c}"]}}', "NUL") for c in ("\0", "\\u0000")],
+        ('{"prompt": "a", "x": ["\0"]}', "bad JSON"),
+        ('{"prompt": "a", "x": ["\\u0000"]}', "NUL"),
         ('{"prompt": "\\ud800"}', "lone surrogate"),
         *[(f'{{"{name}": 1}}', f"'{name}' collides") for name in sorted(REWARD_ARGUMENTS)],
         *[('{"x": ' + "[" * n + "]" * n + "}", "nested more than 32") for n in (MAX_DEPTH, 100_000)],
@@ -171,10 +189,11 @@ def test_table_answers(read, delimiter, written, expected):
     ],
     ids=short,
 )
-@pytest.mark.parametrize("layout", [GOOD + "\n@", "[\n" + GOOD.strip() + ",\n@]"], ids=["lines", "array"])
-def test_refused_json_rows(read, layout, row, cause):
-    with pytest.raises(UserError, match=rf"d\.jsonl, line 3: .*{cause}"):
-        read("jsonl", layout.replace("@", row))
+def test_refused_json_rows(read, row, cause):
+    with pytest.raises(UserError, match=rf"d\.jsonl, line 3.*{cause}"):
+        read("jsonl", f"{GOOD}\n{row}")
+    with pytest.raises(UserError, match=rf"d\.json, (row 2|line 1).*{cause}"):
+        read("json", f"[{GOOD}, {row}]")
 
 
 @pytest.mark.parametrize(
@@ -186,9 +205,8 @@ def test_refused_json_rows(read, layout, row, cause):
         ("csv", CSV + "a\n", "line 6: too few cells"),
         ("csv", CSV + ",1\n", "line 6: the prompt is empty"),
         ("csv", CSV + "Total,20.5\n", "line 6: .*total"),
-        ("csv", CSV + "a\0,1\n", "line 6: a NUL"),
+        ("csv", CSV + "a\0,1\n", "line 6: .* is a NUL"),
         ("csv", CSV + "a" * (MAX_ROW_CHARS + 1) + ",1\n", "line 6: the row has more than"),
-        ("csv", b"prompt\r\x81\r", "or is damaged"),
         ("csv", CSV.encode("utf-16") + b"a", "Save it as UTF-8|save the file as UTF-8"),
         ("csv", "title\nprompt,x,x\na,1,2\n", "line 2: duplicate name 'x'"),
         ("csv", "question,problem\na,b\n", "could be the prompt"),
@@ -196,9 +214,9 @@ def test_refused_json_rows(read, layout, row, cause):
         *[("csv", f"prompt;answer\na;{a}\n", f"line 2: .*decimal mark .*{a}") for a in ("2,5", "1.250", "1,250")],
         ("csv", SEMICOLONS + "a;1.234,5\n", "line 6: .*decimal mark"),
         ("json", '{"data": []}', r"line 1: no prompt, question or problem column among \['data'\]"),
-        ("json", "[" + GOOD + GOOD + "]", "line 1: .*no comma"),
-        ("json", "[" + GOOD, "line 1: .*cut off"),
-        ("json", "[" + GOOD + "] more", "line 1: .*text follows"),
+        ("json", "[" + GOOD + GOOD + "]", "bad JSON .*',' delimiter: line 2"),
+        ("json", "[" + GOOD, "line 1: bad JSON"),
+        ("json", "[" + GOOD + "] more", "line 2: bad JSON"),
         *[(*case, "no rows") for case in [("csv", ""), ("csv", "prompt\n"), ("json", "[]"), ("jsonl", "\n")]],
         ("xlsx", "", "CSV UTF-8"),
         ("csv", b"PK\3\4", "is a workbook"),
