@@ -816,7 +816,7 @@ class Slots:
         view.cache = view.cache[..., :span, :]
         return view
 
-    # Here each row's cache starts with a copy of its prompt's. plain_grpo/engine/shared_prompts.py overrides these
+    # Here each row's cache starts with a copy of its prompt's. plain_grpo/sampling/shared_prompts.py overrides these
     # four, to store a prompt once for its whole group.
 
     def has_room(self, running: list[Name], name: Name) -> bool:

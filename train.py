@@ -24,21 +24,21 @@ from torch import Tensor, nn
 
 import grpo
 from model import GPT, pad
-from plain_grpo import cli, interrupt, parallel, progress
+from plain_grpo import cli, console, interrupt, parallel
 from plain_grpo.config import Config
 from plain_grpo.engine import exact_kl, experts, sharding
 from plain_grpo.engine.muon import MuonAndAdamW
 from plain_grpo.engine.weights import copy_weights
 from plain_grpo.errors import UserError, out_of_memory
+from plain_grpo.logs.metrics import step_metrics
 from plain_grpo.run import checkpoint, overlap
-from plain_grpo.run.held_out import evaluate_run
+from plain_grpo.run.evaluation import evaluate_run
 from plain_grpo.run.lifecycle import is_last_step, open_run, start_training, with_length
-from plain_grpo.run.metrics import step_metrics
 from plain_grpo.run.report import Report, log_evaluation, log_step
 from plain_grpo.run.state import Run, make_run, move_seen
 from plain_grpo.tasks.reward_check import check_rewards
 from plain_grpo.tasks.tokenized import Environment, load_environment
-from plain_grpo.tasks.user_code import closing_environments
+from plain_grpo.user_code import closing_environments
 from rollout import Completion, Rollout, Task, assign_advantages, is_trained_on, microbatches, minibatches
 
 # ---------------------------------------------------------------------------------------------------------------------
@@ -257,7 +257,7 @@ def optimizer_step(run: Run) -> dict[str, float]:
         run.updates, run.skipped_in_a_row = run.updates + 1, 0
     else:
         run.skipped, run.skipped_in_a_row = run.skipped + 1, run.skipped_in_a_row + 1
-        parallel.warn(f"the gradient is not finite, so this update is skipped ({run.skipped} so far)")
+        console.warn(f"the gradient is not finite, so this update is skipped ({run.skipped} so far)")
     run.optimizer.zero_grad()
 
     if run.skipped_in_a_row >= MAX_SKIPS_IN_A_ROW:
@@ -298,7 +298,7 @@ def cut_up(completions: list[Completion], cfg: Config) -> list[list[Completion]]
 def my_turns(batches: list[list[Completion]], cfg: Config, what: str) -> Iterator[int]:
     """The numbers of the micro-batches that this rank runs. `what` names the work on a progress bar."""
     mine = range(parallel.rank(), len(batches), parallel.world())
-    for i in progress.over(mine, len(mine), what):
+    for i in console.over(mine, len(mine), what):
         if sharding.is_sharded(cfg):  # with --fsdp the ranks pass weights around, so they run in step, even if idle
             interrupt.agree()
             yield i

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from plain_grpo import cli
 from plain_grpo.config import Config
-from plain_grpo.tasks import gsm8k_task
+from plain_grpo.tasks.gsm8k import load
 
 NOTE = re.compile(r"<<(\d+)([-+*/])(\d+)=(\d+)>>")  # as in "48/2 = <<48/2=24>>24 clips"
 
@@ -33,7 +33,7 @@ def sums(rows: list[dict]) -> list[dict[str, str]]:
 
 def build(gsm8k: str | None, folder: Path) -> None:
     """No test sum is in the training file."""
-    task = gsm8k_task.load(Config(data=gsm8k))
+    task = load(Config(data=gsm8k))
     test = sums(task.test)[:256]
     train = [problem for problem in sums(task.train) if problem not in test][:4000]
     folder.mkdir(parents=True, exist_ok=True)

@@ -16,7 +16,7 @@ from typing import Any
 
 from plain_grpo import cli
 from plain_grpo.commands.sft import fine_tune
-from plain_grpo.run.folder import read_log
+from plain_grpo.files import read_log
 from train import train
 
 ARMS = {"calculator": "calculator", "no tool": None}  # each one's --interaction

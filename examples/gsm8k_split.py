@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from plain_grpo import cli
-from plain_grpo.tasks import gsm8k_task
+from plain_grpo.tasks.gsm8k import locate
 
 HELD_OUT = 600
 MOST_LINES = 3  # a small model seldom solves a longer one, and a group that is all wrong teaches nothing
@@ -22,7 +22,7 @@ def is_easy(row: dict[str, str]) -> bool:
 
 
 def build(gsm8k: str | None, folder: Path) -> None:
-    lines = (gsm8k_task.locate(gsm8k) / "train.jsonl").read_text("utf-8").splitlines()
+    lines = (locate(gsm8k) / "train.jsonl").read_text("utf-8").splitlines()
     rows = [json.loads(line) for line in lines]
     random.Random(0).shuffle(rows)
     held_out, rest = rows[:HELD_OUT], rows[HELD_OUT:]

@@ -15,17 +15,17 @@ from functools import cache
 from typing import Any, NoReturn
 
 import grpo
-from plain_grpo import parallel
+from plain_grpo import console, parallel
 from plain_grpo.checks import check_values
 from plain_grpo.config import CHOICES, C, Config, as_list, one_or_several
-from plain_grpo.config_files import real, run_to_resume, with_config
+from plain_grpo.config_files import NULL_IS_ZERO, real, run_to_resume, unknown_setting, with_config
+from plain_grpo.console import printable
 from plain_grpo.errors import UserError
 from plain_grpo.files import TOO_DEEP
 from plain_grpo.interrupt import Interrupted
-from plain_grpo.recipes import NULL_IS_ZERO, unknown_setting
-from plain_grpo.tasks import data_sources
-from plain_grpo.tasks.user_code import TASKS, closing_environments, task_module
-from plain_grpo.terminal import printable
+from plain_grpo.tasks import sources
+from plain_grpo.tasks.tokenized import TASKS, task_module
+from plain_grpo.user_code import closing_environments
 from rewards import DEFAULT_WEIGHTS
 
 
@@ -65,11 +65,11 @@ def resolve_as(cls: type[C], flags: dict[str, Any]) -> C:
 def choose_task(flags: dict[str, Any]) -> str:
     data = [str(source) for source in as_list(flags.get("data") or None)]
     for source in data:
-        data_sources.check_exists("data", source)
+        sources.check_exists("data", source)
     if task := flags.get("task"):
         return task
     if data:
-        return "gsm8k" if len(data) == 1 and data_sources.is_for_gsm8k(data[0]) else "file"
+        return "gsm8k" if len(data) == 1 and sources.is_for_gsm8k(data[0]) else "file"
     return "gsm8k" if "LOCAL_RANK" in os.environ else "copy"
 
 
@@ -125,7 +125,7 @@ def _one_value(name: str, values: list, run: dict[str, Any], adds_up: bool = Tru
         return [item for items in values for item in items]
     if any(value != last for value in values):
         shown = " ".join(map(str, as_list(last))) or "none"
-        parallel.say(f"notice: --{name} is given {len(values)} times, and only the last holds: {shown}")
+        console.say(f"notice: --{name} is given {len(values)} times, and only the last holds: {shown}")
     return last
 
 
@@ -199,7 +199,7 @@ def run_command(command: Callable[[], object]) -> None:
             command()
         parallel.finish()
     except Interrupted as stop:
-        parallel.say(str(stop))
+        console.say(str(stop))
         parallel.finish()
         if stop.abandoned:  # a reward's threads or children may still hang, and Python would wait for them
             os._exit(stop.exit_code)

@@ -4,12 +4,14 @@ import json
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from plain_grpo import console
 from plain_grpo.errors import UserError
 
+WARNINGS = "warnings.jsonl"  # a resume does not cut it back, as it does the logs
 RUN_MARK = b'"plain_grpo_format"'  # a run's config.json has this key, and a model's does not
 MAX_DEPTH = 32  # of the lists and mappings in a setting
 TOO_DEEP = f"is nested more than {MAX_DEPTH} levels deep"
@@ -81,3 +83,27 @@ def _finish_swap(replaced: Path) -> None:
             if not os.path.lexists(path / old.name):
                 old.rename(path / old.name)
     _remove(replaced)
+
+
+def append(path: Path, rows: list[dict]) -> None:
+    """Add rows to a JSONL file. If the disk is full, none of them is added, so the file never ends in half a line."""
+    size = path.stat().st_size if path.exists() else 0
+    try:
+        with path.open("a", encoding="utf-8") as file:
+            file.writelines(json.dumps(row, default=str) + "\n" for row in rows)
+    except OSError as error:
+        with suppress(OSError):
+            os.truncate(path, size)
+        then = "; --resume continues from the last checkpoint" * (path.parent / "config.json").exists()
+        raise UserError(f"could not write {path}: {error}. Make room{then}.") from error
+
+
+def read_log(path: Path) -> Iterator[dict]:
+    """The rows of a JSONL log. A last line without its newline is left out, since a run may be writing it."""
+    if path.exists():
+        with path.open("rb") as file:
+            for number, line in enumerate(file, 1):
+                try:
+                    yield from [json.loads(line)] if line.endswith(b"\n") else []
+                except ValueError:
+                    console.warn(f"{path}, line {number} is damaged, and is left out")

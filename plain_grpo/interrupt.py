@@ -18,7 +18,7 @@ from typing import Any, NoReturn
 
 import torch.distributed as dist
 
-from plain_grpo import parallel, terminal
+from plain_grpo import console, parallel
 from plain_grpo.errors import UserError
 
 _SLOW = 30.0  # seconds until a line names the user's code that we are waiting for
@@ -83,7 +83,7 @@ def deferred() -> Iterator[None]:
     try:
         yield
     finally:
-        _signal, _abandoned, _failure, parallel.reader_left = 0, False, None, False
+        _signal, _abandoned, _failure, console.reader_left = 0, False, None, False
         _restore_handlers()
 
 
@@ -117,7 +117,7 @@ def poll() -> None:
         _next_look = time.monotonic() + 0.5
         if dist.distributed_c10d._get_default_store().check([_key]):
             agree()
-    if _signal or _failure or parallel.reader_left:
+    if _signal or _failure or console.reader_left:
         agree()
 
 
@@ -158,7 +158,7 @@ def _heard() -> list | None:
 
 
 def _meet(error: UserError | None) -> None:
-    mine = _signal or (signal.SIGPIPE if parallel.reader_left else 0)
+    mine = _signal or (signal.SIGPIPE if console.reader_left else 0)
     blame = f"stopped by rank {dist.get_rank() if dist.is_initialized() else 0}: {error}" if error else ""
     if mine or error:
         announce(int(mine), blame)
@@ -204,5 +204,5 @@ def _watch(what: str, returned: threading.Event) -> None:
 
 
 def _tell(text: str) -> None:
-    terminal.clear_status()
-    terminal.write(f"warning: {text}\n")
+    console.clear_status()
+    console.write(f"warning: {text}\n")

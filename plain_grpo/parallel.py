@@ -6,11 +6,10 @@ function here the rank's own side is the whole job.
 """
 
 import os
-import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -18,16 +17,12 @@ import torch
 import torch.distributed as dist
 
 from plain_grpo.errors import UserError
-from plain_grpo.terminal import clear_status, printable
 
 T = TypeVar("T")
 TIMEOUT = timedelta(hours=1)  # a rank that dies is noticed at once; this is for one that freezes
 GLOO = "serial_gloo"  # the backend that `_serial_gloo` makes
-reader_left = False  # as after `| head`. interrupt.py takes that as a signal to stop
 _side: Any = None  # the process group of this rank's side; None is all ranks
 _FIRST_CONTACT = 120.0  # seconds
-_speaker = 0  # the rank that prints
-warnings: list[str] = []  # those that no run has written to its folder yet
 
 
 def rank() -> int:
@@ -83,35 +78,6 @@ def stopwatch() -> Callable[[], float]:
         return times[-1] - times[-2]
 
     return lap
-
-
-def say(text: str, escaped: bool = True) -> None:
-    """Print once for the whole job. A name or a text in it may come from anywhere, so it is made printable."""
-    _print(printable(text) if escaped else text, sys.stdout)
-
-
-def warn(text: str) -> None:
-    warnings.append(text)
-    _print(f"warning: {printable(text)}", sys.stderr)
-
-
-def speaks() -> bool:
-    return int(os.environ.get("RANK", 0)) == _speaker
-
-
-def _print(text: str, stream: Any) -> None:
-    """It never raises, whatever the locale, and wherever the reader has gone."""
-    global reader_left
-    if not speaks():
-        return
-    clear_status()
-    encoding = getattr(stream, "encoding", None) or "utf-8"
-    try:
-        print(text.encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
-    except OSError as error:
-        reader_left = reader_left or isinstance(error, BrokenPipeError)
-        with suppress(OSError), open(os.devnull, "w") as nowhere:
-            os.dup2(nowhere.fileno(), stream.fileno())
 
 
 def start(device_name: str) -> torch.device:

@@ -15,7 +15,7 @@ from plain_grpo import interrupt
 from plain_grpo.config import Config
 from plain_grpo.errors import UserError
 from plain_grpo.tasks import mixture
-from plain_grpo.tasks.user_code import explain, find_function, own_copy
+from plain_grpo.user_code import explain, find_function, own_copy
 from rollout import Group, Problem, Rollout, SampleAndScore, is_one_sided, roll_out, stream_seed
 
 Selection = Callable[[Group, dict], Group]

@@ -18,9 +18,9 @@ from model import pad, token_logprobs
 from plain_grpo.commands import sft
 from plain_grpo.commands.rejection_sample import accepted
 from plain_grpo.engine import weights
-from plain_grpo.run.curves import new_figure
-from plain_grpo.run.eval_statistics import best_of_k, pass_at_k
-from plain_grpo.run.held_out import sample_test
+from plain_grpo.logs.curves import new_figure
+from plain_grpo.logs.statistics import best_of_k, pass_at_k
+from plain_grpo.run.evaluation import sample_test
 from plain_grpo.run.state import Run
 from rollout import Completion, Rollout, minibatches
 from studies.harness import Study, launch, new_run, summary

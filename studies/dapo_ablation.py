@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from plain_grpo.run.curves import new_figure
-from plain_grpo.run.eval_statistics import mean_interval
+from plain_grpo.logs.curves import new_figure
+from plain_grpo.logs.statistics import mean_interval
 from studies.harness import Rows, Study, band, column, launch, summary, train_copy
 
 CHANGES: dict[str, dict[str, Any]] = {  # in the paper's order

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 import grpo
-from plain_grpo.run.curves import new_figure
+from plain_grpo.logs.curves import new_figure
 from studies.harness import Study, band, launch, summary
 from studies.table_policy import gradient
 

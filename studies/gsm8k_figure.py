@@ -12,10 +12,9 @@ import numpy as np
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from plain_grpo import cli
-from plain_grpo.files import read_json
-from plain_grpo.run.curves import new_figure, save_figure
-from plain_grpo.run.eval_statistics import rate_interval
-from plain_grpo.run.folder import read_log
+from plain_grpo.files import read_json, read_log
+from plain_grpo.logs.curves import new_figure, save_figure
+from plain_grpo.logs.statistics import rate_interval
 
 LOGS = str(Path(__file__).parent.parent / "docs" / "logs" / "gsm8k")
 WINDOW = 4  # steps. One step has too few questions to show a trend

@@ -11,9 +11,9 @@ from pathlib import Path
 
 from plain_grpo import cli
 from plain_grpo.config import Config
-from plain_grpo.run.eval_statistics import Interval, rate_difference, rate_interval
-from plain_grpo.run.folder import read_log
-from plain_grpo.tasks import gsm8k_task
+from plain_grpo.files import read_log
+from plain_grpo.logs.statistics import Interval, rate_difference, rate_interval
+from plain_grpo.tasks import gsm8k
 from rewards import is_correct
 
 KEPT = Path(__file__).parent.parent / "docs" / "logs" / "gsm8k" / "completions.jsonl.gz"
@@ -60,7 +60,7 @@ def scores(lines: list[dict], answers: list[str]) -> dict[str, tuple[Interval, I
 def main(flags: Flags) -> None:
     if flags.evaluation:
         keep(Path(flags.evaluation))
-    answers = [row["answer"] for row in gsm8k_task.load(Config(data=flags.data)).test]
+    answers = [row["answer"] for row in gsm8k.load(Config(data=flags.data)).test]
     print(f"{'':40}{'before':24}{'after':24}paired difference")
     for name, cells in scores(read_kept(), answers).items():
         print(f"{name:40}" + "".join("{:.3f} [{:.3f}, {:.3f}]".format(*cell).ljust(24) for cell in cells))

@@ -11,8 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from model import Sample
-from plain_grpo.run.curves import new_figure
-from plain_grpo.run.held_out import sample_test
+from plain_grpo.logs.curves import new_figure
+from plain_grpo.run.evaluation import sample_test
 from rollout import Completion, Reward
 from studies.harness import Rows, Study, curves, launch, new_run, steps_of
 from studies.scalar_head import ScalarHead

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 import grpo
 import toy_copy_task
 from plain_grpo import cli
-from plain_grpo.run.curves import new_figure
+from plain_grpo.logs.curves import new_figure
 from studies.harness import Rows, Study, column, curves, launch, new_run, steps_of, summary
 
 PROMPTS, G, START, LIMIT = 8, 8, 8, 64  # answers have about START tokens at first, and at most LIMIT

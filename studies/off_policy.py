@@ -3,7 +3,7 @@
 One set of runs makes 8 updates a rollout. The other makes two, from a sampler up to 7 steps stale, with --tis_cap 2.
 """
 
-from plain_grpo.run.curves import new_figure
+from plain_grpo.logs.curves import new_figure
 from studies.harness import Study, curves, launch, train_copy
 
 SURROGATES: dict[str, dict] = {

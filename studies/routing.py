@@ -12,8 +12,8 @@ import toy_copy_task
 import train
 from plain_grpo import cli
 from plain_grpo.engine.experts import Mixture
-from plain_grpo.run.curves import new_figure
-from plain_grpo.run.metrics import step_metrics
+from plain_grpo.logs.curves import new_figure
+from plain_grpo.logs.metrics import step_metrics
 from plain_grpo.run.state import Run
 from rollout import Rollout
 from studies.harness import Rows, Study, column, curves, launch, new_run, summary

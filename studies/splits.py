@@ -13,8 +13,8 @@ import numpy as np
 
 from model import GPTConfig
 from plain_grpo.config import Config
-from plain_grpo.engine import memory
 from plain_grpo.engine.pretrained import skeleton
+from plain_grpo.run import memory
 
 _MODEL = GPTConfig(152064, 151665, 32768, 28, 3584, 28, 4, 128, 18944, tied=False, qkv_bias=True)  # Qwen2.5-7B
 _CARD, _BYTES_A_SECOND, _FLOPS = 80e9, 2.6e12, 600e12  # an H100, as far as it can be had

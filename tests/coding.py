@@ -1,7 +1,7 @@
 """Scoring replies with the reward `code`."""
 
 from plain_grpo.config import Config
-from plain_grpo.tasks import code_reward
+from plain_grpo.tasks.graders import code_reward
 
 
 def fenced(code, language="python"):

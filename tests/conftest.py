@@ -6,8 +6,8 @@ import torch
 
 import tiny
 from plain_grpo.errors import UserError
-from plain_grpo.run import curves
-from plain_grpo.tasks import sandbox
+from plain_grpo.logs import curves
+from plain_grpo.tasks.graders import sandbox
 
 
 @pytest.fixture(autouse=True)

@@ -16,7 +16,7 @@ import tiny
 import train
 from plain_grpo import parallel
 from plain_grpo.engine import sharding
-from plain_grpo.run import curves
+from plain_grpo.logs import curves
 
 END_OF_CASE = [7, 7, 7]  # the shape of a sum that marks it
 

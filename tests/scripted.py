@@ -7,7 +7,7 @@ import torch
 
 import model as gpt
 import tiny
-from plain_grpo.engine import generation, replies
+from plain_grpo.sampling import replies, sampler
 
 QWEN_TOKENS = ["<|im_start|>", "<|im_end|>", "<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>"]
 LLAMA_TOKENS = ["<|start_header_id|>", "<|eot_id|>", "<|end_header_id|>", "<|python_tag|>"]
@@ -49,7 +49,7 @@ def say(monkeypatch, turns):
         append(model, slots, given)
 
     monkeypatch.setattr(replies, "append", marking)
-    monkeypatch.setattr(generation, "decode_eagerly", decode)
+    monkeypatch.setattr(sampler, "decode_eagerly", decode)
     monkeypatch.setattr(gpt, "draw", lambda probs, noise: torch.tensor(wanted))
     return steps
 

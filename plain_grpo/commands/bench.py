@@ -31,9 +31,10 @@ from plain_grpo.commands import bench_ours, bench_waiting
 from plain_grpo.commands.bench_ours import Steps
 from plain_grpo.commands.bench_peers import run_generate, run_trl
 from plain_grpo.commands.bench_workloads import REPLY_TOKENS, WORKLOADS, Job, make_job, save_random_model
-from plain_grpo.engine import memory, pretrained
+from plain_grpo.engine import pretrained
 from plain_grpo.errors import UserError
 from plain_grpo.parallel import now
+from plain_grpo.run import memory
 from plain_grpo.run.folder import ROOT
 from plain_grpo.run.state import start
 

@@ -10,7 +10,7 @@ import torch
 
 import train
 from plain_grpo import cli
-from plain_grpo.engine import memory
+from plain_grpo.run import memory
 from plain_grpo.run.state import make_run, start
 from plain_grpo.tasks.tokenized import Task, load_environment
 

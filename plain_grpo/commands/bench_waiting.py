@@ -17,7 +17,7 @@ from tempfile import TemporaryDirectory
 import train
 from plain_grpo import cli
 from plain_grpo.errors import UserError
-from plain_grpo.run.folder import read_log
+from plain_grpo.files import read_log
 from rollout import Task
 
 _STEPS = 3

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from plain_grpo.config import Config
-from plain_grpo.tasks import gsm8k_task
-from plain_grpo.tasks.templates import TEMPLATES
+from plain_grpo.tasks import gsm8k
+from plain_grpo.tasks.prompts import TEMPLATES
 from plain_grpo.tasks.tokenizer import load_tokenizer
 
 REPLY_TOKENS = 500
@@ -102,7 +102,7 @@ def make_job(w: Workload, model: str, data: str | None, device: str, dtype: str)
 
     prompts = [f"What is {12 + 7 * i} * {3 + i}?" for i in range(w.prompts)]
     if w.text != "sums":
-        questions = [row["prompt"] for row in gsm8k_task.load(Config(data=data)).train]
+        questions = [row["prompt"] for row in gsm8k.load(Config(data=data)).train]
         prompts = [TEMPLATES["boxed"].replace("{question}", question) for question in questions[: w.prompts]]
     if w.text == "long":
         frame = len(tokenizer.encode([tokenizer.chat([{"role": "user", "content": ""}])])[0])

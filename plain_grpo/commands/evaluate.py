@@ -14,33 +14,26 @@ from typing import Any
 
 import torch
 
-from plain_grpo import cli, parallel
+from plain_grpo import cli, console, parallel
 from plain_grpo.checks import check_choice
 from plain_grpo.config import Config, as_list
 from plain_grpo.config_files import real, with_config
+from plain_grpo.console import printable
 from plain_grpo.engine import run_models
-from plain_grpo.engine.generation import make_sampler
 from plain_grpo.errors import UserError
-from plain_grpo.run import curves, eval_statistics
-from plain_grpo.run.folder import TASK_SETTINGS, append, claim, inherit, settings_of
-from plain_grpo.run.held_out import (
-    Scores,
-    by_problem,
-    describe_rewards,
-    interval,
-    is_count,
-    log_lines,
-    measure,
-    sample_test,
-)
-from plain_grpo.run.metrics import judged
+from plain_grpo.files import append
+from plain_grpo.logs import curves, statistics
+from plain_grpo.logs.metrics import judged
+from plain_grpo.logs.narration import describe_rewards
+from plain_grpo.run.evaluation import Scores, by_problem, interval, is_count, log_lines, measure, sample_test
+from plain_grpo.run.folder import TASK_SETTINGS, claim, inherit, settings_of
 from plain_grpo.run.resumption import check_runs_data, same_split
 from plain_grpo.run.state import load_model, start
+from plain_grpo.sampling.sampler import make_sampler
 from plain_grpo.tasks.answers import vote_key
-from plain_grpo.tasks.file_task import problem_key
-from plain_grpo.tasks.tokenized import Environment, load_environment
-from plain_grpo.tasks.user_code import closing_environments, load_task
-from plain_grpo.terminal import printable
+from plain_grpo.tasks.prompts import problem_key
+from plain_grpo.tasks.tokenized import Environment, load_environment, load_task
+from plain_grpo.user_code import closing_environments
 from rewards import as_written, extract_answer
 from rollout import Completion, Group, Task, by_authority
 
@@ -65,7 +58,7 @@ FLAGS = (
 
 def settings(flags: dict[str, Any], models: list[str]) -> EvalConfig:
     if any(map(os.path.isfile, as_list(flags.get("data")))) and "eval_data" not in flags:
-        parallel.warn("--data FILE evaluates only the slice that training holds out. For all of it, use --eval_data.")
+        console.warn("--data FILE evaluates only the slice that training holds out. For all of it, use --eval_data.")
     given, flags = flags, inherit(flags, models)
     if {"eval_data", "prompt_template"} <= given.keys() and "data" not in given and isinstance(flags.get("data"), list):
         del flags["data"]  # the templates are for --eval_data, and need not fit the run's mixture
@@ -106,10 +99,10 @@ def by_k(groups: list[Group], cfg: EvalConfig) -> Scores:
         right, ranks = [bool(c.right) for c in group], [rank(c) for c in group]
         answers = [vote_key(as_written(c.own_text, strict=not c.finished)) or vote(c) for c in group]
         for k in (k for k in ks if k <= len(group)):
-            scores[f"pass@{k}"][i] = eval_statistics.pass_at_k(len(group), sum(right), k)
+            scores[f"pass@{k}"][i] = statistics.pass_at_k(len(group), sum(right), k)
             if k > 1:
-                scores[f"maj@{k}"][i] = eval_statistics.majority_at_k(answers, right, k)
-                scores[f"best-of-{k}"][i] = eval_statistics.best_of_k(ranks, right, k)
+                scores[f"maj@{k}"][i] = statistics.majority_at_k(answers, right, k)
+                scores[f"best-of-{k}"][i] = statistics.best_of_k(ranks, right, k)
     return scores
 
 
@@ -134,7 +127,7 @@ def evaluate_model(
     return scores, tokens
 
 
-def tabulate(models: list[str], scores: list[Scores]) -> dict[str, dict[str, eval_statistics.Interval]]:
+def tabulate(models: list[str], scores: list[Scores]) -> dict[str, dict[str, statistics.Interval]]:
     labels = [model if models.count(model) == 1 else f"{model} ({i + 1})" for i, model in enumerate(models)]
     table = {
         label: {name: interval(name, values) for name, values in s.items() if any(v is not None for v in values)}
@@ -145,19 +138,19 @@ def tabulate(models: list[str], scores: list[Scores]) -> dict[str, dict[str, eva
     return table
 
 
-def paired(first: Scores, other: Scores) -> dict[str, eval_statistics.Interval]:
+def paired(first: Scores, other: Scores) -> dict[str, statistics.Interval]:
     """The other model minus the first, on the problems for which both have a value."""
     column = {}
     for name in first:
         if pairs := [(a, b) for a, b in zip(first[name], other[name]) if a is not None and b is not None]:
             if is_count(name):
-                column[name] = eval_statistics.mean_interval([b - a for a, b in pairs])
+                column[name] = statistics.mean_interval([b - a for a, b in pairs])
             else:
-                column[name] = eval_statistics.rate_difference(*zip(*pairs))
+                column[name] = statistics.rate_difference(*zip(*pairs))
     return column
 
 
-def present(table: dict[str, dict[str, eval_statistics.Interval]], tokens: list[int], folder: Path) -> None:
+def present(table: dict[str, dict[str, statistics.Interval]], tokens: list[int], folder: Path) -> None:
     names = dict.fromkeys(name for column in table.values() for name in column)
     lines = [["", *table]]
     for name in names:
@@ -168,7 +161,7 @@ def present(table: dict[str, dict[str, eval_statistics.Interval]], tokens: list[
     lines.append(["tokens spent", *map(str, tokens), *[""] * (len(table) - len(tokens))])
     widths = [max(map(len, column)) for column in zip(*lines)]
     for line in lines:
-        parallel.say("   ".join(cell.ljust(width) for cell, width in zip(line, widths)).rstrip())
+        console.say("   ".join(cell.ljust(width) for cell, width in zip(line, widths)).rstrip())
     models = list(table)[: len(tokens)]
     if ks := [int(name[5:]) for name in names if name.startswith("pass@") and all(name in table[m] for m in models)]:
         figure, (ax,) = curves.new_figure(1, 1, 6, 4)
@@ -183,7 +176,7 @@ def present(table: dict[str, dict[str, eval_statistics.Interval]], tokens: list[
 
 
 @closing_environments()
-def evaluate(flags: dict[str, Any]) -> dict[str, dict[str, eval_statistics.Interval]]:
+def evaluate(flags: dict[str, Any]) -> dict[str, dict[str, statistics.Interval]]:
     """`flags` as on the command line. Returns, for each column of the table, each measure with its interval."""
     flags = with_config(flags, EvalFlags, FLAGS)
     if not (models := [str(model) for model in as_list(flags.get("model"))]):
@@ -204,15 +197,15 @@ def evaluate(flags: dict[str, Any]) -> dict[str, dict[str, eval_statistics.Inter
     with claim(cfg.output_dir, "evaluation") as folder:
         results = []
         for model, c, env in zip(models, configs, envs):
-            parallel.say(f"scoring {run_models.describe(model)}")
+            console.say(f"scoring {run_models.describe(model)}")
             results.append(evaluate_model(c, env, device, backend, folder))
         table, tokens = tabulate(models, [scores for scores, _ in results]), [n for _, n in results]
         if parallel.rank() == 0:
             problems, rows = len({problem_key(p.row, cfg) for p in envs[0].test}), len(envs[0].test)
             data = " ".join(map(str, as_list(cfg.eval_data or cfg.data or cfg.task)))
             repeats = f" on {rows} rows" * (rows > problems)
-            parallel.say(f"\n{problems} problems{repeats} from {data}; mean [95% interval]; written to {folder}")
-            parallel.say(describe_rewards(envs[0]))
+            console.say(f"\n{problems} problems{repeats} from {data}; mean [95% interval]; written to {folder}")
+            console.say(describe_rewards(envs[0]))
             present(table, tokens, folder)
             used = {name: value for name, value in asdict(configs[0]).items() if name in FLAGS} | {"model": models}
             summary = dict(settings=used, problems=problems, rows=rows, steps=steps)

@@ -35,14 +35,15 @@ from plain_grpo.commands.bench_ours import timed_steps
 from plain_grpo.commands.bench_peers import run_generate
 from plain_grpo.commands.bench_workloads import Job, Workload, make_job, save_random_model
 from plain_grpo.config import Config
-from plain_grpo.engine import pretrained, selfcheck, sharding, weights
-from plain_grpo.engine.cuda_graphs import Graphs
+from plain_grpo.engine import pretrained, sharding, weights
 from plain_grpo.engine.experts import Mixture, can_fuse, check_fused
-from plain_grpo.engine.generation import Sampler
 from plain_grpo.errors import UserError
-from plain_grpo.run.metrics import step_metrics
+from plain_grpo.logs.metrics import step_metrics
+from plain_grpo.run import selfcheck
 from plain_grpo.run.state import make_run, start
-from plain_grpo.tasks.episodes import sample_turns
+from plain_grpo.sampling.cuda_graphs import Graphs
+from plain_grpo.sampling.sampler import Sampler
+from plain_grpo.tasks.episodes.play import sample_turns
 from plain_grpo.tasks.tokenized import load_environment
 
 _MODES = {"eager": dict(cuda_graphs=False), "graphs": {}, "compiled": dict(compile=True)}

@@ -11,8 +11,8 @@ import math
 from pathlib import Path
 
 from plain_grpo.errors import UserError
-from plain_grpo.run.curves import AXES, draw_runs
-from plain_grpo.run.page import write_page
+from plain_grpo.logs.curves import AXES, draw_runs
+from plain_grpo.logs.page import write_page
 
 
 def main() -> None:

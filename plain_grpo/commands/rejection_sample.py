@@ -10,20 +10,21 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from plain_grpo import cli, parallel
+from plain_grpo import cli, console, parallel
 from plain_grpo.config import Config
 from plain_grpo.config_files import with_config
-from plain_grpo.engine.generation import make_sampler
 from plain_grpo.errors import UserError
-from plain_grpo.run.folder import TASK_SETTINGS, append, claim, inherit
-from plain_grpo.run.held_out import describe_rewards
-from plain_grpo.run.metrics import is_graded
+from plain_grpo.files import append
+from plain_grpo.logs.metrics import is_graded
+from plain_grpo.logs.narration import describe_rewards
+from plain_grpo.run.folder import TASK_SETTINGS, claim, inherit
 from plain_grpo.run.resumption import check_runs_data
 from plain_grpo.run.rollouts import sample_function
 from plain_grpo.run.state import load_model, start
+from plain_grpo.sampling.sampler import make_sampler
 from plain_grpo.tasks.sft_targets import episode_columns
-from plain_grpo.tasks.tokenized import Environment, load_environment
-from plain_grpo.tasks.user_code import closing_environments, load_task
+from plain_grpo.tasks.tokenized import Environment, load_environment, load_task
+from plain_grpo.user_code import closing_environments
 from rollout import Group, Problem, sample_groups, shuffled_epochs
 
 
@@ -73,7 +74,7 @@ def rejection_sample(flags: dict[str, Any]) -> Path:
     task = load_task(cfg)
     env = load_environment(cfg, device, task)
     check_runs_data(flags, [flags["model"]], cfg, env, task)
-    parallel.say(describe_rewards(env))
+    console.say(describe_rewards(env))
     count = min(cfg.max_prompts or len(env.train), len(env.train))
     problems = list(islice(shuffled_epochs(env.train, cfg.seed, 0), count))
     with claim(cfg.output_dir, "rejection") as folder:
@@ -90,13 +91,13 @@ def rejection_sample(flags: dict[str, Any]) -> Path:
                 rows += [sft_row(problem, c.text, env, cfg) | episode_columns(c) for c in fresh]
             if rows:
                 parallel.on_main(partial(append, path, rows))
-            parallel.say(f"kept {len(seen)} | {first + len(batch)}/{count} prompts")
+            console.say(f"kept {len(seen)} | {first + len(batch)}/{count} prompts")
     if not seen:
         raise UserError(
             "no completion was both finished and right. Raise --num_generations or --max_completion_length."
         )
     solved = len({prompt for prompt, _ in seen})
-    parallel.say(f"done: {len(seen)} of {count * cfg.num_generations} samples, for {solved} prompts, are in {path}")
+    console.say(f"done: {len(seen)} of {count * cfg.num_generations} samples, for {solved} prompts, are in {path}")
     return path
 
 

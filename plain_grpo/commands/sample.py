@@ -15,20 +15,18 @@ from dataclasses import dataclass, replace
 from itertools import count
 from typing import Any
 
-from plain_grpo import cli, parallel
+from plain_grpo import cli, console
 from plain_grpo.config import Config
 from plain_grpo.config_files import overridden, with_config
-from plain_grpo.engine import generation
 from plain_grpo.engine.weights import empty_model, load
 from plain_grpo.errors import UserError
 from plain_grpo.run.folder import EPISODE_SETTINGS, settings_of
 from plain_grpo.run.state import start
-from plain_grpo.tasks.data_files import make_rows
-from plain_grpo.tasks.episodes import play
-from plain_grpo.tasks.prompts import make_problems
-from plain_grpo.tasks.templates import cells_shown
-from plain_grpo.tasks.tokenized import initial_weights, model_environment
-from plain_grpo.tasks.user_code import load_task
+from plain_grpo.sampling.sampler import Sampler
+from plain_grpo.tasks.episodes.play import play
+from plain_grpo.tasks.prompts import cells_shown, make_problems
+from plain_grpo.tasks.rows import make_rows
+from plain_grpo.tasks.tokenized import initial_weights, load_task, model_environment
 from rollout import Row, Task, completion, sampling_at, stream_seed
 
 
@@ -58,7 +56,7 @@ def as_a_row(prompt: str, cfg: Config) -> tuple[Row, Config]:
     with suppress(ValueError, RecursionError):
         record = json.loads(prompt)
     if not isinstance(record, dict):
-        parallel.warn(f"the template shows {', '.join(cells)}. This prompt is no row in JSON, so it is asked as it is")
+        console.warn(f"the template shows {', '.join(cells)}. This prompt is no row in JSON, so it is asked as it is")
         return {"prompt": prompt}, replace(cfg, prompt_template="none")
     if alone:
         return make_rows([("the prompt", {"prompt": "-"} | record)], "the prompt", None)[0], cfg
@@ -74,7 +72,7 @@ def load_answerer(flags: dict[str, Any]) -> Callable[[str], list[str]]:
     inherited = {name: run[name] for name in _FROM_THE_RUN if name in run}
     cfg, device, backend = start(cli.resolve_as(SampleConfig, DEFAULTS | overridden(inherited, flags)))
     if isinstance(cfg.prompt_template, list):
-        parallel.say("notice: of a mixture's templates, the first is used. --prompt_template names another")
+        console.say("notice: of a mixture's templates, the first is used. --prompt_template names another")
         cfg = replace(cfg, prompt_template=cfg.prompt_template[0])
 
     # A run's data is not needed, and may be gone. Only a task of another kind can bring a tokenizer of its own.
@@ -82,7 +80,7 @@ def load_answerer(flags: dict[str, Any]) -> Callable[[str], list[str]]:
     env = model_environment(cfg, task, columns={"prompt"})
     architecture, weights = initial_weights(cfg, env)
     model = load(empty_model(architecture, cfg, device, backend, "sampler"), weights)
-    sampler, turns = generation.Sampler(model, cfg.num_generations, stop=env.stop_texts), count()
+    sampler, turns = Sampler(model, cfg.num_generations, stop=env.stop_texts), count()
 
     def answer(prompt: str) -> list[str]:
         try:
@@ -104,7 +102,7 @@ def load_answerer(flags: dict[str, Any]) -> Callable[[str], list[str]]:
             (samples,) = sampler.generate([problem.ids], [seeds], sampling)
             group = [completion(s, problem, env.tokenizer) for s in samples]
         if not all(c.finished for c in group):
-            parallel.warn(f"an answer was cut off at --max_completion_length {cfg.max_completion_length}")
+            console.warn(f"an answer was cut off at --max_completion_length {cfg.max_completion_length}")
         return [c.text for c in group]
 
     return answer
@@ -120,7 +118,7 @@ def main() -> None:
 
         def show(prompt: str) -> None:
             text = "\n---\n".join(answer(prompt))
-            parallel.say(text, escaped=sys.stdout.isatty())
+            console.say(text, escaped=sys.stdout.isatty())
 
         if flags.get("prompt") is not None:
             return show(flags["prompt"])
@@ -131,7 +129,7 @@ def main() -> None:
                 if line.strip():
                     show(line.rstrip("\r\n"))
             except UserError as error:
-                parallel.warn(f"line {number} is not answered: {error}")
+                console.warn(f"line {number} is not answered: {error}")
 
     cli.run_command(command)
 

@@ -14,19 +14,19 @@ from typing import Any
 import numpy as np
 
 import train
-from plain_grpo import cli, parallel
+from plain_grpo import cli, console, parallel
 from plain_grpo.checks import check_run
 from plain_grpo.config import Config
 from plain_grpo.config_files import with_config
 from plain_grpo.errors import UserError
+from plain_grpo.logs.metrics import finite
+from plain_grpo.logs.trackers import check_installed
 from plain_grpo.run.folder import EPISODE_SETTINGS
-from plain_grpo.run.metrics import finite
 from plain_grpo.run.report import Report, due, log, number, time_left
 from plain_grpo.run.state import Run, start
-from plain_grpo.run.trackers import check_installed
 from plain_grpo.tasks import mixture, sft_targets
-from plain_grpo.tasks.tokenized import Environment, load_environment
-from plain_grpo.tasks.user_code import closing_environments, load_task
+from plain_grpo.tasks.tokenized import Environment, load_environment, load_task
+from plain_grpo.user_code import closing_environments
 from rollout import Completion, Problem, Task
 
 
@@ -70,12 +70,12 @@ def make_examples(env: Environment, cfg: SFTConfig) -> list[Completion]:
         if len(c.ids) <= cfg.max_completion_length and len(c.prompt_ids + c.ids) <= env.architecture.context:
             examples.append(replace(c, extra={mixture.SOURCE: source}))
     for part, count in left_out.items():
-        parallel.warn(f"the chat template does not show the {part} of {count} completions, so they are not trained on")
+        console.warn(f"the chat template does not show the {part} of {count} completions, so they are not trained on")
     reason = f"longer than --max_completion_length {cfg.max_completion_length}"
     if not examples:
         raise UserError(f"there is nothing to train on: pass --data, with completions that are not {reason}.")
     if len(examples) < len(env.train):
-        parallel.warn(f"dropped {len(env.train) - len(examples)} of {len(env.train)} completions that are {reason}")
+        console.warn(f"dropped {len(env.train) - len(examples)} of {len(env.train)} completions that are {reason}")
     mixture.sources_left(cfg, [c.extra[mixture.SOURCE] for c in examples])
     return examples
 
@@ -102,7 +102,7 @@ def advance(examples: list[Completion], run: Run, report: Report) -> None:
 
     def show() -> None:
         if due(report, "progress") or run.step == cfg.max_steps:
-            parallel.say(f"loss {number(row['sft_loss'])} | step {run.step}/{cfg.max_steps} | {time_left(report)} left")
+            console.say(f"loss {number(row['sft_loss'])} | step {run.step}/{cfg.max_steps} | {time_left(report)} left")
 
     log(report, row, show)
 

@@ -23,7 +23,7 @@ from torch.utils.checkpoint import checkpoint
 
 import model as gpt
 from model import GPT, GPTConfig, Linear, Name, Sample, Sampling, Slots, Targets
-from plain_grpo import parallel
+from plain_grpo import console
 from plain_grpo.config import Config
 from plain_grpo.engine import extend
 from plain_grpo.errors import UserError
@@ -389,7 +389,7 @@ def settle(c: LibraryConfig, cfg: Config) -> Config:
     for flag in ("compile", "routing_replay", "share_prompts"):
         if getattr(cfg, flag) not in (None, False, "none"):
             raise UserError(f"--{flag} needs our own GPT, and this model runs through transformers, since {c.why}")
-    parallel.say(
+    console.say(
         f"notice: this model runs through transformers, since {c.why} That is slower: completions are sampled in waves "
         "of --slots, the update computes a prompt again for each completion, and there is no flash-attn, no CUDA graph "
         "and no routing replay"
@@ -410,11 +410,9 @@ def check_sampler(model: LibraryModel) -> None:
             _compare_with_the_trainer(model)
         except ArithmeticError as without_cache:
             raise UserError(f"{kind} cannot be trained here, as it is not causal: {without_cache}.") from error
-        parallel.warn(
-            f"{kind} has no cache that works here ({error!r}), so each token costs a pass over its whole text"
-        )
+        console.warn(f"{kind} has no cache that works here ({error!r}), so each token costs a pass over its whole text")
     if not model.tail:
-        parallel.say(f"notice: {kind} changes its logits in a way of its own, so they are not made a chunk at a time")
+        console.say(f"notice: {kind} changes its logits in a way of its own, so they are not made a chunk at a time")
 
 
 @torch.no_grad()

@@ -17,7 +17,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from model import GPT, GPTConfig
-from plain_grpo import parallel
+from plain_grpo import console
 from plain_grpo.engine import families, library_model
 from plain_grpo.engine.experts import add_experts
 from plain_grpo.engine.families import require, scratch_config
@@ -115,7 +115,7 @@ def hub_fault(model: str) -> str:
         if not cached:
             raise UserError(f"{model} is not a folder, and could not be fetched from the hub: {fault}") from error
         if not hub.is_offline_mode():
-            parallel.say(f"notice: using the cached {model}. HF_HUB_OFFLINE=1 skips the hub, which failed: {fault}")
+            console.say(f"notice: using the cached {model}. HF_HUB_OFFLINE=1 skips the hub, which failed: {fault}")
         return fault or repr(error)
     return ""
 

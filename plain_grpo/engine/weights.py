@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from model import GPT, RECOMPUTE, Block, GPTConfig
 from plain_grpo import parallel
 from plain_grpo.config import Config
-from plain_grpo.engine import lora, onednn, sharding
+from plain_grpo.engine import cpu_kernels, lora, sharding
 from plain_grpo.engine.compiling import compile_model
 from plain_grpo.engine.experts import Experts, MixtureGPT, can_fuse
 from plain_grpo.engine.pretrained import build, is_added, skeleton
@@ -57,7 +57,7 @@ def empty_model(config: GPTConfig, cfg: Config, device: torch.device, backend: s
         model.to(model.dtype)
     if cfg.lora_rank:
         lora.add_lora(model, cfg.lora_rank, cfg.lora_alpha or cfg.lora_rank, cfg.seed)
-    onednn.use_onednn(model, device)
+    cpu_kernels.use_onednn(model, device)
     if isinstance(model, MixtureGPT) and role == "policy":
         model.replay = cfg.routing_replay or "sampler"
     if role != "policy":

@@ -3,7 +3,7 @@
 checkpoint/step-00000012/
     state.json             the format, the settings, the counters, the other files' hashes, and the logs' lengths
     policy.safetensors     the trained weights
-    adam_*, optimizer*     the optimizer's state, as optimizer_state.py lays it out
+    adam_*, optimizer*     the optimizer's state, as the end of this file lays it out
     reference.safetensors  if there is a reference model
     sampler.safetensors    if the sampler is stale
     rollout.json           if a signal came during an update; the folder is then step-00000012+UPDATES_DONE
@@ -23,13 +23,16 @@ import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
+from torch import Tensor, nn
+from torch.optim import Optimizer
 
-from plain_grpo import interrupt, parallel
+from plain_grpo import console, interrupt, parallel
 from plain_grpo.config import Config
-from plain_grpo.engine import experts, memory, run_models, weights
+from plain_grpo.engine import experts, run_models, sharding, weights
+from plain_grpo.engine.weights import Weights
 from plain_grpo.errors import UserError
 from plain_grpo.files import flush, read_json
-from plain_grpo.run import optimizer_state
+from plain_grpo.run import memory
 from plain_grpo.run.folder import LOGS, atomic_folder, cut_log, holds_a_run, log_sizes, set_logs_aside
 from plain_grpo.run.resumption import check_same_run
 from plain_grpo.run.rollouts import Lag
@@ -55,7 +58,7 @@ def _has_own_reference(run: Run) -> bool:
 def tensor_files(run: Run) -> Iterator[tuple[str, weights.Weights]]:
     policy = run.policy
     yield "policy", weights.read(policy, trained_only=True)
-    yield from optimizer_state.tensor_files(run.optimizer, policy)
+    yield from _optimizer_files(run.optimizer, policy)
     if _has_own_reference(run):
         yield "reference", weights.read(run.reference)
     if (stale := run.sampler.to_save(policy, run.step, in_an_update=run.rollout is not None)) is not None:
@@ -102,7 +105,7 @@ def wait_for_the_last(run: Run) -> None:
 def _snapshot_fits(run: Run) -> bool:
     policy = run.policy
     size = sum(4 * p.numel() for p in policy.parameters() if p.requires_grad)
-    size += optimizer_state.size(run.optimizer, policy)
+    size += _optimizer_size(run.optimizer, policy)
     copies = _has_own_reference(run) + (run.cfg.sampler_refresh_every > 1)
     size += copies * policy.dtype.itemsize * sum(p.numel() for p in policy.parameters())
     return size < _SNAPSHOT_SHARE[policy.device.type] * memory.capacity(torch.device("cpu")) * parallel.local_world()
@@ -110,7 +113,7 @@ def _snapshot_fits(run: Run) -> bool:
 
 def _texts(run: Run, folder: Path) -> dict[str, str]:
     """The JSON files, as the run stands now. state.json has yet to get the hashes."""
-    texts = {"optimizer.json": optimizer_state.text(run.optimizer, run.policy)}
+    texts = {"optimizer.json": _optimizer_text(run.optimizer, run.policy)}
     if run.rollout:
         texts["rollout.json"] = json.dumps(asdict(run.rollout), default=_for_json)
     if isinstance(run.roll_out, Lag):
@@ -160,7 +163,7 @@ def _for_json(x: object) -> list | str:
 def _prune(path: Path) -> None:
     """Only the files that a checkpoint has. Whatever a user has put among them stays, and the folder with it."""
     if not path.is_symlink():
-        ours = {f"{name}.safetensors" for name in ("policy", "reference", "sampler", *optimizer_state.ADAM_FILES)}
+        ours = {f"{name}.safetensors" for name in ("policy", "reference", "sampler", *ADAM_FILES)}
         ours |= {"rollout.json", "ahead.json"}
         with suppress(UserError):
             ours |= set(read_json(path / "state.json").get("files", ()))
@@ -180,7 +183,7 @@ def _damage(path: Path) -> str | None:
         return None  # `find` reports a wrong format
     files = state.get("files")
     if files is None:  # a checkpoint without a list: its state tells which files it must have
-        names = ["policy", *optimizer_state.ADAM_FILES]
+        names = ["policy", *ADAM_FILES]
         names += ["reference"] * bool(state["settings"]["beta"] and not state["settings"]["lora_rank"])
         names += ["sampler"] * (state["counters"]["version"] != state["counters"]["step"])
         files = dict.fromkeys([f"{name}.safetensors" for name in names] + ["rollout.json"] * ("+" in path.name))
@@ -230,7 +233,7 @@ def restore(run: Run, folder: Path, path: Path | None) -> None:
             set_logs_aside(folder)
         for name, size in log_sizes(folder).items():
             if size < sizes.get(name, 0):
-                parallel.warn(f"{folder / name} is shorter than when the checkpoint was saved; it will have a gap")
+                console.warn(f"{folder / name} is shorter than when the checkpoint was saved; it will have a gap")
             cut_log(folder / name, sizes.get(name, 0))
 
     parallel.on_main(cut_logs)
@@ -242,7 +245,7 @@ def load(run: Run, path: Path) -> dict[str, int]:
         setattr(holder, name, state["counters"][name])
     run.env.notes = state.get("notes", {})
     weights.load(policy, read_file(path / "policy.safetensors"))
-    optimizer_state.load(run.optimizer, policy, path, read_file)
+    _load_optimizer(run.optimizer, policy, path, read_file)
     if _has_own_reference(run):
         weights.load(run.reference, read_file(path / "reference.safetensors"))
     stale = path / "sampler.safetensors"
@@ -251,7 +254,7 @@ def load(run: Run, path: Path) -> dict[str, int]:
         run.roll_out.ahead.update({int(step): _rollout(data) for step, data in read_json(path / "ahead.json").items()})
     if (path / "rollout.json").exists():
         run.rollout = _rollout(read_json(path / "rollout.json"))
-    parallel.say(f"resumed from {path}")
+    console.say(f"resumed from {path}")
     return state["logs"]
 
 
@@ -273,3 +276,117 @@ def completion(data: dict) -> Completion:
     if data.get("routes"):
         data["routes"] = experts.from_json(data["routes"])
     return Completion(**data)
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# Any optimizer's state in a checkpoint, as whole tensors under the parameters' names, and with no pickle.
+#
+#     adam_KEY.safetensors       state[parameter][KEY], for Adam's step, exp_avg and exp_avg_sq
+#     optimizer_KEY.safetensors  the same for any other tensor, such as a momentum_buffer
+#     optimizer.json             the rest of `state`, such as counts and lists, and the entries of `param_groups`
+#     optimizer.safetensors      the tensors inside that rest
+#
+# Optimizers that are joined into one, such as Muon for the matrices and AdamW for the rest, must share one `state`.
+
+ADAM = ("step", "exp_avg", "exp_avg_sq")
+ADAM_FILES = [f"adam_{key}" for key in ADAM]
+
+
+def _optimizer_file(key: str) -> str:
+    return f"adam_{key}" if key in ADAM else f"optimizer_{key}"
+
+
+def _take_apart(optimizer: Optimizer, policy: nn.Module) -> tuple[dict[str, dict[str, Tensor]], dict[str, Any]]:
+    """The tensors by file and name, and the content of optimizer.json."""
+    by_key: dict[str, dict[str, Tensor]] = {}
+    inner: dict[str, Tensor] = {}
+    state: dict[str, Any] = {}
+    for name, p in policy.named_parameters():
+        rest = {}
+        for key, value in optimizer.state.get(p, {}).items():
+            if isinstance(value, Tensor) and str(key).isidentifier():
+                by_key.setdefault(key, {})[name] = value
+            else:
+                rest[key] = value
+        if rest:
+            state[name] = _encode(rest, inner)
+    groups = [_encode({k: v for k, v in group.items() if k != "params"}, inner) for group in optimizer.param_groups]
+    files = {_optimizer_file(key): by_key[key] for key in sorted(by_key)} | ({"optimizer": inner} if inner else {})
+    return files, dict(kind=type(optimizer).__name__, keys=sorted(by_key), state=state, groups=groups, inner=len(inner))
+
+
+def _encode(value: Any, tensors: dict[str, Tensor]) -> Any:
+    """JSON, in which a tensor is its name in `tensors`."""
+    if isinstance(value, Tensor):
+        tensors[name := str(len(tensors))] = value
+        return {"tensor": name}
+    if isinstance(value, dict):
+        return {"dict": [[_encode(key, tensors), _encode(item, tensors)] for key, item in value.items()]}
+    if isinstance(value, tuple):
+        return {"tuple": _encode(list(value), tensors)}
+    if isinstance(value, list):
+        return [_encode(item, tensors) for item in value]
+    if value is None or isinstance(value, str | int | float):
+        return value
+    raise UserError(
+        f"the optimizer holds a {type(value).__name__}, which cannot be saved. Keep tensors, numbers, texts, lists and "
+        "dicts in its `state` and `param_groups`."
+    )
+
+
+def _decode(value: Any, tensor: Callable[[str], Tensor]) -> Any:
+    if isinstance(value, list):
+        return [_decode(item, tensor) for item in value]
+    if not isinstance(value, dict):
+        return value
+    if "tensor" in value:
+        return tensor(value["tensor"])
+    return dict(_decode(value["dict"], tensor)) if "dict" in value else tuple(_decode(value["tuple"], tensor))
+
+
+def _optimizer_files(optimizer: Optimizer, policy: nn.Module) -> Iterator[tuple[str, Weights]]:
+    for file, tensors in _take_apart(optimizer, policy)[0].items():
+        yield file, ((name, sharding.whole(tensor).contiguous()) for name, tensor in tensors.items())
+
+
+def _optimizer_text(optimizer: Optimizer, policy: nn.Module) -> str:
+    return json.dumps(_take_apart(optimizer, policy)[1])
+
+
+def _optimizer_size(optimizer: Optimizer, policy: nn.Module) -> int:
+    files = _take_apart(optimizer, policy)[0]
+    return sum(tensor.numel() * tensor.element_size() for tensors in files.values() for tensor in tensors.values())
+
+
+def _load_optimizer(optimizer: Optimizer, policy: nn.Module, checkpoint: Path, read: Callable[[Path], Weights]) -> None:
+    parameters, kind = dict(policy.named_parameters()), type(optimizer).__name__
+    saved: dict[str, Any] = dict(kind=kind, keys=ADAM, state={}, groups=[], inner=0)  # what the first releases wrote
+    if (checkpoint / "optimizer.json").exists():
+        saved = read_json(checkpoint / "optimizer.json")
+    if saved["kind"] != kind:
+        raise UserError(f"cannot resume from {checkpoint}: its optimizer was {saved['kind']}, and is now {kind}.")
+    inner = dict(read(checkpoint / "optimizer.safetensors")) if saved["inner"] else {}
+
+    def put(p: Tensor, entries: dict) -> None:
+        optimizer.state[p].update(entries)
+        if not optimizer.state[p].keys() >= entries.keys():
+            raise UserError(f"cannot resume: the `state` of {kind} is a copy. Its parts must share that one dict.")
+
+    for key in saved["keys"]:
+        for name, tensor in read(checkpoint / f"{_optimizer_file(key)}.safetensors"):
+            put(parameters[name], {key: _beside(parameters[name], tensor)})
+    for name, rest in saved["state"].items():
+        put(p := parameters[name], _decode(rest, lambda n: _beside(p, inner[n])))
+    for group, entries in zip(optimizer.param_groups, saved["groups"]):
+        group.update(_decode(entries, lambda n: inner[n].to(next(policy.parameters()).device)))
+
+
+def _beside(p: Tensor, tensor: Tensor) -> Tensor:
+    """On the parameter's device. With --fsdp, it is split as the parameter is if it has that shape."""
+    if not tensor.ndim:
+        return tensor.to(p.device, copy=True)
+    if tensor.shape == p.shape:
+        value = torch.empty_like(p, dtype=tensor.dtype)
+    else:
+        value = p.detach().new_empty(tensor.shape, dtype=tensor.dtype)
+    return value.copy_(sharding.like(value, tensor))

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from model import GPT
-from plain_grpo import parallel
+from plain_grpo import console, parallel
 from plain_grpo.config import Config
 from plain_grpo.engine import lora, pretrained, rounding, run_models, weights
 from plain_grpo.errors import UserError
@@ -43,7 +43,7 @@ def keep_as_best(policy: GPT, env: Environment, cfg: Config, folder: Path, note:
         _write(whole, policy, env, cfg, folder / "best", note)
 
     parallel.on_main(write)
-    parallel.say(f"the best so far: {folder / 'best'} now holds step {note['step']}")
+    console.say(f"the best so far: {folder / 'best'} now holds step {note['step']}")
 
 
 def _exact_base(whole: dict[str, Tensor], env: Environment, cfg: Config) -> dict[str, Tensor]:

@@ -17,16 +17,15 @@ from typing import Any
 import filelock
 from safetensors import SafetensorError
 
-from plain_grpo import parallel
+from plain_grpo import console, parallel
 from plain_grpo.config_files import overridden, run_settings
 from plain_grpo.engine import run_models
 from plain_grpo.errors import UserError
-from plain_grpo.files import RUN_MARK, finish_swaps, write_then_rename
+from plain_grpo.files import RUN_MARK, WARNINGS, finish_swaps, write_then_rename
 
 ROOT = Path(__file__).resolve().parents[2]  # the checkout, or site-packages
 FORMAT = 1  # of config.json and the logs
 LOGS = ("metrics.jsonl", "samples.jsonl", "eval_samples.jsonl")
-WARNINGS = "warnings.jsonl"  # a resume does not cut it back, as it does the logs
 RESULTS = ("checkpoint", "model", "adapter", "best", "evaluation.json", "accepted.jsonl")
 EPISODE_SETTINGS = (
     "interaction", "max_turns", "tools", "environment_factory", "max_tool_calling_iterations", "tool_timeout",
@@ -140,36 +139,12 @@ def inherit(flags: dict[str, Any], models: list[str]) -> dict[str, Any]:
         inherited.pop("eval_size", None)
     if flags.get("eval_every") == 0:
         inherited.pop("keep_best", None)
-    parallel.say(f"the data, the templates, the rewards and the length come from {model}, unless given")
+    console.say(f"the data, the templates, the rewards and the length come from {model}, unless given")
     return overridden(inherited, flags)
 
 
 def log_sizes(folder: Path) -> dict[str, int]:
     return {name: (folder / name).stat().st_size if (folder / name).exists() else 0 for name in LOGS}
-
-
-def append(path: Path, rows: list[dict]) -> None:
-    """Add rows to a JSONL file. If the disk is full, none of them is added, so the file never ends in half a line."""
-    size = path.stat().st_size if path.exists() else 0
-    try:
-        with path.open("a", encoding="utf-8") as file:
-            file.writelines(json.dumps(row, default=str) + "\n" for row in rows)
-    except OSError as error:
-        with suppress(OSError):
-            os.truncate(path, size)
-        then = "; --resume continues from the last checkpoint" * (path.parent / "config.json").exists()
-        raise UserError(f"could not write {path}: {error}. Make room{then}.") from error
-
-
-def read_log(path: Path) -> Iterator[dict]:
-    """The rows of a JSONL log. A last line without its newline is left out, since a run may be writing it."""
-    if path.exists():
-        with path.open("rb") as file:
-            for number, line in enumerate(file, 1):
-                try:
-                    yield from [json.loads(line)] if line.endswith(b"\n") else []
-                except ValueError:
-                    parallel.warn(f"{path}, line {number} is damaged, and is left out")
 
 
 def cut_log(path: Path, size: int) -> None:
@@ -191,4 +166,4 @@ def set_logs_aside(folder: Path) -> None:
         for name in (*LOGS, WARNINGS, "best"):
             if (folder / name).exists():
                 (folder / name).rename(aside / name)
-        parallel.warn(f"{folder} has no checkpoint, so the run starts again from step 0. Its old logs are in {aside}")
+        console.warn(f"{folder} has no checkpoint, so the run starts again from step 0. Its old logs are in {aside}")

@@ -9,16 +9,16 @@ from pathlib import Path
 
 import torch
 
-from plain_grpo import interrupt, parallel
+from plain_grpo import console, interrupt, parallel
 from plain_grpo.checks import check_training, notices
 from plain_grpo.config import Config
 from plain_grpo.errors import UserError
-from plain_grpo.run import checkpoint, edits, exports
+from plain_grpo.logs.trackers import check_installed
+from plain_grpo.run import checkpoint, exports, resumption
 from plain_grpo.run.folder import claim
 from plain_grpo.run.report import Report, open_report
 from plain_grpo.run.rollouts import Lag
 from plain_grpo.run.state import Run, start
-from plain_grpo.run.trackers import check_installed
 from plain_grpo.selection import all_retired
 from plain_grpo.tasks.tokenized import Environment
 
@@ -36,7 +36,7 @@ def start_training(cfg: Config) -> tuple[Config, torch.device, str]:
             "more with torchrun, or pass --sampler_ranks 0 --sampler_lag 1, which gives the same run."
         )
     for notice in notices(cfg, parallel.world() - cfg.sampler_ranks):
-        parallel.say(notice)
+        console.say(notice)
     return cfg, device, backend
 
 
@@ -58,12 +58,12 @@ def open_run(
     if cfg.keep_best and not env.test:
         raise UserError("--keep_best needs held-out problems, and there are none. Pass --eval_data.")
     if cfg.eval_every and not env.test:
-        parallel.say("notice: there are no held-out problems, so nothing is evaluated")
+        console.say("notice: there are no held-out problems, so nothing is evaluated")
     if cfg.routing_replay not in (None, "sampler") and not cfg.resume and not env.architecture.mixture:
-        parallel.say("notice: no effect from --routing_replay: the model has no experts")
+        console.say("notice: no effect from --routing_replay: the model has no experts")
     if cfg.lora_rank and env.architecture.mixture:
-        parallel.say("notice: LoRA adapts the attention and any dense MLPs. The experts and their routers stay frozen")
-    env.fingerprint |= edits.fingerprint(cfg)
+        console.say("notice: LoRA adapts the attention and any dense MLPs. The experts and their routers stay frozen")
+    env.fingerprint |= resumption.code_fingerprint(cfg)
     with claim(cfg.output_dir, Path(cfg.task).stem, cfg.resume) as folder:
         saved = parallel.on_main(lambda: checkpoint.find(folder, cfg, env.fingerprint))
         run = make_run()
@@ -83,7 +83,7 @@ def _check_time_to_save(run: Run) -> None:
     gigabytes = 12e-9 * sum(p.numel() for p in run.policy.parameters() if p.requires_grad)
     seconds = int(os.environ.get("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", 30))
     if "TORCHELASTIC_RUN_ID" in os.environ and gigabytes / _SLOW_DISK > seconds:
-        parallel.say(
+        console.say(
             f"notice: torchrun kills its workers {seconds} s after a signal, unless it has --shutdown-timeout, and a "
             f"checkpoint has about {gigabytes:.0f} GB. To save on a stop, start it with "
             f"TORCH_ELASTIC_SHUTDOWN_TIMEOUT={max(600, math.ceil(gigabytes / _SLOW_DISK))} (torch 2.13 or later)"
@@ -93,7 +93,7 @@ def _check_time_to_save(run: Run) -> None:
 def is_last_step(run: Run) -> bool:
     """The run ends at --max_steps, or as soon as its selection has retired every prompt."""
     if run.step < run.cfg.max_steps and all_retired(run.env.train, run.env.notes):
-        parallel.say(f"--selection {run.cfg.selection} has retired every prompt, so the run ends at step {run.step}")
+        console.say(f"--selection {run.cfg.selection} has retired every prompt, so the run ends at step {run.step}")
         run.cfg.max_steps = run.step
     return run.step == run.cfg.max_steps
 
@@ -108,7 +108,7 @@ def _saving_on_a_stop(run: Run, report: Report) -> Iterator[None]:
 
     def save() -> None:
         checkpoint.save(run, report.folder)
-        parallel.say(f"saved at step {run.step}. To go on, the flags are: --resume --output_dir {report.folder}")
+        console.say(f"saved at step {run.step}. To go on, the flags are: --resume --output_dir {report.folder}")
 
     hook = run.optimizer.register_step_pre_hook(note_the_step)
     try:
@@ -126,7 +126,7 @@ def _saving_on_a_stop(run: Run, report: Report) -> Iterator[None]:
             try:
                 save()
             except UserError as second:
-                parallel.warn(str(second))
+                console.warn(str(second))
         raise
     finally:
         hook.remove()

@@ -26,12 +26,12 @@ from torch import Tensor
 from model import GPT
 from plain_grpo import interrupt, parallel
 from plain_grpo.config import Config
-from plain_grpo.engine import memory, weights
-from plain_grpo.engine.generation import Sampler, make_sampler, up_to_date
+from plain_grpo.engine import weights
 from plain_grpo.errors import UserError
-from plain_grpo.run import held_out
+from plain_grpo.run import evaluation, memory
 from plain_grpo.run.rollouts import Lag, draw_rollout
 from plain_grpo.run.state import Run, load_model, make_run
+from plain_grpo.sampling.sampler import Sampler, make_sampler, up_to_date
 from plain_grpo.tasks.tokenized import NO_REWARD, Environment
 from rollout import Group, Rollout
 
@@ -329,4 +329,4 @@ def _draw(sampler: Sampler, env: Environment, cfg: Config, step: int, cursor: in
 def _evaluate(sampler: Sampler, env: Environment, cfg: Config, step: int, last_step: int) -> list[Group]:
     sampler.version, cfg = step, replace(cfg, max_steps=last_step)  # a selection may end the run early
     with up_to_date(sampler, sampler.model, step):
-        return held_out.sample_test(sampler, env, cfg, cfg.eval_generations, cfg.eval_temperature, step)
+        return evaluation.sample_test(sampler, env, cfg, cfg.eval_generations, cfg.eval_temperature, step)

@@ -10,16 +10,16 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from plain_grpo import parallel
+from plain_grpo import console, parallel
 from plain_grpo.checks import notices
 from plain_grpo.config import Config
-from plain_grpo.run import drawing, narration
-from plain_grpo.run.drawing import CURVES, PAGE, Drawing
-from plain_grpo.run.folder import WARNINGS, append, read_log, write_config
-from plain_grpo.run.metrics import mean
-from plain_grpo.run.samples import training_row
+from plain_grpo.files import WARNINGS, append, read_log
+from plain_grpo.logs import drawing, narration
+from plain_grpo.logs.drawing import CURVES, PAGE, Drawing
+from plain_grpo.logs.metrics import mean, training_row
+from plain_grpo.logs.trackers import Tracker, open_tracker
+from plain_grpo.run.folder import write_config
 from plain_grpo.run.state import Run
-from plain_grpo.run.trackers import Tracker, open_tracker
 from rollout import Group, Rollout, Tokenizer, is_tied
 
 WINDOW = 5  # steps that a warning looks back on
@@ -63,7 +63,7 @@ def open_report(run: Run, folder: Path) -> Iterator[Report]:
         return -1 if run.env.final_test and run.step == run.cfg.max_steps else report.evaluated
 
     report.evaluated = parallel.on_main(begin)
-    parallel.say(narration.opening(run, folder))
+    console.say(narration.opening(run, folder))
     try:
         yield report
     finally:
@@ -73,13 +73,13 @@ def open_report(run: Run, folder: Path) -> Iterator[Report]:
     if parallel.rank() == 0:
         _keep_warnings(report)
         drawing.draw(folder)
-        parallel.say(narration.ending(run, folder))
+        console.say(narration.ending(run, folder))
 
 
 def _keep_warnings(report: Report) -> None:
-    if parallel.warnings or not (report.folder / WARNINGS).exists():
-        append(report.folder / WARNINGS, [{"text": text} for text in parallel.warnings])
-        parallel.warnings.clear()
+    if console.warnings or not (report.folder / WARNINGS).exists():
+        append(report.folder / WARNINGS, [{"text": text} for text in console.warnings])
+        console.warnings.clear()
 
 
 def remember(report: Report, row: dict) -> None:
@@ -115,7 +115,7 @@ def log(report: Report, row: dict[str, Any], then: Callable[[], None]) -> None:
 def log_evaluation(report: Report, row: dict[str, Any]) -> None:
     lines = [_evaluation_line(row, split) for split in ("eval", "test") if f"{split}/accuracy" in row]
     report.page_is_old = True
-    log(report, row, lambda: parallel.say("\n".join(lines)))
+    log(report, row, lambda: console.say("\n".join(lines)))
 
 
 def _evaluation_line(row: dict[str, Any], split: str) -> str:
@@ -148,14 +148,14 @@ def log_step(report: Report, row: dict[str, Any], rollout: Rollout) -> None:
         for tracker in report.trackers if groups else []:
             tracker.log_text(step, "\n\n".join(map(_in_full, groups[:_GROUPS_TRACKED])))
         if due(report, "progress") or step == cfg.max_steps:
-            parallel.say(progress_line(report, row))
+            console.say(progress_line(report, row))
         if due(report, "group"):
-            parallel.say(describe(min(sampled, key=is_tied)))
+            console.say(describe(min(sampled, key=is_tied)))
         _notice_step_rewards(report, sampled[0])
         for name, message in symptoms(report).items():
             if name not in report.warned:
                 report.warned.add(name)
-                parallel.warn(f"step {step}: {message}")
+                console.warn(f"step {step}: {message}")
 
     log(report, row, show)
 
@@ -168,7 +168,7 @@ def _notice_step_rewards(report: Report, group: Group) -> None:
         told = notices(report.cfg, parallel.world())
         for notice in notices(report.cfg, parallel.world(), stepwise):
             if notice not in told:
-                parallel.say(notice)
+                console.say(notice)
 
 
 def number(x: float | None, spec: str = ".3f") -> str:

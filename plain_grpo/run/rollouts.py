@@ -6,10 +6,10 @@ from functools import partial
 
 from plain_grpo import interrupt, parallel
 from plain_grpo.config import Config
-from plain_grpo.engine.generation import Sampler
+from plain_grpo.sampling.sampler import Sampler
 from plain_grpo.selection import all_retired, roll_out_selecting
 from plain_grpo.tasks import mixture
-from plain_grpo.tasks.episodes import play_and_score
+from plain_grpo.tasks.episodes.play import play_and_score
 from plain_grpo.tasks.tokenized import Environment
 from rollout import Group, Problem, Rollout, SampleAndScore, roll_out, sample_and_score
 

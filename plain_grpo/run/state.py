@@ -10,13 +10,13 @@ from typing import Any
 import torch
 
 from model import GPT, choose_backend
-from plain_grpo import parallel
+from plain_grpo import console, parallel
 from plain_grpo.config import C, Config
-from plain_grpo.engine import lora, memory, rounding, run_models, selfcheck, weights
-from plain_grpo.engine.generation import Sampler, make_sampler, needs_copy
+from plain_grpo.engine import lora, rounding, run_models, weights
 from plain_grpo.errors import UserError, out_of_memory
-from plain_grpo.run import resumption
+from plain_grpo.run import memory, resumption, selfcheck
 from plain_grpo.run.rollouts import Lag, draw_rollout
+from plain_grpo.sampling.sampler import Sampler, make_sampler, needs_copy
 from plain_grpo.tasks.tokenized import NO_REWARD, Environment, initial_weights
 from rollout import Rollout
 
@@ -47,8 +47,8 @@ class Run:
 
 def start(cfg: C) -> tuple[C, torch.device, str]:
     """Join the other ranks, settle the device, the dtype and the attention backend, and say what they are."""
-    parallel.say(f"task: {cfg.task}, with {run_models.describe(cfg.model) if cfg.model else 'a new random model'}")
-    parallel.warnings.clear()
+    console.say(f"task: {cfg.task}, with {run_models.describe(cfg.model) if cfg.model else 'a new random model'}")
+    console.warnings.clear()
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # torch then asks Linux for huge pages: page faults are slow
     device = parallel.start(cfg.device)
     has_bf16 = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
@@ -57,7 +57,7 @@ def start(cfg: C) -> tuple[C, torch.device, str]:
     if cfg.dtype == "auto":
         cfg = replace(cfg, dtype="bfloat16" if all(parallel.gather(has_bf16)) else "float32")
     backend, why = choose_backend(device, getattr(torch, cfg.dtype))
-    parallel.say(f"device: {parallel.world()} x {device.type}, computing in {cfg.dtype}\nattention: {backend} ({why})")
+    console.say(f"device: {parallel.world()} x {device.type}, computing in {cfg.dtype}\nattention: {backend} ({why})")
     return resumption.settle(replace(cfg, device=device.type)), device, backend
 
 

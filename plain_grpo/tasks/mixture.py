@@ -15,10 +15,11 @@ from typing import Any
 import numpy as np
 
 from plain_grpo.config import Config, as_list
+from plain_grpo.console import say
 from plain_grpo.errors import UserError
-from plain_grpo.parallel import say
-from plain_grpo.tasks import data_sources, file_task
-from plain_grpo.tasks.data_files import FileRow, MissingColumn, rows_of
+from plain_grpo.tasks import splits
+from plain_grpo.tasks.rows import FileRow, MissingColumn, rows_of
+from plain_grpo.tasks.sources import check_exists, is_for_gsm8k
 from rollout import Group, Problem, Row, SampleAndScore, Task, shuffled_epochs, stream_seed
 
 SOURCE = "data_source_name"  # the key, in a completion's `extra`, of its source
@@ -35,12 +36,12 @@ def load(cfg: Config, load_one: Callable[[Config], Task]) -> Task:
         raise UserError("--prompt_template has several values, one for each source. Pass --data, or one template.")
 
     def training(one: Config) -> Task:
-        task = "gsm8k" if cfg.task == "file" and data_sources.is_for_gsm8k(str(one.data)) else cfg.task
+        task = "gsm8k" if cfg.task == "file" and is_for_gsm8k(str(one.data)) else cfg.task
         loaded = load_one(replace(one, task=task, hold_out=False if held_out else cfg.hold_out))
         return replace(loaded, test=[]) if held_out else loaded
 
     def evaluation(one: Config) -> Task:
-        return Task([], file_task.read(str(one.data), one, held_out=True))
+        return Task([], splits.read(str(one.data), one, held_out=True))
 
     tasks = _load_each("data", cfg, training) + _load_each("eval_data", cfg, evaluation)
     train = [row for task in tasks for row in task.train]
@@ -49,8 +50,8 @@ def load(cfg: Config, load_one: Callable[[Config], Task]) -> Task:
     columns = dict.fromkeys(column for row in train + test for column in row)
     for row in train + test:
         row.update({column: None for column in columns if column not in row})
-    has_test_split = any(isinstance(task, file_task.TaskWithTestSplit) and task.test for task in tasks)
-    kind = file_task.TaskWithTestSplit if has_test_split else Task
+    has_test_split = any(isinstance(task, splits.TaskWithTestSplit) and task.test for task in tasks)
+    kind = splits.TaskWithTestSplit if has_test_split else Task
     return kind(train, test, tasks[0].rewards, tasks[0].tokenizer, tasks[0].architecture)
 
 
@@ -68,7 +69,7 @@ def _load_each(flag: str, cfg: Config, load_one: Callable[[Config], Task]) -> li
         raise UserError(f"--{flag} names a source twice. Name it once, and set its share with --data_weights.")
     tasks, lacking = [], dict(prompt_column=0, answer_column=0)
     for source, name, template in zip(sources, names(sources), templates * len(sources)):
-        data_sources.check_exists(flag, source)
+        check_exists(flag, source)
         one, task = replace(cfg, data=source, eval_data=None, data_weights=None, prompt_template=template), None
         while task is None:
             try:

@@ -3,18 +3,19 @@
 import copy
 import hashlib
 import json
-from collections.abc import Callable
+import os
+import re
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from functools import cache, partial
+from pathlib import Path
 from typing import Any
 
-from plain_grpo import progress
+from plain_grpo import console
 from plain_grpo.config import Config, as_list
+from plain_grpo.console import say, warn
 from plain_grpo.errors import UserError
-from plain_grpo.parallel import warn
-from plain_grpo.tasks.data_files import Padded, cell_at
-from plain_grpo.tasks.file_task import problem_key
-from plain_grpo.tasks.templates import TEMPLATES, fill, read_template, template_of
+from plain_grpo.tasks.rows import PROMPT_COLUMNS, Padded, cell_at
 from plain_grpo.tasks.tokenizer import as_a_message, encode_apart, without_breaks
 from rollout import Problem, Row, Tokenizer
 
@@ -108,7 +109,7 @@ def make_problems(rows: list[Row], split: str, cfg: Config, tokenizer: Tokenizer
         room, reason = cfg.max_prompt_length, f"they are longer than --max_prompt_length {cfg.max_prompt_length}"
 
     starts = range(0, len(rows), 1024)  # the tokenizer is fast on a batch, and greedy for memory on a huge one
-    for start in progress.over(starts, len(starts), f"tokenising {len(rows)} {split} prompts"):
+    for start in console.over(starts, len(starts), f"tokenising {len(rows)} {split} prompts"):
         batch = [_problem(row, read(template_of(row, cfg)), cfg, tokenizer) for row in rows[start : start + 1024]]
         for problem, ids in zip(batch, tokenizer.encode([problem.text for problem in batch])):
             text = without_breaks(problem.text)
@@ -151,3 +152,103 @@ def _problem(row: Row, template: str, cfg: Config, tokenizer: Tokenizer) -> Prob
     row = copy.copy(row)  # with its place and its source
     row.update(changes)
     return Problem(row, text, [], messages=shown, id=name)
+
+
+def shown_cells(row: Row, cells: list[str]) -> str:
+    return json.dumps([_evenly_spaced(as_text(cell_at(row, cell))) for cell in cells], ensure_ascii=False)
+
+
+def problem_key(row: Row, cfg: Config) -> str:
+    """Rows with equal keys are one problem. That is the prompt with the cells that the template shows.
+
+    With an environment it is the whole row, since `reset` reads any column.
+    """
+    if cfg.split_rules == 1:
+        return str(row["prompt"])
+    prompt = row["prompt"]
+    asked = prompt if isinstance(prompt, str) else " ".join(message["content"] for message in prompt)
+    if not cfg.environment_factory:
+        shown, alone = ([], False) if row.get("templated") is True else cells_shown(template_of(row, cfg))
+        asked = "" if alone and isinstance(prompt, str) else _evenly_spaced(asked)
+        return asked + shown_cells(row, shown) if shown else asked
+    cells = {name: cell for name, cell in (row | {"prompt": asked}).items() if cell is not None and name != "eval_file"}
+    cells = {name: _evenly_spaced(cell) if isinstance(cell, str) else cell for name, cell in cells.items()}
+    return json.dumps(cells, sort_keys=True, default=str)
+
+
+def _evenly_spaced(text: str) -> str:
+    """The same for 1+2 and 1 + 2, but not for 1 23 and 12 3."""
+    return " ".join(re.findall(r"\w+|[^\w\s]+", text))
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# --prompt_template: text around {question}, and with {row.NAME} for a cell of the row. All other braces are text.
+
+TEMPLATES = {
+    "auto": "{question}",  # until judges.template_for has chosen one of the others
+    "none": "{question}",
+    "boxed": "{question}\nReason step by step, and put your final answer within \\boxed{}.",
+    "r1": "{question}\nThink it through inside <think> </think> tags, then give only the final answer inside "
+    "<answer> </answer> tags.",
+}
+SLOT = re.compile(r"\{(?:question|prompt|problem|row\.([^{}\n]+))\}")  # its group is a cell's name
+
+
+def template_of(row: Row, cfg: Config) -> str:
+    """Its name. In a mixture, each source has its own."""
+    return getattr(row, "template", None) or as_list(cfg.prompt_template)[0]
+
+
+def _text_of(name: str) -> str:
+    try:
+        return TEMPLATES.get(name) or (Path(name).read_text("utf-8-sig") if os.path.isfile(name) else name)
+    except UnicodeDecodeError as error:
+        raise UserError(f"--prompt_template {name} is not UTF-8 text. Save it as UTF-8.") from error
+
+
+def read_template(name: str) -> str:
+    if not SLOT.search(template := _text_of(name)):
+        raise UserError(
+            f"--prompt_template {name!r} is not one of {', '.join(TEMPLATES)}, "
+            "nor a text or file with {question} in it, or with a column as {row.NAME}."
+        )
+    return template
+
+
+def cells_shown(name: str) -> tuple[list[str], bool]:
+    """The cells that the template of this name shows, and whether it makes the prompt of them alone."""
+    slots = set(SLOT.findall(_text_of(name)))
+    return sorted(slots - {""}), bool(slots) and "" not in slots
+
+
+def fill(template: str, question: str, row: Row, escape: Callable[[str], str] = str) -> str:
+    """In one pass, so that braces in a question or a cell stay text."""
+
+    def text(slot: re.Match) -> str:
+        if not slot[1]:
+            return question
+        cell = cell_at(row, slot[1])
+        if cell is None or (isinstance(cell, float) and cell != cell):
+            place = getattr(row, "place", f"the row {row!r:.200}")
+            raise UserError(
+                f"{place}: --prompt_template shows {slot[0]}, and this row has no such cell. Its columns are "
+                f"{', '.join(name for name in row if row[name] is not None)}. Fill it in, or remove the row."
+            )
+        return escape(as_text(cell))
+
+    return SLOT.sub(text, template)
+
+
+def as_text(cell: Any) -> str:
+    """A list is written one item a line, and what is nested deeper as JSON."""
+    items = cell if isinstance(cell, list | tuple) else [cell]
+    return "\n".join(
+        json.dumps(item, ensure_ascii=False, default=str) if isinstance(item, dict | list | bool) else str(item)
+        for item in items
+    )
+
+
+def notice_bare_columns(name: str, columns: Collection[str]) -> None:
+    for column in dict.fromkeys(re.findall(r"\{([^{}]+)\}", _text_of(name))):
+        if column in columns and column not in PROMPT_COLUMNS:
+            say(f"notice: {{{column}}} in --prompt_template stays text. To show that column, write {{row.{column}}}")

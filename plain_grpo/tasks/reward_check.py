@@ -17,16 +17,16 @@ import numpy as np
 import torch
 
 from model import Sample
-from plain_grpo import parallel
+from plain_grpo import console, parallel
 from plain_grpo.config import Config
 from plain_grpo.errors import UserError
-from plain_grpo.tasks import episodes
 from plain_grpo.tasks.answers import same_answer
-from plain_grpo.tasks.code_reward import own_solution
-from plain_grpo.tasks.code_tests import has_tests
-from plain_grpo.tasks.data_files import cell_at
-from plain_grpo.tasks.judges import OF_TEXT, judges_of
+from plain_grpo.tasks.episodes import play
+from plain_grpo.tasks.graders.code_reward import own_solution
+from plain_grpo.tasks.graders.code_tests import has_tests
+from plain_grpo.tasks.graders.judges import OF_TEXT, judges_of
 from plain_grpo.tasks.mixture import source_of
+from plain_grpo.tasks.rows import cell_at
 from plain_grpo.tasks.tokenized import NO_REWARD, Environment, load_environment
 from rewards import as_written, gold_answer, is_correct, text_of
 from rollout import (
@@ -71,13 +71,13 @@ def check_rewards(cfg: Config, device: torch.device, task: Task | None = None) -
     for title, problems in sorted(sections.items()):
         if known := list(islice((p for p in problems if right_completion(p, cfg)), 64 * ROWS)):
             rows = try_rows(known, cfg, env)
-            parallel.say(f"\n{title}: {len(rows)} of {len(problems)}\n{table(rows, env)}")
+            console.say(f"\n{title}: {len(rows)} of {len(problems)}\n{table(rows, env)}")
             faults += [f"{title}: {fault}" for fault in faults_of(rows)]
         else:
             faults.append(f"{title}: none has a known solution. Put a right one in a column `completion` of some.")
     if faults:
         raise UserError("the rewards fail the check.\n" + "\n".join(faults))
-    parallel.say("\nevery right answer is paid, and beats the cheats")
+    console.say("\nevery right answer is paid, and beats the cheats")
     parallel.finish()
     sys.exit(0)
 
@@ -168,8 +168,8 @@ def scored(problems: list[Problem], texts: list[dict[str, str]], cfg: Config, en
     ]
     seeds = [[stream_seed(cfg.seed, p)] * len(group) for p, group in enumerate(samples)]
     if env.partner:
-        groups, played = episodes.replay_one_turn(samples, env, cfg, problems)
-        episodes.score_episodes(groups, played, env, cfg, problems, seeds, 0)
+        groups, played = play.replay_one_turn(samples, env, cfg, problems)
+        play.score_episodes(groups, played, env, cfg, problems, seeds, 0)
     else:
         groups = [[completion(s, problem, env.tokenizer) for s in group] for problem, group in zip(problems, samples)]
         arguments = reward_arguments(groups, problems, seeds, TrainerState(0, cfg.max_steps))

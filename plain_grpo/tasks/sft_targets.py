@@ -10,8 +10,8 @@ import numpy as np
 
 from plain_grpo.errors import UserError
 from plain_grpo.tasks import arithmetic
-from plain_grpo.tasks.data_files import before_reply, cell_at, checked_message, refuse_printed, rows_of
 from plain_grpo.tasks.prompts import for_template, template_options, with_bos, without_nulls
+from plain_grpo.tasks.rows import before_reply, cell_at, checked_message, refuse_printed, rows_of
 from plain_grpo.tasks.tokenized import Environment
 from plain_grpo.tasks.tokenizer import as_a_message, encode_apart, splice_messages, splice_text, without_breaks
 from rollout import Completion, Problem, Row, Task, Tokenizer

@@ -2,33 +2,46 @@
 
 import copy
 import hashlib
+import importlib
+import importlib.util
 import json
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
+from types import ModuleType
 
 import torch
 
 from model import GPTConfig
-from plain_grpo.checks import check_episodes
+from plain_grpo.checks import check_copy_task, check_episodes, suggest
 from plain_grpo.config import Config, as_list
+from plain_grpo.console import say
 from plain_grpo.engine import run_models
-from plain_grpo.engine.stop_texts import StopTexts
 from plain_grpo.engine.weights import Weights, random_weights
 from plain_grpo.errors import UserError
-from plain_grpo.parallel import rank, say, world
+from plain_grpo.parallel import rank, world
+from plain_grpo.sampling.stop_texts import StopTexts
 from plain_grpo.selection import find_selection
-from plain_grpo.tasks import data_checks, interaction, judges, mixture, tools
-from plain_grpo.tasks.data_files import FileRow, checked_prompt, rows_of
-from plain_grpo.tasks.episodes import EPISODE_ARGUMENTS, Partner
-from plain_grpo.tasks.prompts import make_problems
-from plain_grpo.tasks.reward_calls import guarded, load_rewards, name_the_verdict
-from plain_grpo.tasks.templates import notice_bare_columns, template_of
+from plain_grpo.tasks import mixture, splits
+from plain_grpo.tasks.episodes import tools
+from plain_grpo.tasks.episodes.play import EPISODE_ARGUMENTS, Partner
+from plain_grpo.tasks.graders import judges
+from plain_grpo.tasks.graders.calls import guarded, load_rewards, name_the_verdict
+from plain_grpo.tasks.prompts import make_problems, notice_bare_columns, template_of
+from plain_grpo.tasks.rows import FileRow, checked_prompt, rows_of
 from plain_grpo.tasks.tokenizer import load_tokenizer
-from plain_grpo.tasks.user_code import forget_edited_files, load_task
+from plain_grpo.user_code import (
+    forget_edited_files,
+    import_file,
+)
 from rollout import Problem, Reward, Row, Task, Tokenizer
 
+TASKS = {  # those that --task takes by name: the module that defines each
+    "copy": "toy_copy_task",
+    "gsm8k": "plain_grpo.tasks.gsm8k",
+    "file": "plain_grpo.tasks.splits",
+}
 NO_REWARD = (
     "there is no reward. Pass --reward_funcs, give the environment a method `get_reward`, or pass a --reference_model "
     "to distil from."
@@ -64,7 +77,7 @@ def load_environment(cfg: Config, device: torch.device, task: Task | None = None
     forget_edited_files()
     task = task or load_task(cfg)
     all_train, all_test = _rows(task.train, "train"), _rows(task.test, "test")
-    train, for_best = data_checks.divide(task, all_train, all_test, cfg) if trains else (all_train, [])
+    train, for_best = splits.divide(task, all_train, all_test, cfg) if trains else (all_train, [])
     test = all_test[: cfg.test_size] if cfg.eval_every else []
     if not train and not test:
         raise UserError("there are no problems. Pass --data.")
@@ -73,8 +86,8 @@ def load_environment(cfg: Config, device: torch.device, task: Task | None = None
     if cfg.sampler_ranks and rank() < world() - cfg.sampler_ranks:  # it never scores, so it holds no reward model
         device = torch.device("meta")
     rewards = load_rewards(cfg, task.rewards, used, columns | _episode_arguments(cfg), device)
-    data_checks.show_odd_answers(used * bool(cfg.reward_funcs), cfg)
-    data_checks.notice_stored_numbers(used, cfg)
+    judges.show_odd_answers(used * bool(cfg.reward_funcs), cfg)
+    judges.notice_stored_numbers(used, cfg)
     if "auto" in as_list(cfg.prompt_template):
         _choose_templates(cfg, all_train, all_test)
     for template in as_list(cfg.prompt_template):
@@ -107,7 +120,7 @@ def load_environment(cfg: Config, device: torch.device, task: Task | None = None
     if cfg.reference_model and trains:
         env.reference = _reference_architecture(cfg, task, env)
         env.fingerprint["reference_model"] = run_models.digest(cfg.reference_model)
-    data_checks.warn_of_earlier_training(cfg.model, for_best + test, all_train, env.fingerprint["split"])
+    splits.warn_of_earlier_training(cfg.model, for_best + test, all_train, env.fingerprint["split"])
     return env
 
 
@@ -191,7 +204,9 @@ def model_environment(cfg: Config, task: Task, columns: set[str] | None = None) 
     env = Environment([], [], [], tokenizer, replace(architecture, n_ids=tokenizer.size), folder, {})
     if cfg.plays_episodes:
         check_episodes(cfg)
-        env.partner = interaction.load(cfg, columns) if cfg.interaction else tools.load(cfg, tokenizer, folder)
+        env.partner = (
+            tools.load_interaction(cfg, columns) if cfg.interaction else tools.load_tools(cfg, tokenizer, folder)
+        )
         env.partner.threads = cfg.tool_threads
         if env.partner.schemas and tokenizer.chat:
             env.tokenizer = replace(tokenizer, chat=partial(tokenizer.chat, tools=env.partner.schemas))
@@ -218,3 +233,27 @@ def initial_weights(cfg: Config, env: Environment) -> tuple[GPTConfig, Weights]:
     if not cfg.model:
         return env.architecture, random_weights(env.architecture, cfg.seed)
     return run_models.open_weights(cfg.model, env.architecture)
+
+
+def task_module(name: str) -> ModuleType:
+    """A task's file has two functions: `defaults(cfg)`, which gives its own settings, and `load(cfg)`, its Task."""
+    forget_edited_files()
+    if name in TASKS:
+        return importlib.import_module(TASKS[name])
+    if not name.endswith(".py"):
+        raise UserError(f"--task {name} is not one of {', '.join(TASKS)}, nor a FILE.py.{suggest(name, TASKS)}")
+    module = import_file(Path(name).expanduser().resolve(), "task")
+    if missing := [function for function in ("defaults", "load") if not callable(getattr(module, function, None))]:
+        raise UserError(f"the task file {name} has no function {missing[0]}(cfg). toy_copy_task.py is an example.")
+    return module
+
+
+def load_task(cfg: Config) -> Task:
+    if cfg.task == "copy":
+        check_copy_task(cfg)
+    if cfg.is_mixture:
+        return mixture.load(cfg, load_task)
+    task = task_module(cfg.task).load(cfg)
+    if not isinstance(task, Task):
+        raise UserError(f"`load` in {cfg.task} returned {task!r:.100}, and not a rollout.Task.")
+    return task

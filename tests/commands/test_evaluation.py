@@ -10,7 +10,8 @@ from pytest import approx
 import tiny
 from plain_grpo.commands.evaluate import evaluate
 from plain_grpo.errors import UserError
-from plain_grpo.run import eval_statistics, held_out
+from plain_grpo.logs import statistics
+from plain_grpo.run import evaluation
 from rollout import Completion
 
 
@@ -20,27 +21,27 @@ def test_pass_at_k_and_best_of_k_are_means_over_all_subsets(seed):
     right, ranks = rng.random(6) < 0.4, rng.integers(0, 4, 6)
     for k in range(1, 7):
         subsets = [list(s) for s in itertools.combinations(range(6), k)]
-        assert eval_statistics.pass_at_k(6, right.sum(), k) == approx(np.mean([right[s].any() for s in subsets]))
+        assert statistics.pass_at_k(6, right.sum(), k) == approx(np.mean([right[s].any() for s in subsets]))
         best = [right[s][ranks[s] == ranks[s].max()].mean() for s in subsets]
-        assert eval_statistics.best_of_k(ranks.tolist(), right.tolist(), k) == approx(np.mean(best))
+        assert statistics.best_of_k(ranks.tolist(), right.tolist(), k) == approx(np.mean(best))
     with pytest.raises(ValueError, match="at least 7"):
-        eval_statistics.pass_at_k(6, 0, 7)
+        statistics.pass_at_k(6, 0, 7)
 
 
 def test_pass_at_k():
-    assert eval_statistics.pass_at_k(4, 1, 2) == 0.5
+    assert statistics.pass_at_k(4, 1, 2) == 0.5
 
 
 def test_majority():
-    assert eval_statistics.majority_at_k(["1", "2", "1", None], [True, False, True, False], 4) == 1
-    assert eval_statistics.majority_at_k([None, None, None, "1"], [False, False, False, True], 4) == 1
-    assert eval_statistics.majority_at_k(["1", "2", None, None], [True, False, False, False], 2) == 0.25
+    assert statistics.majority_at_k(["1", "2", "1", None], [True, False, True, False], 4) == 1
+    assert statistics.majority_at_k([None, None, None, "1"], [False, False, False, True], 4) == 1
+    assert statistics.majority_at_k(["1", "2", None, None], [True, False, False, False], 2) == 0.25
 
 
 def test_intervals():
-    assert eval_statistics.rate_interval([1] * 8 + [0] * 2) == approx((0.8, 0.4902, 0.9433), abs=1e-4)  # Wilson
-    assert eval_statistics.rate_interval([0] * 10) == approx((0, 0, 0.2775), abs=1e-4)
-    assert eval_statistics.mean_interval([1, 2, 3]) == approx((2, 2 - 1.96 / 3**0.5, 2 + 1.96 / 3**0.5), abs=1e-4)
+    assert statistics.rate_interval([1] * 8 + [0] * 2) == approx((0.8, 0.4902, 0.9433), abs=1e-4)  # Wilson
+    assert statistics.rate_interval([0] * 10) == approx((0, 0, 0.2775), abs=1e-4)
+    assert statistics.mean_interval([1, 2, 3]) == approx((2, 2 - 1.96 / 3**0.5, 2 + 1.96 / 3**0.5), abs=1e-4)
 
 
 def test_intervals_cover_the_truth_95_times_in_100():
@@ -48,7 +49,7 @@ def test_intervals_cover_the_truth_95_times_in_100():
     for _ in range(1500):
         p = rng.beta(1, 3, 100)  # problems differ in difficulty; the mean is 0.25
         a, b = rng.binomial(4, p) / 4, rng.binomial(4, 0.8 * p) / 4
-        (_, low, high), (_, below, above) = eval_statistics.rate_interval(a), eval_statistics.rate_difference(a, b)
+        (_, low, high), (_, below, above) = statistics.rate_interval(a), statistics.rate_difference(a, b)
         covered.append([low < 0.25 < high, below < -0.05 < above])
     assert np.mean(covered, 0) == approx([0.955, 0.955], abs=0.025)
 
@@ -60,7 +61,7 @@ def test_strict_beside_lenient(text_flags):
         [Completion([1], [1], done, text=t % p.row["answer"], rewards={"r": 1})]
         for p, (t, done) in zip(env.test, texts)
     ]
-    scores = held_out.measure(groups, env)
+    scores = evaluation.measure(groups, env)
     assert (scores["strict"], scores["lenient"], scores["truncated"]) == ([1, 0, 0], [1, 1, 0], [0, 0, 1])
 
 

@@ -12,8 +12,8 @@ from pytest import approx
 
 import tiny
 from plain_grpo.config import Config
-from plain_grpo.run.curves import new_figure
-from plain_grpo.tasks import gsm8k_task
+from plain_grpo.logs.curves import new_figure
+from plain_grpo.tasks import gsm8k
 from studies import gsm8k_figure, gsm8k_scores
 from studies.alternatives import adaptive_lambda, dpo_loss, gae
 from studies.difficulty import SCALES, expected_update
@@ -66,7 +66,7 @@ def test_gsm8k_completions_are_scored_by_their_text():
 
 
 def test_the_kept_completions_give_the_kept_evaluation():
-    answers = [row["answer"] for row in gsm8k_task.load(Config(data=str(tiny.gsm8k_folder()))).test]
+    answers = [row["answer"] for row in gsm8k.load(Config(data=str(tiny.gsm8k_folder()))).test]
     again = gsm8k_scores.scores(gsm8k_scores.read_kept(), answers)
     columns = json.loads(Path(gsm8k_figure.LOGS, "evaluation.json").read_text())["results"].values()
     for name in ("lenient", "strict", "truncated"):

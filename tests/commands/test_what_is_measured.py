@@ -14,7 +14,7 @@ import train
 from plain_grpo.commands import evaluate as command
 from plain_grpo.commands import sft
 from plain_grpo.errors import UserError
-from plain_grpo.run import eval_statistics
+from plain_grpo.logs import statistics
 from plain_grpo.tasks import tokenized
 
 
@@ -82,7 +82,7 @@ def simulate(problems, samples, gain, trials=1500):
     for _ in range(trials):
         p = rng.beta(0.5, 1.5, problems)  # many problems are hard and a few are easy; the mean is 0.25
         a, b = (rng.binomial(samples, chance) / samples for chance in (p, p + gain * p * (1 - p) / 0.125))
-        (_, low, high), (_, below, above) = eval_statistics.rate_interval(a), eval_statistics.rate_difference(a, b)
+        (_, low, high), (_, below, above) = statistics.rate_interval(a), statistics.rate_difference(a, b)
         normal = (b - a).mean() > 1.96 * (b - a).std(ddof=1) / problems**0.5
         outcomes.append([low <= 0.25 <= high, below <= gain <= above, below > 0, normal])
     return np.mean(outcomes, 0)
@@ -100,6 +100,6 @@ def test_a_gain_in_averages_is_seen_nearly_as_often_as_by_a_normal_interval():
 
 
 def test_a_difference_that_one_problem_makes_is_not_significant():
-    assert eval_statistics.rate_difference([0.5] * 30, [0.5] * 29 + [0.75])[1] < 0
-    _, low, high = eval_statistics.rate_difference([0.5] * 30, [0.5] * 30)
+    assert statistics.rate_difference([0.5] * 30, [0.5] * 29 + [0.75])[1] < 0
+    _, low, high = statistics.rate_difference([0.5] * 30, [0.5] * 30)
     assert low < 0 < high

@@ -6,7 +6,7 @@ from random import Random
 import pytest
 
 import tiny
-from plain_grpo.tasks.reward_calls import NAMED_REWARDS
+from plain_grpo.tasks.graders.calls import NAMED_REWARDS
 from rewards import DEFAULT_WEIGHTS, extract_answer, is_correct
 
 

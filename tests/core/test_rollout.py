@@ -8,7 +8,7 @@ from pytest import approx
 import tiny
 import train
 from model import token_logprobs
-from plain_grpo.run.metrics import step_metrics
+from plain_grpo.logs.metrics import step_metrics
 from rollout import Completion, Reward, is_tied, token_at
 
 

@@ -12,7 +12,7 @@ from pytest import approx
 import model as gpt
 import tiny
 from model import Sampling, allocate_slots, generate, pad, token_logprobs
-from plain_grpo.engine import prepack
+from plain_grpo.engine import cpu_kernels
 
 PROMPTS = [[5], [9, 8, 7, 6, 5, 4, 3], [1, 2, 3], list(range(20, 170))]
 STOPS = tuple(range(0, 272, 9))  # many, so that lengths are ragged
@@ -74,8 +74,8 @@ def test_a_prompt_is_prefilled_once_and_finished_rows_leave(checkpoints):
 def test_prepacked_weights_change_nothing(checkpoint, monkeypatch):
     model, sampling = tiny.ours(checkpoint), Sampling(8, STOPS)
     expected = tiny.sample(model, PROMPTS, sampling)
-    monkeypatch.setattr(prepack, "MIN_WEIGHTS", 0)
-    with prepack.prepacked(model, 4):
+    monkeypatch.setattr(cpu_kernels, "MIN_WEIGHTS", 0)
+    with cpu_kernels.prepacked(model, 4):
         got = tiny.sample(model, PROMPTS, sampling)
     assert [s.ids for s in got] == [s.ids for s in expected]
     assert tiny.logits(model, [1, 2]).requires_grad, "the trainer must get the real products back"

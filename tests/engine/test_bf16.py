@@ -8,7 +8,7 @@ from pytest import approx
 
 import tiny
 import train
-from plain_grpo.engine import lora, prepack, rounding
+from plain_grpo.engine import cpu_kernels, lora, rounding
 
 
 @pytest.fixture(scope="module")
@@ -79,10 +79,10 @@ def test_merged_adapters(flags):
 @pytest.mark.parametrize("packed", [False, True])
 @torch.no_grad()
 def test_adapters_that_stay_apart(packed, flags, monkeypatch):
-    monkeypatch.setattr(prepack, "MIN_WEIGHTS", 0 if packed else 2**40)
+    monkeypatch.setattr(cpu_kernels, "MIN_WEIGHTS", 0 if packed else 2**40)
     policy, generator = tiny.make_run(**flags, lora_rank=8).policy, torch.Generator().manual_seed(0)
     linear, x = policy.blocks[0].up, torch.randn(400, 128, generator=generator).bfloat16()
-    with prepack.prepacked(policy, len(x)):
+    with cpu_kernels.prepacked(policy, len(x)):
         before = linear(x).float()
         linear.lora.b.normal_(std=3e-5, generator=generator)
         seen = linear(x).float() - before

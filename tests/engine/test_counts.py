@@ -11,7 +11,8 @@ from torch.utils._pytree import tree_leaves
 import model as gpt
 import tiny
 from plain_grpo.config import Config
-from plain_grpo.engine import lora, memory, mkl, prepack, weights
+from plain_grpo.engine import cpu_kernels, lora, weights
+from plain_grpo.run import memory
 
 QWEN = gpt.GPTConfig(151936, 151665, 32768, 24, 896, 14, 2, 64, 4864, qkv_bias=True)
 META = torch.device("meta")
@@ -56,7 +57,7 @@ def as_on_a_card(monkeypatch):
 def decode(lora_rank=0, merged=None):
     model = weights.empty_model(QWEN, Config(dtype="bfloat16", lora_rank=lora_rank), META, "torch", "sampler")
     slots = gpt.allocate_slots(model, 32, 255, 512)
-    with torch.no_grad(), prepack.prepacked(model, 32, merged):
+    with torch.no_grad(), cpu_kernels.prepacked(model, 32, merged):
         for _ in range(2):  # as before a graph's capture, a first step makes the tables that all later ones share
             with Counted() as counted:
                 gpt.decode_eagerly(model, slots, 20, gpt.Sampling(512, (1, 2)))  # on meta, so it reads nothing back
@@ -92,15 +93,17 @@ def test_the_head_of_an_update_moves_under_80_gb():
 def test_bf16_on_a_cpu_casts_no_weight_in_decoding_and_only_the_logits_product_is_fp32(checkpoints, monkeypatch):
     if not torch.ops.mkldnn._is_mkldnn_bf16_supported():
         pytest.skip("oneDNN has no bf16 on this processor")
-    monkeypatch.setattr(prepack, "MIN_WEIGHTS", 0)
+    monkeypatch.setattr(cpu_kernels, "MIN_WEIGHTS", 0)
     model = tiny.ours(checkpoints["llama"], torch.bfloat16).bfloat16()
     slots = gpt.allocate_slots(model, 2, 4, 4)
-    with torch.no_grad(), prepack.prepacked(model, 2):
+    with torch.no_grad(), cpu_kernels.prepacked(model, 2):
         gpt.decode_eagerly(model, slots, 2, gpt.Sampling(4, ()))  # the first step makes the rotary table
         with Counted() as counted:
             gpt.decode_eagerly(model, slots, 2, gpt.Sampling(4, ()))
     assert counted.names["_linear_pointwise"] + counted.names["_mkl_linear"] == 4 * 2 + 1 and counted.names["mm"] == 0
-    assert counted.names["_mkl_linear"] == int(mkl.is_faster()), "only the head, which is in fp32, may go to MKL"
+    assert counted.names["_mkl_linear"] == int(cpu_kernels.is_faster()), (
+        "only the head, which is in fp32, may go to MKL"
+    )
     assert counted.largest_cast < model.blocks[0].proj.weight.numel()
 
     hidden = torch.randn(9, 32).bfloat16().requires_grad_()

@@ -8,12 +8,12 @@ import torch
 import model as gpt
 import tiny
 import train
-from plain_grpo.engine import onednn, prepack
+from plain_grpo.engine import cpu_kernels
 
 
 def everywhere(monkeypatch, intel=False):
     monkeypatch.setattr(gpt, "ON_INTEL", intel)
-    for module, name in ((onednn, "MIN_WEIGHTS"), (prepack, "MIN_WEIGHTS"), (gpt, "ONEDNN_WEIGHTS")):
+    for module, name in ((cpu_kernels, "MIN_WEIGHTS"), (cpu_kernels, "MIN_WEIGHTS"), (gpt, "ONEDNN_WEIGHTS")):
         monkeypatch.setattr(module, name, 0)
 
 
@@ -35,7 +35,7 @@ def test_the_gradient_is_the_same(flags, text_flags, checkpoints, monkeypatch):
     everywhere(monkeypatch)
     other = tiny.make_run(**flags)
     other.policy.load_state_dict(run.policy.state_dict())
-    assert any(isinstance(module, onednn.OneDNNLinear) for module in other.policy.modules())
+    assert any(isinstance(module, cpu_kernels.OneDNNLinear) for module in other.policy.modules())
     train.backward(other.policy, batch, other.cfg)
     monkeypatch.setattr(gpt, "ONEDNN_WEIGHTS", 2**30)
     train.backward(run.policy, batch, run.cfg)
@@ -48,7 +48,7 @@ def test_a_packed_weight_takes_any_number_of_rows_and_any_bias(intel, packed_for
     everywhere(monkeypatch, intel)
     torch.manual_seed(0)
     weight = torch.randn(200, 136)
-    packed = prepack._packed(weight, packed_for)
+    packed = cpu_kernels._packed(weight, packed_for)
     for rows in (1, 2, 7, 32, 33, 1100):
         x = torch.randn(136, rows).T
         for bias in (None, torch.randn(200), torch.randn(rows, 200)):

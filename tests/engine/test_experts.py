@@ -19,9 +19,11 @@ import tiny
 import train
 from model import token_logprobs
 from plain_grpo import interrupt
-from plain_grpo.engine import cuda_graphs, generation, memory, onednn, prepack, pretrained, selfcheck, weights
+from plain_grpo.engine import cpu_kernels, pretrained, weights
 from plain_grpo.engine.experts import Experts, Mixture
-from plain_grpo.run.metrics import step_metrics
+from plain_grpo.logs.metrics import step_metrics
+from plain_grpo.run import memory, selfcheck
+from plain_grpo.sampling import cuda_graphs, sampler
 
 
 @pytest.fixture(params=["qwen3_moe", "granitemoe"])
@@ -173,7 +175,7 @@ def test_every_path_of_the_sampler_records_the_same_routes_in_episodes(flags, pa
         fuse(run.sampler.model)  # the loop reads each expert's number of rows, which a graph would freeze
         run.sampler.graphs = cuda_graphs.Graphs(gpt.allocate_slots(run.sampler.model, 5, 60, 24))
     if path == "prepacked":
-        monkeypatch.setattr(prepack, "MIN_WEIGHTS", 0)
+        monkeypatch.setattr(cpu_kernels, "MIN_WEIGHTS", 0)
     for _ in range(2):  # the second time, the graphs are those of the first
         completions = prepared(run)
         assert any(not c.mask.all() for c in completions)
@@ -187,12 +189,12 @@ def test_every_path_of_the_sampler_records_the_same_routes_in_episodes(flags, pa
 def test_packed_experts_in_bf16_equal_the_plain_ones(flags, monkeypatch):
     if not torch.ops.mkldnn._is_mkldnn_bf16_supported():
         pytest.skip("oneDNN has no bf16 on this processor")
-    monkeypatch.setattr(prepack, "MIN_WEIGHTS", 0)
+    monkeypatch.setattr(cpu_kernels, "MIN_WEIGHTS", 0)
     model = tiny.ours(flags["model"], torch.bfloat16).bfloat16()
     mixtures = [block.experts for block in model.blocks if hasattr(block, "experts")]
     x = torch.randn(40, 32, generator=torch.Generator().manual_seed(0)).bfloat16()
     plain = [experts(x, lambda chosen: chosen) for experts in mixtures]
-    with prepack.prepacked(model, 4):
+    with cpu_kernels.prepacked(model, 4):
         for experts, expected in zip(mixtures, plain):
             experts.up.zero_(), experts.down.zero_()  # so that only the packed copy can give the answer
             tiny.assert_near(experts(x, lambda chosen: chosen).float(), expected.float(), 2**-8)
@@ -217,12 +219,12 @@ def test_padding_in_bf16_leaves_few_shapes_and_the_same_values_and_gradients():
 
 @torch.no_grad()
 def test_the_sampler_in_fp32_gives_onednn_few_numbers_of_rows(flags, monkeypatch):
-    model, shapes, by_onednn = tiny.ours(flags["model"]), set(), onednn.linear
+    model, shapes, by_onednn = tiny.ours(flags["model"]), set(), cpu_kernels.linear
     experts = next(module for module in model.modules() if isinstance(module, Experts))
     x = torch.randn(200, 32, generator=torch.Generator().manual_seed(0))
-    monkeypatch.setattr(prepack, "MIN_WEIGHTS", 0)
-    monkeypatch.setattr(onednn, "linear", lambda weight, x: shapes.add(len(x)) or by_onednn(weight, x))
-    with prepack.prepacked(model, 4):
+    monkeypatch.setattr(cpu_kernels, "MIN_WEIGHTS", 0)
+    monkeypatch.setattr(cpu_kernels, "linear", lambda weight, x: shapes.add(len(x)) or by_onednn(weight, x))
+    with cpu_kernels.prepacked(model, 4):
         for rows in range(1, 201):
             got = experts._product("up", x[:rows], torch.full((experts.mixture.experts,), rows))
             tiny.assert_near(got, x[:rows] @ experts.up[0].T)
@@ -270,7 +272,7 @@ def test_on_policy_no_route_changes_and_evaluation_keeps_none(flags):
     run = tiny.make_run(**flags)
     row = step_metrics(run, train.step(run))
     assert row["routes_changed"] == 0 and row["logp_gap"] < 1e-5
-    with generation.up_to_date(run.sampler, run.policy, run.step):
+    with sampler.up_to_date(run.sampler, run.policy, run.step):
         assert run.sampler.generate([[5]], [[0]], gpt.Sampling(2, ()))[0][0].routes is None
 
 

@@ -21,8 +21,10 @@ from model import Sampling, pad, token_logprobs
 from plain_grpo import parallel
 from plain_grpo.commands import gpu_check
 from plain_grpo.config import Config
-from plain_grpo.engine import cuda_graphs, generation, pretrained, replies, selfcheck, sharding, shared_prompts
+from plain_grpo.engine import pretrained, sharding
 from plain_grpo.errors import UserError
+from plain_grpo.run import selfcheck
+from plain_grpo.sampling import cuda_graphs, replies, sampler, shared_prompts
 
 CPU = torch.device("cpu")
 PROMPTS = [[5], [9, 8, 7, 6, 5, 4, 3], list(range(20, 60))]
@@ -212,7 +214,7 @@ def test_a_capture_that_fails_stops_the_run_and_names_the_way_out(where, checkpo
         if where == "the self-check":
             trusted(checkpoints["llama"])
         else:
-            generation.Sampler(model, 2, graphs, captures_anew=not graphs).generate([[5]], [[0]], Sampling(4, STOPS))
+            sampler.Sampler(model, 2, graphs, captures_anew=not graphs).generate([[5]], [[0]], Sampling(4, STOPS))
 
 
 def test_torchs_kernel_needs_no_graph_for_each_length(checkpoints, stand_ins, monkeypatch):

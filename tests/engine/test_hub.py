@@ -12,7 +12,7 @@ from transformers import AutoModelForSequenceClassification
 import tiny
 from plain_grpo.engine import pretrained
 from plain_grpo.errors import UserError
-from plain_grpo.tasks.reward_model import load_reward_model
+from plain_grpo.tasks.graders.calls import load_reward_model
 from plain_grpo.tasks.tokenizer import load_tokenizer
 
 NAME = "some/model"

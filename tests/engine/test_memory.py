@@ -8,8 +8,8 @@ import torch
 import tiny
 from model import GPTConfig, Sample, allocate_slots
 from plain_grpo.config import Config
-from plain_grpo.engine import memory
 from plain_grpo.engine.pretrained import skeleton
+from plain_grpo.run import memory
 from rollout import fill
 
 SEVEN_B = GPTConfig(152064, 151665, 32768, 28, 3584, 28, 4, 128, 18944, tied=False, qkv_bias=True)

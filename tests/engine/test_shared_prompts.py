@@ -12,10 +12,11 @@ import train
 from model import GPTConfig, Sampling, pad
 from plain_grpo import interrupt
 from plain_grpo.config import Config
-from plain_grpo.engine import memory, shared_prompts
-from plain_grpo.engine.generation import Sampler
 from plain_grpo.engine.pretrained import skeleton
 from plain_grpo.errors import UserError
+from plain_grpo.run import memory
+from plain_grpo.sampling import shared_prompts
+from plain_grpo.sampling.sampler import Sampler
 
 PROMPTS = [[5], [9, 8, 7, 6, 5, 4, 3], list(range(20, 60)), [7, 7], list(range(90, 101))]
 SMOL = GPTConfig(49152, 49152, 32768, 30, 576, 9, 3, 64, 1536)

@@ -19,9 +19,9 @@ import train
 from model import token_logprobs
 from plain_grpo import interrupt
 from plain_grpo.commands import sft
-from plain_grpo.engine import cuda_graphs
 from plain_grpo.errors import UserError
-from plain_grpo.run.metrics import step_metrics
+from plain_grpo.logs.metrics import step_metrics
+from plain_grpo.sampling import cuda_graphs
 from plain_grpo.tasks.arithmetic import calculate
 
 PARTNER = """

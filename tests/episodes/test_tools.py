@@ -12,11 +12,11 @@ import pytest
 import model as gpt
 import scripted
 import tiny
+from plain_grpo import timed_calls
 from plain_grpo.commands import evaluate, sft
-from plain_grpo.engine import generation
 from plain_grpo.errors import UserError
-from plain_grpo.tasks import timed_calls
-from plain_grpo.tasks.episodes import sample_turns
+from plain_grpo.sampling.sampler import Sampler
+from plain_grpo.tasks.episodes.play import sample_turns
 from scripted import call
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -167,7 +167,7 @@ def test_the_calls_of_different_episodes_run_side_by_side(one_qwen, monkeypatch)
 
 
 def test_other_rows_decode_during_a_call(one_qwen, monkeypatch):
-    log, sampler = [], generation.Sampler(tiny.ours(one_qwen[0]), 2)
+    log, sampler = [], Sampler(tiny.ours(one_qwen[0]), 2)
     steps = scripted.say(monkeypatch, [[1, 2, 9], [1, 2, 3, 4, 5, 6, 7, 9]])
 
     def end_turn(name, ids, finished):

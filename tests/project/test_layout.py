@@ -16,7 +16,7 @@ import torch.nn.functional as F
 import model
 import tiny
 import train
-from plain_grpo.engine import prepack
+from plain_grpo.engine import cpu_kernels
 from plain_grpo.errors import UserError
 
 
@@ -98,7 +98,7 @@ EDITS = {
     ids=str,
 )  # fmt: skip
 def test_an_edit_holds_in_sampling_and_in_training(edit, flags, text_flags, monkeypatch, capsys):
-    monkeypatch.setattr(prepack, "MIN_WEIGHTS", 0)
+    monkeypatch.setattr(cpu_kernels, "MIN_WEIGHTS", 0)
     flags = text_flags | flags | dict(learning_rate=0.02)
     unedited = train.step(tiny.make_run(**flags)).completions
     monkeypatch.setattr(*EDITS[edit])

@@ -7,7 +7,7 @@ import pytest
 from safetensors.torch import load_file
 
 import tiny
-from plain_grpo.run.curves import read_series
+from plain_grpo.logs.curves import read_series
 from released.freeze import COMMANDS, flags_of, small_run
 
 RELEASES = [path.parent for path in sorted((tiny.ROOT / "tests" / "released").glob("*/flags.json"))]

@@ -10,8 +10,9 @@ import pytest
 
 import tiny
 from plain_grpo.commands import plot
-from plain_grpo.run import drawing, page, report
-from plain_grpo.run.samples import token_texts
+from plain_grpo.logs import drawing, page
+from plain_grpo.logs.metrics import token_texts
+from plain_grpo.run import report
 from plain_grpo.selection import SELECTIONS
 
 HOSTILE = [

@@ -9,18 +9,18 @@ from types import SimpleNamespace
 import pytest
 
 import tiny
-from plain_grpo import parallel, progress
+from plain_grpo import console
 
 
 @pytest.fixture
 def clock(monkeypatch):
     now = SimpleNamespace(seconds=0.0)
-    monkeypatch.setattr(progress.time, "monotonic", lambda: now.seconds)
+    monkeypatch.setattr(console.time, "monotonic", lambda: now.seconds)
     return now
 
 
 def work(clock, items, seconds_each):
-    with progress.bar("reading") as bar:
+    with console.bar("reading") as bar:
         bar.started = clock.seconds
         for done in range(items):
             if bar.is_due():
@@ -47,11 +47,11 @@ def test_a_terminal_gets_a_bar_that_is_erased_before_other_text(clock, capfd):
     before = os.dup(2)
     os.dup2(theirs, 2)
     try:
-        with progress.bar("reading") as bar:
+        with console.bar("reading") as bar:
             bar.started = 0.0
             clock.seconds = 3.0
             bar.show(0.75)
-            parallel.say("a line")
+            console.say("a line")
             shown = os.read(ours, 1000).decode()
             while shown.count("\x1b[K") < 2:
                 shown += os.read(ours, 1000).decode()
@@ -66,7 +66,7 @@ def test_each_long_phase_of_a_run_shows_progress_and_changes_nothing(text_flags,
     flags = text_flags | dict(beta=0.1, microbatch_tokens=64, max_steps=1)
     tiny.train("silent", **flags)
     assert "so far" not in capfd.readouterr().err
-    monkeypatch.setitem(progress.PAUSE, "log", 0.0)
+    monkeypatch.setitem(console.PAUSE, "log", 0.0)
     tiny.train("shown", **flags)
     err = capfd.readouterr().err
     for phase in ("sampling 12 completions", "evaluation, sampling", "computing log-probs", "updating"):
@@ -77,13 +77,13 @@ def test_each_long_phase_of_a_run_shows_progress_and_changes_nothing(text_flags,
 
 def test_a_slow_reward_is_estimated_by_its_last_call(monkeypatch):
     shares, ticked = [], threading.Event()
-    monkeypatch.setattr(progress, "PAUSE", {"terminal": 0.001, "log": 0.0})
-    monkeypatch.setattr(progress.Bar, "show", lambda self, share: (shares.append(share), ticked.set()))
-    monkeypatch.setitem(progress._seconds_each, "judging", 1000.0)
+    monkeypatch.setattr(console, "PAUSE", {"terminal": 0.001, "log": 0.0})
+    monkeypatch.setattr(console.Bar, "show", lambda self, share: (shares.append(share), ticked.set()))
+    monkeypatch.setitem(console._seconds_each, "judging", 1000.0)
     for what, known in (("judging", True), ("unknown", False)):
         shares.clear()
         ticked.clear()
-        with progress.estimated(what, 4):
+        with console.estimated(what, 4):
             assert ticked.wait(60)
         assert 0 < shares[0] < 0.1 if known else shares[-1] == 0
 

@@ -14,12 +14,13 @@ from pytest import approx
 
 import grpo
 import tiny
-from plain_grpo import cli, parallel
+from plain_grpo import cli, console
 from plain_grpo.commands import plot
 from plain_grpo.config import Config
 from plain_grpo.errors import UserError
-from plain_grpo.run import curves, report
-from plain_grpo.run.curves import draw_runs, read_series
+from plain_grpo.logs import curves
+from plain_grpo.logs.curves import draw_runs, read_series
+from plain_grpo.run import report
 from rollout import Task
 
 
@@ -107,7 +108,7 @@ def test_curves_are_redrawn_by_another_process_during_the_run(tmp_path, monkeypa
     monkeypatch.setattr(subprocess, "Popen", lambda *a, **k: started.append(popen(*a, **k)) or started[-1])
     tiny.train(tmp_path / "run", reward_funcs=[watch], eval_every=0)
     assert (tmp_path / "run" / "curves.png").read_bytes().endswith(b"IEND\xaeB`\x82")
-    assert [p.returncode is not None for p in started if "plain_grpo.run.drawing" in p.args] == [True]
+    assert [p.returncode is not None for p in started if "plain_grpo.logs.drawing" in p.args] == [True]
 
 
 def test_overlaying_runs(tmp_path, monkeypatch, with_curves):
@@ -220,7 +221,7 @@ def test_escapes_do_not_reach_the_terminal(text_flags, capsys):
 
 def test_escapes_in_a_warning_or_an_error_stay_text(capsys):
     def command():
-        parallel.warn("\x1b[2J")
+        console.warn("\x1b[2J")
         raise UserError("\x1b[2J")
 
     with pytest.raises(SystemExit) as stop:

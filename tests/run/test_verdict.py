@@ -14,7 +14,8 @@ from plain_grpo import interrupt
 from plain_grpo.commands.evaluate import evaluate, paired
 from plain_grpo.commands.rejection_sample import rejection_sample
 from plain_grpo.errors import UserError
-from plain_grpo.run import eval_statistics, held_out
+from plain_grpo.logs import statistics
+from plain_grpo.run.evaluation import by_problem
 from rollout import NAMED, Completion, Problem, Reward, score
 
 SOURCE = """
@@ -75,7 +76,7 @@ def test_a_graded_reward_gives_an_accuracy_only_if_it_is_named(name, named_accur
 @pytest.mark.parametrize("flags", [{}, {"accuracy_reward": "some"}])
 def test_rows_without_a_verdict_count_in_neither_direction(flags):
     evaluation, step = logged("run", ["verdicts.py:some"], **flags)
-    expected = eval_statistics.rate_interval([1, 1, 0])
+    expected = statistics.rate_interval([1, 1, 0])
     assert [evaluation[f"eval/accuracy{end}"] for end in ("", "_low", "_high")] == approx(expected)
     assert (step["accuracy"], evaluation["eval/accuracy/t=4"]) == (approx(2 / 3), None)
     wrong = [len(s["completion_ids"]) for s in tiny.read_lines("run/samples.jsonl") if s["prompt"] == "3"]
@@ -86,15 +87,15 @@ def test_rows_without_a_verdict_count_in_neither_direction(flags):
 
 def test_a_paired_difference_is_over_the_problems_that_both_models_have():
     first, other = {"accuracy": [0, 1, None, 0], "pass@2": [None] * 4}, {"accuracy": [1, 1, 1, None], "pass@2": [1] * 4}
-    assert paired(first, other) == {"accuracy": eval_statistics.rate_difference([0, 1], [1, 1])}
+    assert paired(first, other) == {"accuracy": statistics.rate_difference([0, 1], [1, 1])}
 
 
 def test_what_counts_as_one_problem():
     run = tiny.make_run()
     rows = [{"prompt": "a b", "level": 1}, {"prompt": " a\n b", "level": 2}, {"prompt": "c", "level": 1}]
     env, scores = replace(run.env, test=[Problem(row, row["prompt"], [1]) for row in rows]), {"accuracy": [1, 0, 1]}
-    assert held_out.by_problem(scores, env, run.cfg) == {"accuracy": [0.5, 1]}
-    assert held_out.by_problem(scores, env, replace(run.cfg, environment_factory="e.py:E")) == scores
+    assert by_problem(scores, env, run.cfg) == {"accuracy": [0.5, 1]}
+    assert by_problem(scores, env, replace(run.cfg, environment_factory="e.py:E")) == scores
 
 
 def best_step():

@@ -15,15 +15,15 @@ from functools import partial
 from pathlib import Path
 
 import pytest
+from coding import all_end, endings, fenced
 
 import rollout
 import tiny
-from coding import all_end, endings, fenced
 from examples import mbpp
 from plain_grpo.commands.evaluate import evaluate
 from plain_grpo.config import Config
 from plain_grpo.errors import UserError
-from plain_grpo.tasks import code_reward, sandbox
+from plain_grpo.tasks.graders import code_reward, sandbox
 
 ADD = {"prompt": "Add.", "test_list": ["assert add(1, 2) == 3", "assert add(-1, 1) == 0"]}
 RIGHT, WRONG = "def add(a, b):\n    return a + b\n", "def add(a, b):\n    return a - b\n"

@@ -12,7 +12,7 @@ from plain_grpo import cli
 from plain_grpo.commands.evaluate import evaluate
 from plain_grpo.commands.rejection_sample import rejection_sample
 from plain_grpo.errors import UserError
-from plain_grpo.tasks import file_task
+from plain_grpo.tasks import splits
 from plain_grpo.tasks.tokenized import load_environment
 
 
@@ -27,7 +27,7 @@ def folder_of(*names, rows=2):
 
 
 def load(**flags):
-    return file_task.load(cli.resolve(flags))
+    return splits.load(cli.resolve(flags))
 
 
 def environment(**flags):

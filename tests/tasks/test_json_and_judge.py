@@ -13,7 +13,7 @@ import pytest
 import tiny
 from examples import judge
 from plain_grpo.errors import UserError
-from plain_grpo.tasks.json_rewards import json_match, json_schema
+from plain_grpo.tasks.graders.json_rewards import json_match, json_schema
 
 GOLD = '{"a": [1, true], "b": "}"}'
 

@@ -8,8 +8,8 @@ import torch
 
 import tiny
 from plain_grpo.errors import UserError
-from plain_grpo.tasks.reward_model import load_reward_model
-from plain_grpo.tasks.timed_calls import awaited
+from plain_grpo.tasks.graders.calls import load_reward_model
+from plain_grpo.timed_calls import awaited
 
 NUMBERS = itertools.count()
 

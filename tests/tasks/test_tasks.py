@@ -11,9 +11,9 @@ import pytest
 import tiny
 from plain_grpo import cli
 from plain_grpo.errors import UserError
-from plain_grpo.tasks import file_task, gsm8k_task
+from plain_grpo.tasks import gsm8k, splits
 
-CONTENT = {name: json.dumps({"question": name, "answer": "so\n#### 1"}).encode() for name in gsm8k_task.SHA256}
+CONTENT = {name: json.dumps({"question": name, "answer": "so\n#### 1"}).encode() for name in gsm8k.SHA256}
 
 
 @pytest.fixture
@@ -25,9 +25,9 @@ def server(tmp_path, monkeypatch):
     handler = partial(http.server.SimpleHTTPRequestHandler, directory=served)
     with http.server.HTTPServer(("127.0.0.1", 0), handler) as httpd:
         threading.Thread(target=httpd.serve_forever, args=(0.01,), daemon=True).start()
-        monkeypatch.setattr(gsm8k_task, "URL", f"http://127.0.0.1:{httpd.server_port}")
+        monkeypatch.setattr(gsm8k, "URL", f"http://127.0.0.1:{httpd.server_port}")
         for name, content in CONTENT.items():
-            monkeypatch.setitem(gsm8k_task.SHA256, name, hashlib.sha256(content).hexdigest())
+            monkeypatch.setitem(gsm8k.SHA256, name, hashlib.sha256(content).hexdigest())
         monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         yield served
@@ -35,10 +35,10 @@ def server(tmp_path, monkeypatch):
 
 
 def test_gsm8k_is_downloaded_once_and_a_damaged_copy_again(server):
-    folder = gsm8k_task.download()
+    folder = gsm8k.download()
     (server / "train.jsonl").unlink()
     (folder / "test.jsonl").write_text("{")
-    task = gsm8k_task.load(cli.resolve({"task": "gsm8k"}))
+    task = gsm8k.load(cli.resolve({"task": "gsm8k"}))
     assert (task.train[0]["prompt"], task.test[0]["prompt"]) == ("train.jsonl", "test.jsonl")
 
 
@@ -46,24 +46,24 @@ def test_gsm8k_is_downloaded_once_and_a_damaged_copy_again(server):
 def test_a_failed_download_says_so_and_leaves_nothing(server, content, message, tmp_path):
     (server / "train.jsonl").write_bytes(content) if content else (server / "train.jsonl").unlink()
     with pytest.raises(UserError, match=f"{message}.*--data FOLDER"):
-        gsm8k_task.download()
+        gsm8k.download()
     assert not [path for path in (tmp_path / "cache").rglob("*") if path.is_file()]
 
 
 def test_a_folder_skips_the_download(server, tmp_path):
     cfg = cli.resolve({"data": str(server)})
-    assert cfg.task == "gsm8k" and gsm8k_task.load(cfg).test[0]["prompt"] == "test.jsonl"
+    assert cfg.task == "gsm8k" and gsm8k.load(cfg).test[0]["prompt"] == "test.jsonl"
     assert not (tmp_path / "cache").exists()
 
 
 def test_the_pinned_digests_are_gsm8ks():
-    for name, digest in gsm8k_task.SHA256.items():
+    for name, digest in gsm8k.SHA256.items():
         assert hashlib.sha256((tiny.gsm8k_folder() / name).read_bytes()).hexdigest() == digest
 
 
 def test_the_held_out_slice_is_seeded_disjoint_and_announced(tmp_path, capsys):
     data = tiny.write_lines(tmp_path / "d.jsonl", [{"prompt": f"q{i % 40}", "answer": 1} for i in range(80)])
-    a, b, whole = (file_task.load(cli.resolve({"data": data} | f)) for f in ({}, {"seed": 5}, {"eval_every": 0}))
+    a, b, whole = (splits.load(cli.resolve({"data": data} | f)) for f in ({}, {"seed": 5}, {"eval_every": 0}))
     assert a.test == b.test and (len(a.test), len(a.train), len(whole.train), whole.test) == (4, 72, 80, [])
     assert not {row["prompt"] for row in a.test} & {row["prompt"] for row in a.train}
     assert "held out a seeded slice of 4" in capsys.readouterr().out

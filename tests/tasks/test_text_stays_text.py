@@ -14,8 +14,7 @@ from plain_grpo import cli
 from plain_grpo.commands import sft
 from plain_grpo.errors import UserError
 from plain_grpo.tasks.sft_targets import with_replies
-from plain_grpo.tasks.tokenized import load_environment
-from plain_grpo.tasks.user_code import load_task
+from plain_grpo.tasks.tokenized import load_environment, load_task
 
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}"

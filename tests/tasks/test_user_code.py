@@ -10,9 +10,8 @@ from pathlib import Path
 import pytest
 
 import tiny
-from plain_grpo import interrupt
+from plain_grpo import interrupt, user_code
 from plain_grpo.errors import UserError
-from plain_grpo.tasks import user_code
 from rollout import Task
 
 TOY = dict(max_steps=2, prompts_per_step=2, eval_every=0, output_dir="run")

@@ -9,11 +9,13 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+import plain_grpo.tasks.rows
 import tiny
 from plain_grpo import cli
 from plain_grpo.errors import UserError
-from plain_grpo.tasks import data_checks, data_files, file_task
+from plain_grpo.tasks import data_files, splits
 from plain_grpo.tasks.data_files import read_rows
+from plain_grpo.tasks.graders import judges
 
 
 @pytest.mark.parametrize("broken", [b"\xe9", b"\xc3", b"\x81", b"\xe2\x82"])
@@ -33,7 +35,7 @@ def test_windows_1252_that_spells_utf8_by_chance_is_still_read():
 @pytest.mark.parametrize("empty", ["", " ", None, float("nan")])
 def test_a_few_rows_without_an_answer_are_left_out_with_their_lines(empty, capsys):
     tiny.write_lines("d.jsonl", [{"prompt": f"Q{i}", "answer": empty if i in (7, 1500) else i} for i in range(2000)])
-    task = file_task.load(cli.resolve(dict(data="d.jsonl", eval_every=0)))
+    task = splits.load(cli.resolve(dict(data="d.jsonl", eval_every=0)))
     assert [row["answer"] for row in task.train] == [str(i) for i in range(2000) if i not in (7, 1500)]
     assert "2 of 2000 rows, which have no answer:\n  d.jsonl, line 8\n  d.jsonl, line 1501" in capsys.readouterr().err
 
@@ -51,7 +53,7 @@ def test_a_spreadsheets_missing_answer_is_left_out_unless_half_are(cell):
 def test_a_word_that_stands_in_for_answers_is_counted_and_shown(others, shown, capsys):
     rows = [{"prompt": f"Q{i}", "answer": "proof" if i % 10 == 3 else others.format(i)} for i in range(100)]
     data = tiny.write_lines("d.jsonl", rows)
-    data_checks.show_odd_answers(read_rows(data), cli.resolve(dict(data=data)))
+    judges.show_odd_answers(read_rows(data), cli.resolve(dict(data=data)))
     assert ("10 x 'proof', first at d.jsonl, line 4" in capsys.readouterr().err) == shown
 
 
@@ -99,6 +101,6 @@ def test_a_file_that_compresses_as_usual_may_be_of_any_size(monkeypatch):
 
 
 def test_a_tables_row_far_over_the_limit_is_refused_before_it_is_built(monkeypatch):
-    monkeypatch.setattr(data_files, "MAX_ROW_CHARS", 100_000)
+    monkeypatch.setattr(plain_grpo.tasks.rows, "MAX_ROW_CHARS", 100_000)
     Path("d.csv").write_text("prompt\n" + "ab," * 2_000_000)
     refused_within(70, "d.csv", "line 2: the row has more than")

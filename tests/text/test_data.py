@@ -8,7 +8,8 @@ from decimal import Decimal
 import pytest
 
 from plain_grpo.errors import UserError
-from plain_grpo.tasks.data_files import MAX_COLUMNS, MAX_DEPTH, MAX_ROW_CHARS, REWARD_ARGUMENTS, read_records, read_rows
+from plain_grpo.tasks.data_files import read_records, read_rows
+from plain_grpo.tasks.rows import MAX_COLUMNS, MAX_DEPTH, MAX_ROW_CHARS, REWARD_ARGUMENTS
 
 ROWS = [{"prompt": ' Café {x}, "5 €";\n\nhalf? ', "answer": "2.5"}, {"prompt": "9 + 9", "answer": "18"}]
 CSV = 'prompt,answer\n" Café {x}, ""5 €"";\n\nhalf? ",2.5\n9 + 9,18\n'

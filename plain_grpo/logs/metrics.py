@@ -1,0 +1,179 @@
+"""The numbers that describe one step."""
+
+import math
+from collections.abc import Callable, Iterable
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from plain_grpo import parallel
+from plain_grpo.config import Config
+from plain_grpo.run import memory
+from plain_grpo.run.rollouts import Lag
+from plain_grpo.run.state import Run
+from plain_grpo.tasks import mixture
+from rollout import Completion, Group, Rollout, Tokenizer, is_tied
+
+EPISODE_MEASURES: dict[str, Callable[[Completion], float]] = {
+    "turns": lambda c: len(c.turns),
+    "tool_calls": lambda c: c.calls,
+    "tool_failures": lambda c: c.failures,
+    "called": lambda c: c.calls > 0,
+}
+_USUAL_STATISTICS = {  # of an optimizer step. Any other is one that a fork has added to grpo.statistics
+    "loss", "tokens", "active_tokens", "clipped_low", "clipped_high", "kl", "logp_gap", "routes_changed", "grad_norm",
+    "learning_rate",
+}  # fmt: skip
+
+
+def mean(values: Iterable[float | None]) -> float | None:
+    present = [value for value in values if value is not None]
+    return sum(present) / len(present) if present else None
+
+
+def spread(values: Iterable[float | None]) -> float | None:
+    present = [value for value in values if value is not None]
+    return float(np.std(present)) if present else None
+
+
+def is_graded(c: Completion) -> bool:
+    """Whether its verdict is a reward that nobody named, with a value that says neither right nor wrong."""
+    return c.verdict is not None and c.right is None
+
+
+def judged(groups: list[Group]) -> list[Group]:
+    """Of each group, the completions that count as right or as wrong.
+
+    A reward that grades one completion judges none: its 0s and 1s alone would be a skewed sample.
+    """
+    graders = {c.verdict for group in groups for c in group if is_graded(c)}
+    return [[c for c in group if c.right is not None and c.verdict not in graders] for group in groups]
+
+
+def step_metrics(run: Run, rollout: Rollout) -> dict[str, Any]:
+    """Rewards and lengths are of all that was sampled, so that dynamic sampling and filtering do not colour them."""
+    groups = rollout.groups + rollout.dropped
+    sampled = [c for group in groups for c in group]
+    tokens = sum(c.length for c in sampled)
+    with_verdict = [c for group in judged(groups) for c in group]
+    # With a lag, what this step has spent its time on is the next step's rollout.
+    drawn = run.roll_out.ahead.get(run.step + 1, rollout) if isinstance(run.roll_out, Lag) else rollout
+
+    def ratio(name: str, over: str) -> float | None:
+        denominator = sum(update.get(over, 0) for update in rollout.updates)
+        return sum(update.get(name, 0) for update in rollout.updates) / denominator if denominator else None
+
+    low, high = (ratio(f"clipped_{side}", "active_tokens") or 0.0 for side in ("low", "high"))
+    row = {
+        "step": run.step,
+        "reward": mean(c.reward for c in sampled),
+        "reward_std": spread(c.reward for c in sampled),
+        **{
+            f"rewards/{reward.name}/{statistic}": function(c.rewards[reward.name] for c in sampled)
+            for reward in run.env.rewards
+            for statistic, function in (("mean", mean), ("std", spread))
+        },
+        **{
+            f"logged/{name}": mean(c.metrics.get(name) for c in sampled)
+            for name in sorted({n for c in sampled for n in c.metrics})
+        },
+        "accuracy": mean(c.right for c in with_verdict),
+        **{
+            f"accuracy/{source}": mean(c.right for c in with_verdict if c.extra.get(mixture.SOURCE) == source)
+            for source in run.env.sources
+        },
+        "frac_reward_zero_std": mean(map(is_tied, groups)),
+        "groups/all_right": mean(all(c.right for c in group) for group in judged(groups) if group),
+        "groups/all_wrong": mean(not any(c.right for c in group) for group in judged(groups) if group),
+        "groups/attempted": len(groups),
+        "groups/kept": len(rollout.groups),
+        **({"groups/skipped": rollout.retired} if run.cfg.selection else {}),
+        "length/mean": tokens / len(sampled),
+        "length/right": mean(c.length for c in with_verdict if c.right),
+        "length/wrong": mean(c.length for c in with_verdict if not c.right),
+        "truncated": mean(not c.finished for c in sampled),
+        **({name: mean(map(of, sampled)) for name, of in EPISODE_MEASURES.items()} if run.env.partner else {}),
+        "entropy": sum(float(c.entropy.sum()) for c in sampled) / tokens,
+        "kl": ratio("kl", "tokens") if run.cfg.beta else None,
+        "clip_ratio": low + high,
+        "clip_ratio/low": low,
+        "clip_ratio/high": high,
+        "logp_gap": ratio("logp_gap", "tokens"),
+        **({"routes_changed": ratio("routes_changed", "tokens")} if run.env.architecture.mixture else {}),
+        "policy_version": rollout.policy_version,
+        "loss": mean(update.get("loss", 0.0) for update in rollout.updates),
+        "grad_norm": rollout.updates[0]["grad_norm"],
+        "learning_rate": rollout.updates[0]["learning_rate"],
+        "skipped_updates": run.skipped,
+        "completion_tokens": tokens,
+        "total_tokens": run.tokens,
+        **{f"time/{phase}": seconds for phase, seconds in rollout.seconds.items()},
+        "time/reward": drawn.reward_seconds,
+        "time/step": sum(rollout.seconds.values()),
+        "time/total": run.seconds,
+        "tokens_per_second": tokens / sum(rollout.seconds.values()),
+        "peak_memory_gb": max(parallel.gather(memory.measured_peak(run.policy.device))) / memory.GB,
+    }
+    for name in sorted({name for update in rollout.updates for name in update} - _USUAL_STATISTICS):
+        row[f"loss/{name}" if name in row else name] = ratio(name, "tokens")
+    return finite(row | (run.overlap.measured(row) if run.overlap else {}))
+
+
+def finite(row: dict[str, Any]) -> dict[str, Any]:
+    """JSON has no NaN."""
+    return {name: None if isinstance(x, float) and not math.isfinite(x) else x for name, x in row.items()}
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# A completion as a line of samples.jsonl or eval_samples.jsonl.
+
+
+def completion_row(c: Completion, tokenizer: Tokenizer, cfg: Config) -> dict[str, Any]:
+    row = dict(
+        group=c.group, problem=c.problem, prompt=c.prompt, completion=c.text, prompt_ids=c.prompt_ids,
+        completion_ids=c.ids, finished=c.finished, ended=_why_it_ended(c, tokenizer, cfg), reward=c.reward,
+        rewards=c.rewards, right=c.right, answer=c.answer,
+        logp=c.logp.astype(float).round(2).tolist(), entropy=c.entropy.astype(float).round(2).tolist(),
+    )  # fmt: skip
+    if "".join(tokens := token_texts(c.ids, tokenizer)) == c.text:  # a decoder may also change text across tokens
+        row["tokens"] = tokens
+    if c.mask is not None:
+        row |= dict(completion_mask=c.mask.astype(int).tolist(), turns=len(c.turns))
+        row |= dict(tool_calls=c.calls, tool_failures=c.failures)
+    return row | ({"extra": c.extra} if c.extra else {})
+
+
+def training_row(c: Completion, dropped: bool, tokenizer: Tokenizer, cfg: Config) -> dict[str, Any]:
+    row = completion_row(c, tokenizer, cfg) | {"overlong_penalty": c.penalty, "advantage": float(c.advantage[0])}
+    varies = {"token_advantages": c.advantage.tolist()} if (c.advantage != c.advantage[0]).any() else {}
+    optional = {"steps": c.steps, "dropped": dropped, "left_out": not c.selected}
+    return row | varies | {name: value for name, value in optional.items() if value}
+
+
+def _why_it_ended(c: Completion, tokenizer: Tokenizer, cfg: Config) -> str:
+    if c.finished:
+        return "stop token" if c.ids[-1] in tokenizer.stop_ids else "stop text"
+    return "length limit" if len(c.ids) >= cfg.max_completion_length else "a reply that did not fit"
+
+
+def token_texts(ids: list[int], tokenizer: Tokenizer) -> list[str]:
+    """What each token adds to the text. One that ends inside a character adds nothing, nor does the last stop token."""
+    stops = ids[-1] in tokenizer.stop_ids
+    texts: list[str] = []
+    before: tuple[int, ...] = ()
+    waiting: tuple[int, ...] = ()
+    for number, token in enumerate(ids[: len(ids) - stops], 1):
+        waiting += (token,)
+        text = _decoded(tokenizer.decode, before, waiting)
+        if text.endswith("\ufffd") and number < len(ids) - stops:
+            texts.append("")
+        else:
+            texts.append(text)
+            before, waiting = tokenizer.stop_ids[:1], ()  # some decoders drop the space that a text starts with
+    return texts + [""] * stops
+
+
+@lru_cache(maxsize=2**17)
+def _decoded(decode: Callable, before: tuple[int, ...], ids: tuple[int, ...]) -> str:
+    return decode([*before, *ids])[len(decode([*before])) :]

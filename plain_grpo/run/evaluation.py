@@ -1,0 +1,173 @@
+"""Sampling and scoring the held-out problems, for the log of a run and for grpo-evaluate alike."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from plain_grpo import console, interrupt, parallel
+from plain_grpo.config import Config
+from plain_grpo.engine import exact_kl, run_models
+from plain_grpo.files import append, read_json, read_log
+from plain_grpo.logs import statistics
+from plain_grpo.logs.metrics import EPISODE_MEASURES, completion_row, finite, judged, mean
+from plain_grpo.run import exports
+from plain_grpo.run.rollouts import sample_function
+from plain_grpo.run.state import Run
+from plain_grpo.sampling.sampler import Sampler, up_to_date
+from plain_grpo.tasks.mixture import source_of
+from plain_grpo.tasks.prompts import problem_key
+from plain_grpo.tasks.rows import cell_at
+from plain_grpo.tasks.tokenized import Environment
+from rewards import is_correct, single
+from rollout import NAMED, Completion, Group, by_authority, microbatches, sample_groups
+
+Scores = dict[str, list[float | None]]  # for each measure, one value a problem. None where it does not apply
+COUNTS = ("length", "reward", "turns", "tool_calls", "tool_failures")  # the other measures are rates
+
+
+def sample_test(
+    sampler: Sampler, env: Environment, cfg: Config, n: int, temperature: float, step: int = 0
+) -> list[Group]:
+    """A group for each problem of env.test and, at a run's last step, of env.final_test after them.
+
+    The random streams are evaluation's own, and the same at every step and for every model.
+    """
+    problems = env.test + env.final_test if step == cfg.max_steps else env.test
+    with console.heading("evaluation"):
+        return sample_groups(sample_function(sampler, env, cfg), problems, n, temperature, (cfg.seed, "eval"), step)
+
+
+def measure(groups: list[Group], env: Environment) -> Scores:
+    """For each row. `accuracy` is the verdict. `strict` wants a marked answer; `lenient` takes the last number."""
+    scores: Scores = {"accuracy": [mean(c.right for c in group) for group in judged(groups)]}
+    answers: list[Any] = [problem.row.get("answer") for problem in env.test]
+    if env.folder and any(map(_is_one_value, answers)):
+        for name, lenient in (("strict", False), ("lenient", True)):
+            scores[name] = [
+                mean(is_correct(c.own_text, answer, strict=not (lenient and c.finished)) for c in group)
+                if _is_one_value(answer)
+                else None
+                for answer, group in zip(answers, groups)
+            ]
+    measures: dict[str, Callable[[Completion], float | None]] = {
+        "truncated": lambda c: not c.finished,
+        "length": lambda c: c.length,
+        "reward": lambda c: c.reward,
+        **(EPISODE_MEASURES if env.partner else {}),
+    }
+    return scores | {name: [mean(map(of, group)) for group in groups] for name, of in measures.items()}
+
+
+def _is_one_value(answer: Any) -> bool:
+    return isinstance(single(answer), str | int | float)
+
+
+def by_problem(scores: Scores, env: Environment, cfg: Config, accuracy: str = "accuracy") -> Scores:
+    """From a value for each row to one for each problem, since several rows may be samples of one problem.
+
+    The measure `accuracy` is also given for each source, and for each value of the column `subset`.
+    """
+    keys = [problem_key(problem.row, cfg) for problem in env.test]
+
+    def pooled(values: list[float | None], rows: Iterable[int]) -> list[float | None]:
+        of_problem: dict[str, list[float | None]] = {}
+        for i in rows:
+            of_problem.setdefault(keys[i], []).append(values[i])
+        return [mean(same) for same in of_problem.values()]
+
+    parts: dict[str, list[int]] = {}
+    rows = [problem.row for problem in env.test]
+    for labels in ([source_of(row) or row.get("eval_file") for row in rows], [cell_at(row, "subset") for row in rows]):
+        for i, label in enumerate(labels):
+            if label is not None:
+                parts.setdefault(f"{accuracy}/{label}", []).append(i)
+    whole = {name: pooled(values, range(len(values))) for name, values in scores.items()}
+    return whole | {name: pooled(scores[accuracy], part) for name, part in parts.items()}
+
+
+def is_count(name: str) -> bool:
+    return name.endswith(COUNTS) and "/" not in name
+
+
+def interval(name: str, values: Sequence[float | None]) -> statistics.Interval:
+    """Over the problems that have a value. At least one must."""
+    present = [value for value in values if value is not None]
+    return (statistics.mean_interval if is_count(name) else statistics.rate_interval)(present)
+
+
+def evaluate_run(run: Run, folder: Path | None = None) -> dict[str, Any]:
+    """The evaluation line of metrics.jsonl. The run's `folder` gets the completions, and the best model."""
+    cfg, env = run.cfg, run.env
+    if run.overlap:
+        groups = run.overlap.sample_test(run.step, cfg.max_steps)
+    else:
+        with up_to_date(run.sampler, run.policy, run.step):
+            groups = sample_test(run.sampler, env, cfg, cfg.eval_generations, cfg.eval_temperature, run.step)
+    groups, final = groups[: len(env.test)], groups[len(env.test) :]
+    row = {"step": run.step} | _summary("eval", groups, env, cfg)
+    if cfg.only_distils:
+        row["eval/kl"] = _mean_kl(run, [c for group in groups for c in group])
+    if final:
+        row |= _summary("test", final, replace(env, test=env.final_test), cfg)
+
+    if folder and cfg.keep_best and parallel.on_main(lambda: _is_best(row, folder, env)):
+        note = {"step": run.step, "accuracy": row["eval/accuracy"], "reward": row["eval/reward"]}
+        exports.keep_as_best(run.policy, env, cfg, folder, note)
+    if folder and parallel.rank() == 0:
+        lines = [{"step": run.step} | line for line in log_lines(groups, env, cfg)]
+        of_the_test = log_lines(final, replace(env, test=env.final_test), cfg)
+        lines += [{"step": run.step, "split": "test"} | line for line in of_the_test]
+        append(folder / "eval_samples.jsonl", lines)
+    return finite(row)
+
+
+def log_lines(groups: list[Group], env: Environment, cfg: Config) -> list[dict[str, Any]]:
+    lines = []
+    for problem, group in zip(env.test, groups):
+        source = source_of(problem.row) or problem.row.get("eval_file") or cell_at(problem.row, "subset")
+        about = {} if source is None else {"source": str(source)}
+        lines += [completion_row(c, env.tokenizer, cfg) | about for c in group]
+    return lines
+
+
+@torch.no_grad()
+def _mean_kl(run: Run, completions: list[Completion]) -> float:
+    """The exact KL to the reference, for each token. Every rank makes as many passes, as --fsdp needs."""
+    cfg, total = run.cfg, 0.0
+    assert cfg.microbatch_tokens
+    batches = microbatches(completions, parallel.world(), cfg.microbatch_tokens, cfg.microbatch_completions)
+    mine = batches[parallel.rank() :: parallel.world()]
+    for batch in console.over(mine, len(mine), "evaluation, the KL"):
+        interrupt.agree()
+        total += float(exact_kl.logprobs_and_kl(run.policy, run.reference, batch, cfg.temperature)[3].sum())
+    return sum(parallel.gather(total)) / sum(c.length for c in completions)
+
+
+def _is_best(row: dict[str, Any], folder: Path, env: Environment) -> bool:
+    """By accuracy if both steps have one, or else by reward. The earlier of two equals stays.
+
+    What there is to beat stands in best/ itself, so it holds across resumes.
+    """
+    if not (note := folder / "best" / run_models.NOTE).exists():
+        return True
+    best = read_json(note)
+    if "reward" not in best:  # it was chosen when the first reward was the verdict, and its reward is only in the log
+        logged = [r for r in read_log(folder / "metrics.jsonl") if r["step"] == best["step"] and "eval/reward" in r]
+        best["reward"] = logged[0]["eval/reward"] if logged else None
+        first = by_authority(env.rewards)[0]
+        if first is not env.rewards[0] and first.authority != NAMED:
+            console.say(f"notice: the verdict is now `{first.name}`, so best/ is compared by eval/reward")
+            best["accuracy"] = None
+    by = "reward" if None in (row["eval/accuracy"], best["accuracy"]) else "accuracy"
+    return row[f"eval/{by}"] is not None and (best[by] is None or row[f"eval/{by}"] > best[by])
+
+
+def _summary(split: str, groups: list[Group], env: Environment, cfg: Config) -> dict[str, Any]:
+    scores = by_problem(measure(groups, env), env, cfg)
+    row = {"problems": len(scores["accuracy"])} | {name: mean(values) for name, values in scores.items()}
+    ends = (None, None) if row["accuracy"] is None else interval("accuracy", scores["accuracy"])[1:]
+    row["accuracy_low"], row["accuracy_high"] = ends
+    return {f"{split}/{name}": value for name, value in row.items()}
