@@ -12,10 +12,16 @@ A reward that is missing is NaN. Losses are minimised. sg() stops the gradient.
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any, TypeVar
 
 import torch
 from torch import Tensor
+
+# A setting's type also says which values the command line accepts. Without one of these, a number must be 0 or more.
+Number = TypeVar("Number")
+Positive = Annotated[Number, "positive"]
+Share = Annotated[Number, "at most 1"]
+Signed = Annotated[Number, "signed"]
 
 
 @dataclass
@@ -32,18 +38,18 @@ class Objective:
     importance_sampling_level: str = "token"  # one ratio a token, or one a completion (GSPO)
     surrogate: str = "clip"  # the policy term
     aggregation: str = "token_mean"  # how token losses add up to one number
-    epsilon: float = 0.2  # clip the ratio at 1 - epsilon
+    epsilon: Share[float] = 0.2  # clip the ratio at 1 - epsilon
     epsilon_high: float | None = None  # and at 1 + epsilon_high; unset, it equals epsilon
     delta: float | None = None  # dual clip: also cap the ratio where the advantage is negative
-    cispo_cap: float = 5.0  # the largest importance weight of CISPO
-    sapo_temperature_pos: float = 1.0  # SAPO's gate for positive advantages
-    sapo_temperature_neg: float = 1.05  # and for the others
+    cispo_cap: Positive[float] = 5.0  # the largest importance weight of CISPO
+    sapo_temperature_pos: Positive[float] = 1.0  # SAPO's gate for positive advantages
+    sapo_temperature_neg: Positive[float] = 1.05  # and for the others
     vespo_k_pos: float = 2.0  # VESPO's power for advantages of 0 or more
-    vespo_lambda_pos: float = 3.0  # and its decay
+    vespo_lambda_pos: Positive[float] = 3.0  # and its decay
     vespo_k_neg: float = 3.0  # VESPO's power for negative advantages
-    vespo_lambda_neg: float = 2.0  # and its decay
-    entropy_coef: float = 0.0  # weight of the entropy bonus
-    top_entropy_quantile: float = 1.0  # train only this share of tokens, the least sure
+    vespo_lambda_neg: Positive[float] = 2.0  # and its decay
+    entropy_coef: Signed[float] = 0.0  # weight of the entropy bonus
+    top_entropy_quantile: Share[Positive[float]] = 1.0  # train only this share of tokens, the least sure
     # --- KL penalty
     beta: float = 0.0  # weight of the KL to the reference; at 0 there is no reference model
     kl_estimator: str | None = None  # unset, it is k3 in the loss and k1 in the reward
@@ -51,14 +57,14 @@ class Objective:
     kl_to_go: bool = False  # in the reward, a token pays only for the KL from itself on (REINFORCE++)
     reference_reset_every: int = 0  # copy the policy into the reference every so many steps; 0: never
     # --- sampler mismatch
-    tis_cap: float | None = None  # truncated importance sampling: the largest weight; unset, 2 for a stale sampler
+    tis_cap: Positive[float | None] = None  # the largest importance weight (TIS); unset, 2 for a stale sampler
     importance_correction: str = "token_truncate"  # how --tis_cap bounds that weight
     off_policy_mask_threshold: float | None = None  # skip a completion if A < 0 and mean log(sampler / policy) > this
     # --- DAPO
     dynamic_sampling: bool = False  # drop groups that are all right or all wrong, and sample others
-    max_sampling_rounds: int = 4  # but sample at most this many batches of prompts in one step
+    max_sampling_rounds: Positive[int] = 4  # but sample at most this many batches of prompts in one step
     mask_truncated_completions: bool = False  # overlong filtering: do not train on truncated completions
-    overlong_buffer: float = 0.0  # soft overlong penalty over this last share of max_completion_length
+    overlong_buffer: Share[float] = 0.0  # soft overlong penalty over this last share of max_completion_length
 
     @property
     def kl_name(self) -> str:

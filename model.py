@@ -14,7 +14,7 @@ Two things differ from nanoGPT:
   - Weights are cast to the activations' dtype where they are used, so fp32 weights and their bf16 copy compute alike.
 
 LoRA, experts, prepacked weights, compiling, gradient checkpointing, sharding and CUDA graphs are not here. Each is done
-to a finished model by a file of plain_grpo/engine/, as a wrapper or a subclass that calls the code below.
+to a finished model by a file of plain_grpo/engine/ or sampling/, as a wrapper or a subclass that calls the code below.
 
 Shapes: T tokens, C width, H query heads, Hk key/value heads, D head size, V vocabulary, B completions in a
 micro-batch, S slots, L tokens in a slot's cache, N new tokens. (In the other files, T is one completion's length.)
@@ -24,10 +24,9 @@ import math
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from copy import copy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache, partial
 from itertools import accumulate, compress, groupby, pairwise
-from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
@@ -103,11 +102,16 @@ class Sample:
         """The number of tokens that the model wrote."""
         return len(self.ids) if self.mask is None else int(self.mask.sum())
 
+    def only(self, tokens: slice | np.ndarray) -> "Sample":
+        """A copy in which every array, also one that you have added, is cut to these tokens."""
+        return replace(self, **{name: x[tokens] for name, x in vars(self).items() if isinstance(x, np.ndarray)})
+
 
 # ---------------------------------------------------------------------------------------------------------------------
 # 1. The GPT. Read `GPT.forward` first, and then `Block`.
 
 Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]  # layer, q (T, H, D), k and v (T, Hk, D) -> (T, H, D)
+Head = Callable[[Tensor, "Targets"], Tensor]  # as GPT.scores
 
 # The settings of torch's `checkpoint`, which saves memory by computing something again in the backward pass. Nothing in
 # the model is random, so there is no random state to restore.
@@ -286,7 +290,7 @@ class GPT(nn.Module):
 
     def head_product(self, hidden: Tensor, weight: Tensor) -> Tensor:
         """Prepacking overrides this, as it does Linear.product."""
-        return fp32_product(hidden, weight.T)
+        return self.vocabulary.fp32_product(hidden, weight.T)
 
     def scores(self, hidden: Tensor, targets: "Targets") -> Tensor:
         """Training's head: each target's log-prob and entropy, (tokens, 2)."""
@@ -295,9 +299,9 @@ class GPT(nn.Module):
     # The two things that training asks of a model. Parts 4 and 5 do the work.
 
     def logprobs(
-        self, samples: Sequence[Sample], temperature: float = 1.0, with_entropy: bool = False
+        self, samples: Sequence[Sample], temperature: float = 1.0, with_entropy: bool = False, head: Head | None = None
     ) -> tuple[Tensor, Tensor, Tensor]:
-        return token_logprobs(self, samples, temperature, with_entropy)
+        return token_logprobs(self, samples, temperature, with_entropy, head)
 
     def generate(
         self, prompts: list[list[int]], seeds: list[list[int]], sampling: Sampling, *more: Any
@@ -490,17 +494,19 @@ def torch_varlen(
 DRAW_BLOCK = 256
 NEVER = -1e30  # a logit whose probability is 0. With -inf, the entropy would be NaN
 
-# On a CPU, torch multiplies matrices by MKL, which is fastest on Intel's processors. On AMD's, oneDNN is up to twice as
-# fast with a matrix as large as the head.
-ON_INTEL = Path("/proc/cpuinfo").exists() and "GenuineIntel" in Path("/proc/cpuinfo").read_text()
-ONEDNN_WEIGHTS = 2**22
-
 
 @dataclass(frozen=True)
 class Vocabulary:
     """The work on logits, which are (rows, V). They are large, so each method may overwrite them."""
 
     n_ids: int
+    matmul: Callable[[Tensor, Tensor], Tensor] = torch.matmul  # for the head's products. A CPU may have a faster one
+
+    def fp32_product(self, a: Tensor, b: Tensor) -> Tensor:
+        """a @ b with an fp32 result: in bf16, logits around 20 would be rounded to eighths."""
+        if a.is_cuda and a.dtype != torch.float32 and not torch.is_grad_enabled():  # this way has no derivative
+            return torch.mm(a, b, out_dtype=torch.float32)
+        return self.matmul(a.float(), b.float())
 
     def tempered(self, logits: Tensor, temperature: float) -> Tensor:
         """Divide by the temperature, and rule out a head's spare rows, which are no token."""
@@ -551,23 +557,6 @@ class Vocabulary:
             probs = logp.exp_()
         grad = probs.mul_(-d_logp).scatter_add_(1, ids[:, None], d_logp)
         return (grad if by_entropy is None else grad.add_(by_entropy)).to(dtype)
-
-
-def fp32_product(a: Tensor, b: Tensor) -> Tensor:
-    """a @ b with an fp32 result: in bf16, logits around 20 would be rounded to eighths."""
-    if a.is_cuda and a.dtype != torch.float32 and not torch.is_grad_enabled():  # this way has no derivative
-        return torch.mm(a, b, out_dtype=torch.float32)
-    return matmul(a.float(), b.float())
-
-
-def matmul(a: Tensor, b: Tensor) -> Tensor:
-    """a @ b. Except on Intel, a large one in fp32 on a CPU goes to oneDNN, which has no derivative either."""
-    suits = a.is_cpu and not ON_INTEL and a.dtype == torch.float32 and max(a.numel(), b.numel()) >= ONEDNN_WEIGHTS
-    if not suits or torch.is_grad_enabled() or not torch.backends.mkldnn.is_available():
-        return a @ b
-    if a.numel() > b.numel() and not a.is_contiguous():  # it would copy a, and only b may be a transpose
-        return matmul(b.T, a.T).T
-    return torch.ops.mkldnn._linear_pointwise(a, b.T, None, "none", [], "")
 
 
 def normalised(logits: Tensor, softmax: Callable = torch.log_softmax) -> Tensor:
@@ -642,14 +631,19 @@ AnySample = TypeVar("AnySample", bound=Sample)
 
 
 def token_logprobs(
-    model: GPT, samples: Sequence[Sample], temperature: float = 1.0, with_entropy: bool = False
+    model: GPT,
+    samples: Sequence[Sample],
+    temperature: float = 1.0,
+    with_entropy: bool = False,
+    head: Head | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """logp[b, t] = log_softmax(logits / temperature)[ids[t]], with the logits that follow the prompt and ids[:t].
 
     Returns that, the entropy there (0 unless asked for), and a mask that is False on padding. Each is (B, most tokens).
+    A `head` takes the place of GPT.scores, as the exact KL's does.
     """
     if not samples:  # a sharded model must still run, forward and backward, for the other ranks' sake
-        logp, entropies, mask = token_logprobs(model, [Sample([0], [0])])
+        logp, entropies, mask = token_logprobs(model, [Sample([0], [0])], head=head)
         return logp[:0], entropies[:0], mask[:0]
 
     # Lay the samples out as one row. `scored` are the places in it that predict a completion's token.
@@ -657,7 +651,7 @@ def token_logprobs(
     targets = targets_of(samples, model, temperature, with_entropy)
 
     def readout(hidden: Tensor) -> Tensor:
-        return model.scores(hidden.index_select(0, scored), targets)
+        return (head or model.scores)(hidden.index_select(0, scored), targets)
 
     scores = model(ids, layout.positions(), packed_attention(layout, model.backend), readout)  # (scored places, 2)
     return by_sample(scores, samples)
@@ -700,6 +694,9 @@ class Targets:
     temperature: float
     vocabulary: Vocabulary
     with_entropy: bool
+
+    def logits(self, hidden: Tensor, weight: Tensor) -> Tensor:
+        return self.vocabulary.tempered(self.vocabulary.fp32_product(hidden, weight.T), self.temperature)
 
     # For one chunk of them, the `rows`. plain_grpo/engine/exact_kl.py overrides these two, to add a third score.
 
@@ -750,7 +747,7 @@ class ChunkedHead(torch.autograd.Function):
         scores = []
         for rows in reversed(ctx.chunks):
             ctx.logits = None  # free the last chunk before making the next
-            ctx.logits = t.vocabulary.tempered(fp32_product(hidden[rows], weight.T), t.temperature)
+            ctx.logits = t.logits(hidden[rows], weight)
             # This may turn ctx.logits into log-probs, which serve as logits all the same.
             scores.append(t.scores(ctx.logits, rows))
         return torch.cat(scores)
@@ -762,11 +759,11 @@ class ChunkedHead(torch.autograd.Function):
         for rows in ctx.chunks:
             chunk, ctx.logits = ctx.logits, None  # the logits, and below their gradient
             if chunk is None:
-                chunk = t.vocabulary.tempered(fp32_product(hidden[rows], weight.T), t.temperature)
+                chunk = t.logits(hidden[rows], weight)
             chunk = t.gradient(chunk, rows, d_out[rows] / t.temperature, weight.dtype)
-            d_hidden[rows] = matmul(chunk, weight)
+            d_hidden[rows] = t.vocabulary.matmul(chunk, weight)
             if ctx.needs_input_grad[1]:  # several chunks' shares are added in fp32
-                share = matmul(chunk.T, hidden[rows])
+                share = t.vocabulary.matmul(chunk.T, hidden[rows])
                 d_weight = share if d_weight is None else d_weight.float().add_(share)
         return d_hidden, d_weight, None
 

@@ -128,6 +128,7 @@ BUILT_IN: dict[str, Callable] = {
     "language": language,
     "random": random_coin,
 }
+NEED_AN_ANSWER = {"correct", "last_number", "math"}
 # Other rewards weigh 1. These sum to less, so the best-formatted wrong answer scores below the plainest right one.
 DEFAULT_WEIGHTS = {"format": 0.2, "think_format": 0.2, "language": 0.2}
 

@@ -18,13 +18,14 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from itertools import count, islice, repeat, zip_longest
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 import grpo
+from grpo import Positive, Share
 from model import AnySample, GPTConfig, Sample, Sampling, by_prompt, pad
 
 
@@ -33,16 +34,16 @@ class RolloutSettings(grpo.Objective):
     """The settings that this file reads, beside the objective's. Each is a flag, and its comment is the flag's help."""
 
     # --- batch
-    prompts_per_step: int = 16  # over all ranks
-    num_generations: int = 8  # completions of each prompt, G
-    minibatches: int = 1  # optimizer steps in one pass over a rollout
-    num_iterations: int = 1  # passes over a rollout
-    max_steps: int = 200  # steps; in GRPO, a step is a rollout with its updates
+    prompts_per_step: Positive[int] = 16  # over all ranks
+    num_generations: Positive[int] = 8  # completions of each prompt, G
+    minibatches: Positive[int] = 1  # optimizer steps in one pass over a rollout
+    num_iterations: Positive[int] = 1  # passes over a rollout
+    max_steps: Annotated[int, "free"] = 200  # steps; in GRPO, a step is a rollout with its updates
     # --- sampling
-    max_completion_length: int = 256  # in tokens, the stop token included
+    max_completion_length: Annotated[Positive[int], "task"] = 256  # in tokens, the stop token included
     temperature: float = 1.0  # of the sampler, the policy and the reference alike
     top_k: int = 0  # draw among the k likeliest tokens; 0: all
-    top_p: float = 1.0  # and among the fewest that hold this much probability; training needs --top_k with it
+    top_p: Share[Positive[float]] = 1.0  # and the fewest that hold this probability; training needs --top_k too
     seed: int = 0  # of the data order, the samples and any new weights
 
 
@@ -137,15 +138,11 @@ class Completion(Sample):
     advantage: np.ndarray = field(default_factory=lambda: np.zeros(1))
     old: np.ndarray | None = None  # log-probs before the update; None if the one update computes them anyway
     ref: np.ndarray | None = None  # log-probs under the reference
-    # Only in an episode, where the model takes turns with tools or with a user.
-    turns: list[str] = field(default_factory=list)  # what the model wrote in each, without its tool calls
-    calls: int = 0  # of tools
-    failures: int = 0  # among those calls
 
     @property
     def own_text(self) -> str:
-        """Without what was spliced in, so that a tool's output is never taken for the model's answer."""
-        return "\n".join(self.turns) if self.turns else self.text
+        """What the model wrote. In an episode that is less than `text`, which holds the replies too."""
+        return self.text
 
     @property
     def reward(self) -> float | None:

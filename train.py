@@ -13,7 +13,7 @@ From a program: train(cli.resolve({"algo": "dapo", "max_steps": 10})).
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -30,16 +30,18 @@ from plain_grpo.engine import exact_kl, experts, sharding
 from plain_grpo.engine.muon import MuonAndAdamW
 from plain_grpo.engine.weights import copy_weights
 from plain_grpo.errors import UserError, out_of_memory
-from plain_grpo.logs.metrics import step_metrics
 from plain_grpo.run import checkpoint, overlap
 from plain_grpo.run.evaluation import evaluate_run
 from plain_grpo.run.lifecycle import is_last_step, open_run, start_training, with_length
-from plain_grpo.run.report import Report, log_evaluation, log_step
-from plain_grpo.run.state import Run, make_run, move_seen
+from plain_grpo.run.report import Report, log_evaluation, log_step, step_metrics
+from plain_grpo.run.rollouts import sample_function
+from plain_grpo.run.state import Run
+from plain_grpo.selection import roll_out_selecting
+from plain_grpo.tasks import mixture
 from plain_grpo.tasks.reward_check import check_rewards
-from plain_grpo.tasks.tokenized import Environment, load_environment
+from plain_grpo.tasks.tokenized import load_environment
 from plain_grpo.user_code import closing_environments
-from rollout import Completion, Rollout, Task, assign_advantages, is_trained_on, microbatches, minibatches
+from rollout import Completion, Rollout, Task, assign_advantages, is_trained_on, microbatches, minibatches, roll_out
 
 # ---------------------------------------------------------------------------------------------------------------------
 # One step. Read `step` first: the functions below it are its parts, in the order in which they run.
@@ -66,14 +68,10 @@ def step(run: Run) -> Rollout:
     cfg, lap = run.cfg, parallel.stopwatch()
     this_step = run.step + 1  # run.step counts the steps that are finished
 
-    rollout = run.rollout  # None, unless the run was stopped during part 3 and has been resumed
-    if rollout is None:
-        # 1. Sample G completions of each of the next P prompts, and give every completion its reward.
-        #    In the plain case this line is two functions of rollout.py:
-        #        sample = partial(sample_and_score, run.sampler, run.env.tokenizer, run.env.rewards, cfg)
-        #        rollout = roll_out(sample, run.env.train, cfg, this_step, run.cursor)
-        #    plain_grpo/run/rollouts.py wraps them for several ranks, for episodes and for a lagging sampler.
-        rollout = run.roll_out(this_step, run.cursor)
+    # 1. Sample and score, by `draw_rollout` below. `take` just calls it, unless --sampler_lag runs it a step early.
+    rollout = run.rollouts.take(partial(draw_rollout, run), this_step, run.cursor, run.rollout)
+
+    if run.rollout is None:  # it is, unless the run was stopped during part 3 and has been resumed
         rollout.seconds["sample"] = lap()
 
         # 2. Turn the rewards into advantages, and record the log-probs that must be taken before the weights move.
@@ -107,6 +105,15 @@ def step(run: Run) -> Rollout:
     run.seconds += sum(rollout.seconds.values())
     run.env.notes.update(rollout.notes)  # empty, unless there is a --selection
     return rollout
+
+
+def draw_rollout(run: Run, step: int, cursor: int, notes: dict) -> Rollout:
+    """Sample G completions of each of the next P prompts, and give every completion its reward."""
+    cfg, env = run.cfg, run.env
+    sample = sample_function(run.sampler, env, cfg)  # rollout.sample_and_score, shared out over the ranks
+    if cfg.selection:  # the same as below, but it may skip prompts by its `notes`, and leave completions out
+        return roll_out_selecting(sample, env.train, cfg, step, cursor, notes)
+    return roll_out(sample, env.train, cfg, step, cursor, order=mixture.order(cfg))
 
 
 def record_old_and_ref(rollout: Rollout, policy: GPT, reference: GPT | None, cfg: Config) -> None:
@@ -233,7 +240,7 @@ def make_optimizer(policy: GPT, cfg: Config) -> torch.optim.Optimizer:
     if cfg.optimizer == "sgd":
         return torch.optim.SGD(groups, cfg.learning_rate, cfg.momentum or 0.0)
     if cfg.optimizer == "muon":
-        return MuonAndAdamW(policy, groups, adamw, cfg)
+        return MuonAndAdamW(policy, groups, adamw, cfg.momentum)
     return adamw(groups)
 
 
@@ -241,7 +248,7 @@ def make_optimizer(policy: GPT, cfg: Config) -> torch.optim.Optimizer:
 def optimizer_step(run: Run) -> dict[str, float]:
     """Sum the gradient over the ranks, clip it, take one step, and clear it. Returns numbers for the log."""
     cfg, trained = run.cfg, [p for p in run.policy.parameters() if p.requires_grad]
-    if run.optimizer is None:  # `fit` has made it already, but a loop of your own has not
+    if run.optimizer is None:  # `train` has made it already, but a loop of your own has not
         run.optimizer = make_optimizer(run.policy, cfg)
 
     sum_gradients(trained, cfg)
@@ -299,7 +306,9 @@ def my_turns(batches: list[list[Completion]], cfg: Config, what: str) -> Iterato
     """The numbers of the micro-batches that this rank runs. `what` names the work on a progress bar."""
     mine = range(parallel.rank(), len(batches), parallel.world())
     for i in console.over(mine, len(mine), what):
-        if sharding.is_sharded(cfg):  # with --fsdp the ranks pass weights around, so they run in step, even if idle
+        if cfg.is_sharded(
+            parallel.world()
+        ):  # with --fsdp the ranks pass weights around, so they run in step, even if idle
             interrupt.agree()
             yield i
         elif batches[i]:
@@ -317,7 +326,7 @@ def sum_gradients(trained: list[nn.Parameter], cfg: Config) -> None:
     for p in trained:
         if p.grad is None:  # skipped work is a gradient of 0, and Adam must step on it as if the work had been done
             p.grad = torch.zeros_like(p)
-    if parallel.world() > 1 and not sharding.is_sharded(cfg):  # FSDP has summed during backward
+    if parallel.world() > 1 and not cfg.is_sharded(parallel.world()):  # FSDP has summed during backward
         trainers = parallel.side()  # None stands for all ranks. With --sampler_ranks, some only sample
         sums = [dist.all_reduce(p.grad, group=trainers, async_op=True) for p in trained]
         for pending in sums:
@@ -325,48 +334,20 @@ def sum_gradients(trained: list[nn.Parameter], cfg: Config) -> None:
 
 
 # ---------------------------------------------------------------------------------------------------------------------
-# The loop around the step: main -> train -> fit -> loop -> step_and_log -> step.
-
-Advance = Callable[[Run, Report], None]  # takes one step and logs it: GRPO's here, a supervised one in grpo-sft
+# The loop around the step: main -> train -> step.
 
 
-def step_and_log(run: Run, report: Report) -> None:
-    rollout = step(run)
-    log_step(report, step_metrics(run, rollout), rollout)
+def save_and_evaluate(run: Run, report: Report) -> None:
+    """Between two steps, when it is time to."""
+    cfg, last = run.cfg, is_last_step(run)
 
+    # Save before evaluating, so that the final evaluation leaves no trace in a run that is extended later.
+    if last or (run.step > 0 and every(cfg.save_every, run.step)):
+        checkpoint.save(run, report.folder, wait=last)  # any other is written while the next steps run
 
-def loop(run: Run, report: Report, advance: Advance) -> None:
-    """Save and evaluate when it is time to, then take a step, until the last."""
-    cfg = run.cfg
-    while True:
-        last = is_last_step(run)  # at cfg.max_steps, or earlier if a --selection has left no prompt
-
-        # Save before evaluating, so that the final evaluation leaves no trace in a run that is extended later.
-        if last or (run.step > 0 and every(cfg.save_every, run.step)):
-            checkpoint.save(run, report.folder, wait=last)  # any other is written while the next steps run
-
-        evaluation_due = len(run.env.test) > 0 and (last or every(cfg.eval_every, run.step))
-        if evaluation_due and report.evaluated < run.step:  # a resumed run may have this one in its log already
-            log_evaluation(report, evaluate_run(run, report.folder) | move_seen(run))
-
-        if last:
-            return
-        advance(run, report)
-
-
-def fit(
-    cfg: Config, env: Environment, device: torch.device, backend: str, advance: Advance, samples: bool = True
-) -> Run:
-    """Load or resume the model, loop, and export the result. Without `samples`, as in grpo-sft, there is no sampler."""
-
-    def run_to_the_end(make: Callable[[], Run]) -> Run:
-        with open_run(cfg, env, make, make_optimizer) as (run, report):
-            loop(run, report, advance)
-        return run
-
-    if cfg.sampler_ranks:  # some ranks only sample, while the others run the same loop
-        return overlap.fit(cfg, env, device, backend, run_to_the_end)
-    return run_to_the_end(partial(make_run, cfg, env, device, backend, samples))
+    evaluation_due = len(run.env.test) > 0 and (last or every(cfg.eval_every, run.step))
+    if evaluation_due and report.evaluated < run.step:  # a resumed run may have this one in its log already
+        log_evaluation(report, evaluate_run(run, report.folder))
 
 
 @closing_environments()  # those of --environment_factory
@@ -379,7 +360,16 @@ def train(cfg: Config, task: Task | None = None) -> Run:
     # from the task's own, from rewards.BUILT_IN or from a file.
     env = load_environment(cfg, device, task)
     cfg = with_length(cfg, env)  # turns --num_train_epochs, if that is given, into cfg.max_steps
-    return fit(cfg, env, device, backend, step_and_log)
+    if overlap.only_samples(cfg):  # with --sampler_ranks, some ranks draw rollouts while the others go on below
+        return overlap.serve(cfg, env, device, backend, draw_rollout)
+
+    with open_run(cfg, env, device, backend, make_optimizer) as (run, report):  # loads or resumes, and at last exports
+        save_and_evaluate(run, report)
+        while not is_last_step(run):  # at cfg.max_steps, or earlier if a --selection has left no prompt
+            rollout = step(run)
+            log_step(report, step_metrics(run, rollout), rollout)
+            save_and_evaluate(run, report)
+    return run
 
 
 def main() -> None:

@@ -1,4 +1,4 @@
-"""What is wrong with a set of settings (refused), and what is merely idle (a notice)."""
+"""What is wrong with a set of settings (refused), and what in the objective is merely idle (a notice)."""
 
 import difflib
 import math
@@ -8,18 +8,11 @@ from datetime import date
 
 import torch
 
-from plain_grpo.config import CHOICES, Config
+from plain_grpo.config import CHOICES, Config, tagged
 from plain_grpo.errors import UserError
 from plain_grpo.files import TOO_DEEP, too_deep
 
-POSITIVE = """prompts_per_step num_generations minibatches num_iterations sampler_refresh_every max_completion_length
-    top_p slots microbatch_tokens eval_size eval_generations save_total_limit max_sampling_rounds max_ones lora_alpha
-    microbatch_completions num_train_epochs cispo_cap tis_cap sapo_temperature_pos sapo_temperature_neg
-    vespo_lambda_pos vespo_lambda_neg max_prompt_length adam_epsilon top_entropy_quantile max_turns tool_timeout
-    max_tool_output code_timeout data_weights""".split()  # noqa: SIM905
-AT_MOST_ONE = ("top_p", "epsilon", "overlong_buffer", "warmup_ratio", "top_entropy_quantile", "sampler_lag")
 _STEP_REWARDS = ("arithmetic_steps", "copy_steps")
-LOWEST = {"log_samples": -1, "entropy_coef": -math.inf, "reward_weights": -math.inf}  # for all other numbers it is 0
 
 
 def suggest(word: str, options: Iterable[str]) -> str:
@@ -49,13 +42,13 @@ def check_values(settings: dict) -> None:
                 continue
             if not math.isfinite(value):
                 raise UserError(f"--{name} must be a finite number, not {value}.")
-            if name in POSITIVE and value <= 0:
+            if name in tagged("positive") and value <= 0:
                 raise UserError(f"--{name} must be above 0, not {value}.")
-            if value < LOWEST.get(name, 0):
-                raise UserError(f"--{name} must be at least {LOWEST.get(name, 0)}, not {value}.")
-            if name in AT_MOST_ONE and value > 1:
+            if value < 0 and name not in tagged("signed"):
+                raise UserError(f"--{name} must be at least 0, not {value}.")
+            if name in tagged("at most 1") and value > 1:
                 raise UserError(f"--{name} must be at most 1, not {value}.")
-            if name in ("adam_beta1", "adam_beta2", "momentum") and value >= 1:
+            if name in tagged("below 1") and value >= 1:
                 raise UserError(f"--{name} must be below 1, not {value}.")
 
 
@@ -162,16 +155,16 @@ def _check_without_groups(c: Config) -> None:
         )
 
 
-def notices(c: Config, ranks: int, stepwise: Collection[bool] = ()) -> list[str]:
-    """One line for each reason why a chosen setting can have no effect, or an effect that is seldom meant.
+def notices(c: Config, stepwise: Collection[bool] = ()) -> list[str]:
+    """One line for each reason why a setting of the objective can have no effect, or an effect that is seldom meant.
 
     `stepwise` says of each reward whether it gives steps. Until they have been called, that is known only of ours.
     """
     stepwise = stepwise or [name in _STEP_REWARDS for name in c.reward_funcs]
-    return [f"notice: {line}" for line in _idle(c, ranks, stepwise) + _seldom_meant(c, stepwise)]
+    return [f"notice: {line}" for line in _idle(c, stepwise) + _seldom_meant(c, stepwise)]
 
 
-def _idle(c: Config, ranks: int, stepwise: Collection[bool]) -> list[str]:
+def _idle(c: Config, stepwise: Collection[bool]) -> list[str]:
     clip, sapo = "epsilon epsilon_high delta", "sapo_temperature_pos sapo_temperature_neg"
     vespo = "vespo_k_pos vespo_lambda_pos vespo_k_neg vespo_lambda_neg"
     on_policy = c.minibatches * c.num_iterations == 1
@@ -193,22 +186,11 @@ def _idle(c: Config, ranks: int, stepwise: Collection[bool]) -> list[str]:
          "with one update a rollout and a fresh sampler, only rounding separates the sampler from the policy"),
         ("tis_cap", fresh and c.dtype == "float32", "a fresh float32 sampler is the old policy"),
         ("importance_correction", c.tis_cap is None, "--tis_cap, the bound, is not given"),
-        ("max_turns", c.interaction in (None, "calculator"), "there is no --interaction function"),
-        ("max_tool_calling_iterations max_tool_output response_template", not (c.tools or c.environment_factory),
-         "there are no tools"),
-        ("tool_timeout tool_threads", not c.plays_episodes, "there are no episodes"),
         ("bessel std_epsilon", c.scale_rewards == "none" and c.multi_objective_aggregation == "sum_then_normalize"
          and not any(stepwise), "nothing is divided by a std"),
         ("baseline scale_rewards", all(stepwise or [False]) and not c.overlong_buffer and not c.kl_in_reward,
          "step rewards are always z-scored among their group's steps"),
-        ("eval_generations", not c.eval_temperature, "at --eval_temperature 0 all samples are the same"),
         ("max_sampling_rounds", not c.dynamic_sampling, "--dynamic_sampling is off"),
-        ("momentum", c.optimizer == "adamw", "AdamW's is --adam_beta1"),
-        ("adam_beta1 adam_beta2 adam_epsilon", c.optimizer == "sgd", "the optimizer is sgd"),
-        ("lora_alpha", not c.lora_rank, "--lora_rank is 0"),
-        ("fsdp", ranks == 1, "there is one process; start several with torchrun"),
-        ("max_ones", c.task != "copy", "the task is not copy"),
-        ("eval_size eval_data", not c.eval_every, "--eval_every is 0"),
     ]  # fmt: skip
     defaults = asdict(Config()) | {"kl_estimator": Config(kl_in=c.kl_in).kl_name}
     lines, told = [], set()

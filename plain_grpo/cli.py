@@ -3,25 +3,22 @@
 import argparse
 import inspect
 import io
-import json
 import os
 import re
 import sys
 import typing
 from collections.abc import Callable, Collection
-from contextlib import suppress
 from dataclasses import asdict, fields, replace
-from functools import cache
+from functools import cache, partial
 from typing import Any, NoReturn
 
 import grpo
 from plain_grpo import console, parallel
 from plain_grpo.checks import check_values
 from plain_grpo.config import CHOICES, C, Config, as_list, one_or_several
-from plain_grpo.config_files import NULL_IS_ZERO, real, run_to_resume, unknown_setting, with_config
+from plain_grpo.config_files import from_text, shape, unknown_setting, with_config
 from plain_grpo.console import printable
 from plain_grpo.errors import UserError
-from plain_grpo.files import TOO_DEEP
 from plain_grpo.interrupt import Interrupted
 from plain_grpo.tasks import sources
 from plain_grpo.tasks.tokenized import TASKS, task_module
@@ -94,34 +91,32 @@ def parse(
     )
     types, names = typing.get_type_hints(cls), [f.name for f in fields(cls) if not only or f.name in only]
     add_group = cache(parser.add_argument_group)
-    for name, (heading, comment) in comments(cls).items():
+    # A command's own flags come first, and then the objective: its presets, and its parts as grpo.py lists them.
+    common = comments(Config)
+    in_order = sorted(comments(cls).items(), key=lambda item: (item[0] in common, item[1][0] != "objective"))
+    for name, (heading, comment) in in_order:
         if name in names:
             text = describe(name, comment, cls, shown or {}).replace("%", "%%")
-            kind = types[name] | None if name in NULL_IS_ZERO else types[name]
-            options: dict[str, Any] = {"action": "append", "help": text} | argument(kind)
-            add_group(heading).add_argument(f"--{name}", **options)
+            add_group(heading).add_argument(f"--{name}", help=text, **argument(name, types[name]))
     flags, unknown = parser.parse_known_args([respell(word) for word in (sys.argv[1:] if argv is None else argv)])
     if unknown:
         word = unknown[0].partition("=")[0]
         hint = unknown_setting(word.removeprefix("--").removeprefix("no-"), names)
         raise UserError(f"{word} is not a flag here.{hint} See --help.")
     given = {name: as_list(values) for name, values in vars(flags).items()}  # a value for each time that a flag stands
-    run = run_to_resume({name: values[-1] for name, values in given.items()})
     if len({str(value) for value in given.get("data", ())}) == 1:  # said twice, it is still one source
         given["data"] = given["data"][:1]
-    settings = {name: _one_value(name, values, run) for name, values in given.items() if name != "prompt_template"}
+    settings = {name: _one_value(name, values) for name, values in given.items() if name != "prompt_template"}
     if "prompt_template" in given:  # they add up only where there are several sources to take them
         several = any(len(as_list(settings.get(name))) > 1 for name in ("data", "eval_data"))
-        settings["prompt_template"] = _one_value("prompt_template", given["prompt_template"], run, several)
+        settings["prompt_template"] = _one_value("prompt_template", given["prompt_template"], several)
     return settings | {name: one_or_several(settings[name]) for name in settings.keys() & {"data", "prompt_template"}}
 
 
-def _one_value(name: str, values: list, run: dict[str, Any], adds_up: bool = True) -> Any:
+def _one_value(name: str, values: list, adds_up: bool = True) -> Any:
     """Of a flag that may be repeated. Lists add up. Otherwise the last one holds, so that a line can be appended to."""
     last = values[-1]
-    # A run from before lists added up was started with the last alone, and a requeued job repeats its command line.
-    as_it_started = run.get("split_rules") == 1 and real(as_list(run.get(name))) == real(as_list(last))
-    if isinstance(last, list) and adds_up and not as_it_started:
+    if isinstance(last, list) and adds_up:
         return [item for items in values for item in items]
     if any(value != last for value in values):
         shown = " ".join(map(str, as_list(last))) or "none"
@@ -133,11 +128,11 @@ def comments(cls: type) -> dict[str, tuple[str, str]]:
     """For each field, the `# --- heading` above it in the source, and the comment after it."""
     found: dict[str, tuple[str, str]] = {}
     heading = "settings"
-    for line in "".join(inspect.getsource(c) for c in cls.__mro__[:-1]).splitlines():
+    for line in "".join(inspect.getsource(c) for c in reversed(cls.__mro__[:-1])).splitlines():
         if match := re.match(r"    # --- (.*)", line):
             heading = match[1]
         elif match := re.match(r"    (\w+): [^#]*(?:# type: \S+ +)?(?:# (.*))?", line):
-            found.setdefault(match[1], (heading, match[2] or ""))
+            found[match[1]] = found.get(match[1], [heading])[0], match[2] or ""
     return found
 
 
@@ -147,37 +142,13 @@ def respell(word: str) -> str:
     return f"--{'no-' if match[1] else ''}{match[2].replace('-', '_')}{match[3] or ''}" if match else word
 
 
-def argument(kind: Any) -> dict[str, Any]:
-    if list[str] in typing.get_args(kind):  # one value, or several
-        return argument(list[str])
-    if type(None) in typing.get_args(kind):
-        kind = typing.get_args(kind)[0]
-        return argument(kind) | ({"type": _or_none(kind)} if kind in (int, float) else {})
-    if typing.get_origin(kind) is list:
-        return argument(typing.get_args(kind)[0]) | {"nargs": "+"}
+def argument(name: str, declared: Any) -> dict[str, Any]:
+    kind, several, optional = shape(name, declared)
     if kind is bool:
         return {"action": argparse.BooleanOptionalAction}
-    if kind is dict:
-        return {"type": _json_object, "metavar": "JSON"}
-    return {"type": kind, "metavar": {int: "N", float: "X"}.get(kind, "TEXT")}
-
-
-def _or_none(kind: type) -> Callable[[str], Any]:
-    def read(text: str) -> Any:
-        return None if text.lower() in ("none", "null") else kind(text)
-
-    read.__name__ = kind.__name__  # argparse says "invalid int value"
-    return read
-
-
-def _json_object(text: str) -> dict:
-    try:
-        with suppress(ValueError):
-            if isinstance(value := json.loads(text), dict):
-                return value
-    except RecursionError:
-        raise argparse.ArgumentTypeError(f"it {TOO_DEEP}") from None
-    raise argparse.ArgumentTypeError(f"""{text} is not a JSON object, such as '{{"enable_thinking": false}}'""")
+    metavar = {int: "N", float: "X", dict: "JSON"}.get(kind, "TEXT")
+    read = partial(from_text, kind, optional and not several)
+    return {"action": "append", "type": read, "metavar": metavar, "nargs": "+" if several else None}
 
 
 def describe(name: str, comment: str, cls: type, own: dict) -> str:

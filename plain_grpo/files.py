@@ -1,9 +1,10 @@
-"""Reading a small JSON file, and writing a file or a folder so that nobody ever sees half of it."""
+"""Reading a run's settings and logs, and writing a file or a folder so that nobody ever sees half of it."""
 
 import json
 import os
+import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -107,3 +108,26 @@ def read_log(path: Path) -> Iterator[dict]:
                     yield from [json.loads(line)] if line.endswith(b"\n") else []
                 except ValueError:
                     console.warn(f"{path}, line {number} is damaged, and is left out")
+
+
+def stored_settings(path: Path) -> dict[str, Any]:
+    """Those of a run's config.json, or of a checkpoint's state.json."""
+    saved = read_json(path)
+    if not isinstance(saved, dict):
+        raise UserError(f"{path} does not hold a run's settings.")
+    if any(map(too_deep, saved.get("settings", saved).values())):
+        raise UserError(f"cannot read {path}: it {TOO_DEEP}.")
+    settings = saved | saved.get("settings", {})
+    return settings | {"model": located(settings.get("model"), settings)}
+
+
+def located(value: Any, run: dict[str, Any], no_paths: Collection[str] = ()) -> Any:
+    """A setting of a run that may name a file, made to work from any folder."""
+    folder = run.get("working_dir") or os.getcwd()
+    if isinstance(value, list):
+        return [located(item, run, no_paths) for item in value]
+    if isinstance(value, str) and value not in no_paths and folder != os.getcwd():
+        for name in (value, re.split("[:@]", value)[0]):  # as in mine.py:check, or folder@test
+            if name and os.path.exists(os.path.join(folder, name)):
+                return os.path.join(folder, value)
+    return value

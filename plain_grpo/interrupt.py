@@ -19,6 +19,7 @@ from typing import Any, NoReturn
 import torch.distributed as dist
 
 from plain_grpo import console, parallel
+from plain_grpo.console import warn_on_this_rank
 from plain_grpo.errors import UserError
 
 _SLOW = 30.0  # seconds until a line names the user's code that we are waiting for
@@ -190,19 +191,14 @@ def _watch(what: str, returned: threading.Event) -> None:
     start, patience, since_signal, overdue = time.monotonic(), _SLOW, 0.0, 0.0
     while not returned.wait(tick := 0.1):
         if time.monotonic() - start > patience:
-            _tell(f"{what} has been running for {patience:.0f} s. A signal, such as Ctrl-C, saves the run and ends it.")
+            warn_on_this_rank(f"{what} has been running for {patience:.0f} s. Ctrl-C saves the run and ends it.")
             patience *= 4
         since_signal += tick * bool(_signal)
         overdue += tick * bool(overdue or _abandoned)
         if since_signal > _GRACE and not overdue and _waiting_for:
-            _tell(f"{what} has not returned since the signal, so it is not waited for.")
+            warn_on_this_rank(f"{what} has not returned since the signal, so it is not waited for.")
             overdue = tick
             signal.pthread_kill(threading.main_thread().ident or 0, _signal)
         if overdue > _GRACE:  # it has caught the exception, or hangs while it cleans up
-            _tell(f"{what} cannot be interrupted. The run ends here; its last checkpoint is whole.")
+            warn_on_this_rank(f"{what} cannot be interrupted. The run ends here; its last checkpoint is whole.")
             os._exit(128 + _signal)
-
-
-def _tell(text: str) -> None:
-    console.clear_status()
-    console.write(f"warning: {text}\n")

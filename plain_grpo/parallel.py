@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from plain_grpo import console
 from plain_grpo.errors import UserError
 
 T = TypeVar("T")
@@ -50,12 +51,11 @@ def within(group: Any) -> Iterator[None]:
 @contextmanager
 def speaking() -> Iterator[None]:
     """Inside, the first rank of this side prints."""
-    global _speaker
     try:
-        _speaker = dist.get_rank() - rank()
+        console.speaker = dist.get_rank() - rank()
         yield
     finally:
-        _speaker = 0
+        console.speaker = 0
 
 
 def local_world() -> int:

@@ -5,20 +5,16 @@ import ctypes
 import inspect
 import math
 import threading
-import time
 from collections.abc import Awaitable, Callable
 from concurrent import futures
-from concurrent.futures.thread import _threads_queues
 from contextlib import suppress
-from contextvars import ContextVar
-from dataclasses import dataclass
 from functools import cache
 from typing import Any, TypeVar
 
 from plain_grpo import interrupt
-from plain_grpo.errors import UserError
 
 T = TypeVar("T")
+_ONE_LOOP = threading.Lock()
 
 
 class TimeLimit(Exception):
@@ -57,9 +53,9 @@ def call_within(function: Callable[[], Any], seconds: float, in_a_thread: bool) 
     if not in_a_thread:
         return awaited(function(), seconds)
     future, thread = _in_a_thread(function)
-    if not futures.wait([future], seconds if seconds < threading.TIMEOUT_MAX else None).done:
+    if not futures.wait([future], min(seconds, threading.TIMEOUT_MAX)).done:
         _unwind(thread)
-        raise _giving_up(seconds)
+        raise TimeLimit(f"no result within {seconds:g} s")
     return awaited(future.result(), seconds)
 
 
@@ -68,78 +64,23 @@ def _unwind(thread: threading.Thread) -> None:
     ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread.ident or 0), ctypes.py_object(SystemExit))
 
 
-def _giving_up(seconds: float) -> TimeLimit:
-    """The call may have left work in a ThreadPoolExecutor. Python would wait for that at its exit, and has no
-    public way to be told not to.
-    """
-    for worker in threading.enumerate():
-        if worker in _threads_queues and (worker.daemon or hasattr(threading, "_shutdown_locks")):  # up to Python 3.12
-            _threads_queues.pop(worker, None)  # type: ignore[attr-defined]
-            getattr(threading, "_shutdown_locks", set()).discard(getattr(worker, "_tstate_lock", None))
-    return TimeLimit(f"no result within {seconds:g} s")
+@cache
+def _event_loop() -> asyncio.AbstractEventLoop:
+    """All of a user's async code runs on one, since an async client stays bound to the loop that it first met."""
 
-
-# ---------------------------------------------------------------------------------------------------------------------
-# All of a user's async code runs on one event loop, since an async client stays bound to the loop that it first met.
-#
-# A function that blocks holds up all the others there. That time is not counted against them.
-
-_PATIENCE = 60.0  # seconds that a call may go on blocking the loop after its time is up
-
-
-class LoopBlocked(UserError):
-    pass
-
-
-@dataclass(eq=False)
-class _Call:
-    busy: float = 0.0  # seconds for which it has held the loop
-    given_up: float = math.inf  # when
-
-
-_current_call: ContextVar[_Call] = ContextVar("call")  # the tasks that a call starts inherit it
-
-
-class _Loop(asyncio.SelectorEventLoop):
-    def __init__(self) -> None:
-        super().__init__()
-        # The seconds that calls have held it, the call that does now, and since when. One value, as threads read it.
-        self.held: tuple[float, _Call | None, float] = (0.0, None, 0.0)
-        self.thread = _in_a_thread(self._run)[1]
-
-    def _run(self) -> None:
+    def run() -> None:
         while True:
             with suppress(SystemExit, KeyboardInterrupt):  # a task that raises these stops the loop
-                self.run_forever()
+                loop.run_forever()
 
-    def call_soon(self, callback: Callable, *args: Any, context: Any = None) -> asyncio.Handle:  # type: ignore[override]
-        """Every step of every task is scheduled here."""
-        return super().call_soon(self._timed, callback, *args, context=context)
-
-    def _timed(self, callback: Callable, *args: Any) -> None:
-        busy, call, start = self.held[0], _current_call.get(_Call()), time.monotonic()
-        try:
-            self.held = busy, call, start
-            callback(*args)
-        finally:
-            seconds = time.monotonic() - start
-            self.held = busy + seconds, None, 0.0
-            call.busy += seconds
-
-    def clock_of(self, call: _Call) -> float:
-        """It stands still while another call holds the loop."""
-        own, (busy, holder, since) = call.busy, self.held
-        return (time.monotonic() if holder in (None, call) else since) - (busy - own)
-
-
-_event_loop = cache(_Loop)
-_ONE_LOOP = threading.Lock()
+    loop = asyncio.new_event_loop()
+    _in_a_thread(run)
+    return loop
 
 
 def awaited(result: Any, seconds: float = math.inf) -> Any:
     if not inspect.isawaitable(result):
         return result
-    call = _Call()
 
     async def finish(awaitable: Awaitable) -> tuple[Any, BaseException | None]:
         try:
@@ -148,26 +89,13 @@ def awaited(result: Any, seconds: float = math.inf) -> Any:
             return None, error
 
     with _ONE_LOOP:
-        loop = _event_loop()
-    deadline, token = loop.clock_of(call) + seconds, _current_call.set(call)
-    future = asyncio.run_coroutine_threadsafe(finish(result), loop)
+        future = asyncio.run_coroutine_threadsafe(finish(result), _event_loop())
     try:
-        while not futures.wait([future], min(max(deadline - loop.clock_of(call), 0.01), 1.0)).done:
-            _, holder, since = loop.held
-            if loop.clock_of(call) > deadline:
-                if holder is call:
-                    _unwind(loop.thread)
-                raise _giving_up(seconds)
-            if holder and time.monotonic() > max(since, holder.given_up) + _PATIENCE:
-                _event_loop.cache_clear()  # for the program's next run
-                raise LoopBlocked(
-                    f"an async function still blocks the event loop {_PATIENCE:g} s after its time was up, so no other "
-                    "can run. Make it a plain function, or have it await what it waits for."
-                )
+        value, error = future.result(min(seconds, threading.TIMEOUT_MAX))
+    except TimeoutError:
+        raise TimeLimit(f"no result within {seconds:g} s") from None
     finally:
-        call.given_up = time.monotonic() if future.cancel() else math.inf
-        _current_call.reset(token)
-    value, error = future.result()
+        future.cancel()
     if error:
         raise error
     return value

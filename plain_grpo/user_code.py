@@ -1,14 +1,14 @@
 """The boundary around a user's code: importing it and calling it, so that it behaves as it does outside a run."""
 
-import ast
 import copy
 import importlib
 import importlib.util
 import inspect
 import os
+import re
 import sys
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from importlib.machinery import ModuleSpec
@@ -23,8 +23,9 @@ from plain_grpo.checks import suggest
 from plain_grpo.config import FunctionName
 from plain_grpo.errors import UserError
 
-_OURS = {"plain_grpo", "grpo", "model", "rollout", "rewards", "toy_copy_task", "train"}  # never imported twice
-_sources: dict[Path, bytes] = {}  # the user's files that have been imported, as they were then
+OURS = {"plain_grpo", "grpo", "model", "rollout", "rewards", "toy_copy_task", "train"}  # never imported twice
+sources: dict[Path, bytes] = {}  # the user's files that have been imported, as they were then
+_folders: set[Path] = set()  # and the folders that they were imported from
 to_close = ExitStack()  # what has been made for the user, and must be closed when the command ends
 
 
@@ -47,10 +48,7 @@ def find_function(spec: str, kind: str) -> tuple[str, Callable]:
     else:
         if os.getcwd() not in sys.path:
             sys.path.append(os.getcwd())
-        top = path.partition(".")[0]
-        if top not in _OURS and (file := origin(top)) and Path.cwd().resolve() in file.parents[:2]:
-            _remember(_files_of(file))
-        module = _import_module(path, f"the {kind} module {path}")
+        module = _import_module(path, f"the {kind} module {path}", Path.cwd().resolve())
     if not callable(getattr(module, name, None)):
         raise UserError(f"{path} has no function {name}.{suggest(name, vars(module))}")
     return name, getattr(module, name)
@@ -68,17 +66,25 @@ def import_file(path: Path, kind: str = "reward") -> ModuleType:
     if not path.is_file():
         raise UserError(f"the {kind} file {path} does not exist.")
     importlib.invalidate_caches()
-    _reach_neighbours(path)
+    if str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))  # last, so that the files beside it hide no module that the run needs
     # Its own name, unless that is taken, as by our rewards.py. Either name works in a spawned process.
     own_name = "." not in path.stem and origin(path.stem) == path
-    if not (own_name and path.stem in _OURS):
-        _remember([path])
-    return _import_module(path.stem if own_name else module_name(path), f"the {kind} file {path}")
+    return _import_module(path.stem if own_name else module_name(path), f"the {kind} file {path}", path.parent)
 
 
-def _remember(files: list[Path]) -> None:
-    for file in files:
-        _sources.setdefault(file.resolve(), file.read_bytes())
+def loaded_from(folder: Path) -> dict[str, Path]:
+    """By their names, the user's modules that have been imported from this folder or from the packages in it."""
+    found = {}
+    for name, module in list(sys.modules.items()):
+        file = getattr(module, "__dict__", {}).get("__file__")
+        if isinstance(file, str) and file.endswith(".py") and name != "__main__":
+            top = name.partition(".")[0]
+            is_ours = top in OURS and not name.startswith(f"{__name__}.")
+            inside = file.removeprefix(f"{folder}{os.sep}").split(os.sep)
+            if not is_ours and (len(inside) == 1 or inside[0] == top):
+                found[name] = Path(file)
+    return found
 
 
 def forget_edited_files() -> None:
@@ -86,57 +92,40 @@ def forget_edited_files() -> None:
 
     If one has changed, all are imported again, since the others may hold on to its old functions.
     """
-    if all(file.is_file() and file.read_bytes() == source for file, source in _sources.items()):
+    if all(file.is_file() and file.read_bytes() == source for file, source in sources.items()):
         return
-    for name, module in list(sys.modules.items()):
-        file = getattr(module, "__dict__", {}).get("__file__")
-        if name != "__main__" and isinstance(file, str) and Path(file).resolve() in _sources:
+    for folder in _folders:
+        for name, file in loaded_from(folder).items():
             del sys.modules[name]
             with suppress(OSError):  # Python trusts this copy if the edit kept the file's size and its second
-                os.remove(importlib.util.cache_from_source(file))
-    _sources.clear()
+                os.remove(importlib.util.cache_from_source(str(file)))
+    sources.clear()
     import_file.cache_clear()
 
 
-def _import_module(name: str, what: str) -> ModuleType:
+def _import_module(name: str, what: str, folder: Path) -> ModuleType:
+    _folders.add(folder)
     try:
         return importlib.import_module(name)
     except (Exception, SystemExit) as error:
+        _refuse_hidden(folder, [Path(frame.filename) for frame in traceback.extract_tb(error.__traceback__)])
         raise UserError(f"importing {what} failed: {explain(error)}") from error
+    finally:
+        for file in loaded_from(folder).values():
+            sources.setdefault(file, file.read_bytes())
+        _refuse_hidden(folder, loaded_from(folder).values())
 
 
-def _reach_neighbours(path: Path) -> None:
-    """Outside a run, the files beside a script come first. Here they may not hide a module that the run needs."""
-    folder = path.parent
-    if str(folder) not in sys.path:
-        sys.path.append(str(folder))
-    files = _modules_in(folder)
-    hidden = {name: other for name, file in files.items() if (other := origin(name)) not in (None, file.resolve())}
-    # A file that imports its own name, as a user's rewards.py may, can only mean the other one.
-    imported = _imported_from(path, files) - {path.stem}
-    wanted = sorted(hidden.keys() & imported)
-    if wanted:
-        raise UserError(
-            f"{path} imports `{wanted[0]}`, and would get {hidden[wanted[0]]} in place of its neighbour "
-            f"{files[wanted[0]]}. Rename the neighbour."
-        )
-    _remember(imported_neighbours(path))
-
-
-def _modules_in(folder: Path) -> dict[str, Path]:
-    files = {file.stem: file for file in folder.glob("*.py")}
-    files |= {file.parent.name: file for file in folder.glob("*/__init__.py")}
-    return {name: file for name, file in files.items() if name.isidentifier() and not name.startswith("__")}
-
-
-def imported_neighbours(path: Path) -> list[Path]:
-    """The files of the modules and packages beside `path` that it imports, other than ours."""
-    files = {name: file for name, file in _modules_in(path.parent).items() if name not in _OURS}
-    return [file for name in sorted(_imported_from(path, files) & files.keys()) for file in _files_of(files[name])]
-
-
-def _files_of(module: Path) -> list[Path]:
-    return list(module.parent.rglob("*.py")) if module.name == "__init__.py" else [module]
+def _refuse_hidden(folder: Path, importers: Iterable[Path]) -> None:
+    """Outside a run, the files beside a script come first. Here a user's model.py would be taken for ours."""
+    for importer in (file for file in importers if folder in file.parents):
+        for name in re.findall(r"(?m)^\s*(?:from|import) +(\w+)", importer.read_text(errors="replace")):
+            for beside in (folder / f"{name}.py", folder / name / "__init__.py"):
+                if beside.is_file() and beside != importer and origin(name) not in (None, beside.resolve()):
+                    raise UserError(
+                        f"{importer} imports `{name}`, and would get {origin(name)} in place of its neighbour "
+                        f"{beside}. Rename the neighbour."
+                    )
 
 
 def origin(name: str) -> Path | None:
@@ -146,25 +135,6 @@ def origin(name: str) -> Path | None:
     else:
         found = getattr(importlib.util.find_spec(name), "origin", None)
     return Path(found).resolve() if found and Path(found).is_file() else None
-
-
-def _imported_from(path: Path, neighbours: dict[str, Path]) -> set[str]:
-    """The top-level names that `path` imports anywhere, or that a neighbour does which it imports."""
-    names: set[str] = set()
-    unread = [path]
-    while unread:
-        try:
-            tree = ast.parse(unread.pop().read_bytes())
-        except (SyntaxError, ValueError):  # importing it will say where
-            continue
-        for node in ast.walk(tree):
-            modules = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
-            modules += [node.module or ""] if isinstance(node, ast.ImportFrom) and not node.level else []
-            for name in {module.partition(".")[0] for module in modules} - names:
-                names.add(name)
-                if file := neighbours.get(name):
-                    unread += _files_of(file)
-    return names
 
 
 def explain(error: BaseException) -> str:

@@ -10,8 +10,7 @@ import torch
 
 import train
 from plain_grpo import cli
-from plain_grpo.run import memory
-from plain_grpo.run.state import make_run, start
+from plain_grpo.run import state
 from plain_grpo.tasks.tokenized import Task, load_environment
 
 Steps = list[dict[str, float]]  # for each step, its tokens and the seconds of each phase
@@ -31,10 +30,10 @@ def timed_steps(settings: dict[str, Any], rows: list[dict], stop: bool) -> Steps
     fixed = dict(task="file", reward_funcs=[f"{__file__}:fixed_reward"], eval_every=0)
     if "reply" in rows[0]:  # the model's turn is one word, so nearly all the time is the replies'
         fixed |= dict(interaction=f"{__file__}:fixed_reply", stop=[" "])
-    cfg, device, backend = start(cli.resolve(settings | fixed))
+    cfg, device, backend = state.start(cli.resolve(settings | fixed))
     env = load_environment(cfg, device, Task(train=rows, test=[]))
     env.tokenizer.stop_ids = env.tokenizer.stop_ids if stop else ()
-    run = make_run(cfg, env, device, backend)
+    run = state.make_run(cfg, env, device, backend)
     return [_measure(run, train.step(run)) for _ in rows[0]["mixed"]]
 
 
@@ -72,5 +71,5 @@ if __name__ == "__main__":  # the file holds the arguments of a warm-up and of t
     timed_steps(*small)
     warm_up = time.perf_counter() - clock
     steps = timed_steps(*whole)
-    steps[0] |= dict(warm_up=warm_up, peak=memory.measured_peak(torch.device(whole[0]["device"])))
+    steps[0] |= dict(warm_up=warm_up, peak=state.memory.measured_peak(torch.device(whole[0]["device"])))
     file.write_text(json.dumps(steps))

@@ -16,8 +16,8 @@ import torch
 
 from plain_grpo import cli, console, parallel
 from plain_grpo.checks import check_choice
-from plain_grpo.config import Config, as_list
-from plain_grpo.config_files import real, with_config
+from plain_grpo.config import Config, as_list, tagged
+from plain_grpo.config_files import with_config
 from plain_grpo.console import printable
 from plain_grpo.engine import run_models
 from plain_grpo.errors import UserError
@@ -25,17 +25,17 @@ from plain_grpo.files import append
 from plain_grpo.logs import curves, statistics
 from plain_grpo.logs.metrics import judged
 from plain_grpo.logs.narration import describe_rewards
-from plain_grpo.run.evaluation import Scores, by_problem, interval, is_count, log_lines, measure, sample_test
-from plain_grpo.run.folder import TASK_SETTINGS, claim, inherit, settings_of
-from plain_grpo.run.resumption import check_runs_data, same_split
-from plain_grpo.run.state import load_model, start
-from plain_grpo.sampling.sampler import make_sampler
+from plain_grpo.run.evaluation import Scores, by_problem, interval, is_count, log_lines, measure
+from plain_grpo.run.folder import claim, inherit, settings_of
+from plain_grpo.run.resumption import check_runs_data, warn_of_earlier_training
+from plain_grpo.run.rollouts import sample_test
+from plain_grpo.run.state import load_model, make_sampler, start
 from plain_grpo.tasks.answers import vote_key
 from plain_grpo.tasks.prompts import problem_key
 from plain_grpo.tasks.tokenized import Environment, load_environment, load_task
 from plain_grpo.user_code import closing_environments
 from rewards import as_written, extract_answer
-from rollout import Completion, Group, Task, by_authority
+from rollout import Completion, Group, by_authority
 
 
 @dataclass
@@ -51,7 +51,7 @@ class EvalFlags(EvalConfig):
 
 
 FLAGS = (
-    *TASK_SETTINGS, "model", "num_generations", "temperature", "top_k", "top_p", "greedy", "best_of_by", "dtype",
+    *tagged("task"), "model", "num_generations", "temperature", "top_k", "top_p", "greedy", "best_of_by", "dtype",
     "slots", "model_impl", "share_prompts", "cuda_graphs", "compile", "device", "output_dir", "seed", "config",
 )  # fmt: skip
 
@@ -70,16 +70,6 @@ def settings(flags: dict[str, Any], models: list[str]) -> EvalConfig:
     if not cfg.temperature and not cfg.greedy:
         raise UserError("--no-greedy with --temperature 0 leaves nothing to evaluate. Drop one of them.")
     return replace(cfg, eval_every=1, eval_generations=cfg.num_generations, prompts_per_step=1)
-
-
-def check_held_out(model: str, cfg: Config, env: Environment, task: Task | None = None) -> None:
-    """A slice is drawn anew from the file. If the file or the slice's size changed, it holds rows that a run saw."""
-    if cfg.task != "file" or cfg.eval_data or not (found := settings_of([model])):
-        return
-    _, run = found
-    same_file = run["data"] and real(run["data"]) == real(cfg.data)
-    if same_file and not same_split(task or load_task(cfg), run):
-        raise UserError(f"{model} did not hold out these problems: {cfg.data} or --eval_size differ. Pass --eval_data.")
 
 
 def vote(c: Completion) -> str | None:
@@ -111,7 +101,7 @@ def evaluate_model(
 ) -> tuple[Scores, int]:
     """Its scores and the tokens spent: a greedy answer to each problem and, above temperature 0, samples."""
     fitted, model = load_model(cfg, env, device, backend, "sampler", ("sample",))
-    sampler, tokens = make_sampler(model, fitted, env.longest_prompt, env.stop_texts), 0
+    sampler, tokens = make_sampler(model, fitted, env), 0
     passes = {"greedy": (1, 0.0)} if cfg.greedy else {}
     if cfg.temperature:
         passes["sampled"] = cfg.num_generations, cfg.temperature
@@ -188,10 +178,14 @@ def evaluate(flags: dict[str, Any]) -> dict[str, dict[str, statistics.Interval]]
     if not envs[0].test:
         raise UserError("the run held no problems out. Pass --eval_data.")
     for model, env in zip(models, envs):
-        check_held_out(model, cfg, env, task)
+        if run_models.run_of(model) in warn_of_earlier_training(model, env.split["held_out"]) and not cfg.eval_data:
+            raise UserError(
+                f"{model} did not hold out these problems: the data or --eval_size differ. Pass --eval_data."
+            )
         if [problem.row for problem in env.test] != [problem.row for problem in envs[0].test]:
             raise UserError("the models' contexts leave them different problems. Lower --max_completion_length.")
-    check_runs_data(flags, models, cfg, envs[0], task)
+    if found := settings_of(models):
+        check_runs_data(flags, found[0], cfg, envs[models.index(found[0])])
     check_choice("best_of_by", configs[0].best_of_by, ["logp", *(reward.name for reward in envs[0].rewards)])
     steps = [run_models.step_of(model) for model in models]
     with claim(cfg.output_dir, "evaluation") as folder:

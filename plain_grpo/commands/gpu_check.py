@@ -28,7 +28,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 
 import train
-from model import GPT, GPTConfig, Sample, Sampling, allocate_slots, choose_backend, fp32_product
+from model import GPT, GPTConfig, Sample, Sampling, Vocabulary, allocate_slots, choose_backend
 from plain_grpo import cli, parallel
 from plain_grpo.commands import bench
 from plain_grpo.commands.bench_ours import timed_steps
@@ -36,11 +36,13 @@ from plain_grpo.commands.bench_peers import run_generate
 from plain_grpo.commands.bench_workloads import Job, Workload, make_job, save_random_model
 from plain_grpo.config import Config
 from plain_grpo.engine import pretrained, sharding, weights
+from plain_grpo.engine.compiling import compile_model
 from plain_grpo.engine.experts import Mixture, can_fuse, check_fused
 from plain_grpo.errors import UserError
-from plain_grpo.logs.metrics import step_metrics
 from plain_grpo.run import selfcheck
+from plain_grpo.run.report import step_metrics
 from plain_grpo.run.state import make_run, start
+from plain_grpo.sampling import shared_prompts
 from plain_grpo.sampling.cuda_graphs import Graphs
 from plain_grpo.sampling.sampler import Sampler
 from plain_grpo.tasks.episodes.play import sample_turns
@@ -109,7 +111,9 @@ def _kernels(report: _Report, config: GPTConfig, device: torch.device, backend: 
 def _logits_keep_their_precision(device: torch.device) -> str:
     hidden, head = torch.randn(2, 256, 256, generator=torch.Generator().manual_seed(0)).bfloat16()
     exact = hidden.double() @ head.double()
-    error = float((fp32_product(hidden.to(device), head.to(device)).cpu() - exact).norm() / exact.norm())
+    error = float(
+        (Vocabulary(256).fp32_product(hidden.to(device), head.to(device)).cpu() - exact).norm() / exact.norm()
+    )
     if not error < 1e-5:
         raise ArithmeticError(f"the relative error is {error:.1e}")
     return f"relative error {error:.1e}"
@@ -125,14 +129,16 @@ def _two_layers(config: GPTConfig, device: torch.device, backend: str, sharded: 
 
 
 @torch.no_grad()
-def _many_rows(config: GPTConfig, device: torch.device, backend: str) -> None:
+def _many_rows(config: GPTConfig, device: torch.device, backend: str, compiled: bool = False) -> None:
     """The sampler's and the trainer's log-probs against plain fp32, a row at a time, so that one wrong row shows."""
     model = _two_layers(config, device, backend)
+    if compiled:
+        compile_model(model)
     prompts, seeds = [list(range(1, 2 + p)) for p in range(32)], torch.arange(256).view(32, 8).tolist()
     graphs = Graphs(allocate_slots(model, 256, 32, 16)) if _has_graphs(device) else None
     samples = [s for group in Sampler(model, 256, graphs).generate(prompts, seeds, Sampling(16, ())) for s in group]
-    trainers = model.logprobs(samples)[0].cpu()
-    model.dtype, model.backend = torch.float32, "plain"
+    trainers, model = model.logprobs(samples)[0].cpu(), _two_layers(config, device, "plain")
+    model.dtype = torch.float32
     plain = model.logprobs(samples)[0].cpu()
     scale = plain.std().expand(16)
     for row, s in enumerate(samples):
@@ -145,7 +151,9 @@ def _episode(config: GPTConfig, device: torch.device, backend: str, shared: bool
     """Three turns, with replies of a fifth of the prompt's length between them, against the trainer in plain fp32."""
     model = _two_layers(config, device, backend)
     text = [1 + 7 * i % 199 for i in range(prompt)]
-    sampler = Sampler(model, 12, captures_anew=_has_graphs(device), group=8 * shared)
+    sampler = Sampler(model, 12, captures_anew=_has_graphs(device), group=8)
+    if shared:
+        sampler.make_slots = partial(shared_prompts.within_plan, 12, 8)
     turns: Counter = Counter()
 
     def end_turn(name: tuple[int, int], ids: list[int], finished: bool) -> list[int] | None:
@@ -294,8 +302,7 @@ def _check(flags: _Flags) -> None:
         if flags.rehearse or torch.cuda.device_count() > 1:
             report.check(f"{library} and FSDP, on two ranks", partial(_on_two_ranks, device))
         report.check("a small GPT learns the copy task in bf16", partial(_learns, device, flags.rehearse))
-        cfg = Config(device=device.type, dtype="bfloat16")
-        report.check("--compile", partial(selfcheck.check_compiled, config, cfg, device, backend))
+        report.check("--compile", partial(_many_rows, config, device, backend, compiled=True))
         _timings(report, model, device, flags.rehearse)
     if device.type == "cuda" and _GPU_TESTS.exists() and importlib.util.find_spec("pytest"):
         report.check("the tests that are marked gpu", _gpu_tests)

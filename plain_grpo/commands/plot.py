@@ -13,6 +13,7 @@ from pathlib import Path
 from plain_grpo.errors import UserError
 from plain_grpo.logs.curves import AXES, draw_runs
 from plain_grpo.logs.page import write_page
+from plain_grpo.run import migrations
 
 
 def main() -> None:
@@ -34,7 +35,8 @@ def main() -> None:
         if args.steps and args.steps[0] > args.steps[1]:
             raise UserError("--steps takes the first step and then the last.")
         if args.output.suffix.lower() in (".html", ".htm"):
-            write_page(args.runs, args.output, args.by, args.metrics, args.steps or (0, math.inf), args.problems)
+            steps = args.steps or (0, math.inf)
+            write_page(args.runs, args.output, args.by, args.metrics, steps, args.problems, migrations.read_samples)
         elif args.steps or args.problems:
             raise UserError("--steps and --problems choose a page's samples. Pass --output FILE.html.")
         else:

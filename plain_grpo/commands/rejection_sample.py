@@ -11,19 +11,18 @@ from pathlib import Path
 from typing import Any
 
 from plain_grpo import cli, console, parallel
-from plain_grpo.config import Config
+from plain_grpo.config import Config, tagged
 from plain_grpo.config_files import with_config
 from plain_grpo.errors import UserError
 from plain_grpo.files import append
 from plain_grpo.logs.metrics import is_graded
 from plain_grpo.logs.narration import describe_rewards
-from plain_grpo.run.folder import TASK_SETTINGS, claim, inherit
+from plain_grpo.run.folder import claim, inherit
 from plain_grpo.run.resumption import check_runs_data
 from plain_grpo.run.rollouts import sample_function
-from plain_grpo.run.state import load_model, start
-from plain_grpo.sampling.sampler import make_sampler
+from plain_grpo.run.state import load_model, make_sampler, start
 from plain_grpo.tasks.sft_targets import episode_columns
-from plain_grpo.tasks.tokenized import Environment, load_environment, load_task
+from plain_grpo.tasks.tokenized import Environment, load_environment
 from plain_grpo.user_code import closing_environments
 from rollout import Group, Problem, sample_groups, shuffled_epochs
 
@@ -36,7 +35,7 @@ class RejectionConfig(Config):
 
 
 FLAGS = (
-    *TASK_SETTINGS, "model", "max_prompts", "keep", "num_generations", "prompts_per_step", "temperature", "top_k",
+    *tagged("task"), "model", "max_prompts", "keep", "num_generations", "prompts_per_step", "temperature", "top_k",
     "top_p", "eval_every", "dtype", "slots", "cuda_graphs", "compile", "device", "output_dir", "seed", "config",
 )  # fmt: skip
 
@@ -71,15 +70,14 @@ def rejection_sample(flags: dict[str, Any]) -> Path:
     if not flags.get("model"):
         raise UserError("grpo-rejection-sample needs --model: a hub id, a model folder or a run folder.")
     cfg, device, backend = start(cli.resolve_as(RejectionConfig, inherit(flags, [flags["model"]])))
-    task = load_task(cfg)
-    env = load_environment(cfg, device, task)
-    check_runs_data(flags, [flags["model"]], cfg, env, task)
+    env = load_environment(cfg, device)
+    check_runs_data(flags, flags["model"], cfg, env)
     console.say(describe_rewards(env))
     count = min(cfg.max_prompts or len(env.train), len(env.train))
     problems = list(islice(shuffled_epochs(env.train, cfg.seed, 0), count))
     with claim(cfg.output_dir, "rejection") as folder:
         fitted, model = load_model(cfg, env, device, backend, "sampler", ("sample",))
-        sampler = make_sampler(model, fitted, env.longest_prompt, env.stop_texts)
+        sampler = make_sampler(model, fitted, env)
         sample, path = sample_function(sampler, env, replace(cfg, max_steps=1)), folder / "accepted.jsonl"
         seen: set[tuple[str, str]] = set()  # the data may hold a prompt twice
         for first in range(0, count, cfg.prompts_per_step):

@@ -16,12 +16,13 @@ from itertools import count
 from typing import Any
 
 from plain_grpo import cli, console
-from plain_grpo.config import Config
+from plain_grpo.config import Config, tagged
 from plain_grpo.config_files import overridden, with_config
-from plain_grpo.engine.weights import empty_model, load
+from plain_grpo.engine.weights import load
 from plain_grpo.errors import UserError
-from plain_grpo.run.folder import EPISODE_SETTINGS, settings_of
-from plain_grpo.run.state import start
+from plain_grpo.run import migrations
+from plain_grpo.run.folder import settings_of
+from plain_grpo.run.state import empty_model, start
 from plain_grpo.sampling.sampler import Sampler
 from plain_grpo.tasks.episodes.play import play
 from plain_grpo.tasks.prompts import cells_shown, make_problems
@@ -38,7 +39,7 @@ class SampleConfig(Config):
 
 _FROM_THE_RUN = (
     "task", "prompt_template", "system_prompt", "chat_template", "chat_template_kwargs", "chat_template_date", "stop",
-    "max_completion_length", "max_ones", "prompt_column", *EPISODE_SETTINGS,
+    "max_completion_length", "max_ones", "prompt_column", *tagged("episodes"),
 )  # fmt: skip
 FLAGS = (
     *_FROM_THE_RUN, "config", "model", "prompt", "num_generations", "temperature", "top_k", "top_p", "dtype", "device",
@@ -69,6 +70,8 @@ def load_answerer(flags: dict[str, Any]) -> Callable[[str], list[str]]:
     if not flags.get("model"):
         raise UserError("grpo-sample needs --model: a hub id, a model folder, a run folder or a checkpoint.")
     _, run = settings_of([flags["model"]]) or ("", {})
+    if run:
+        migrations.follow(run)
     inherited = {name: run[name] for name in _FROM_THE_RUN if name in run}
     cfg, device, backend = start(cli.resolve_as(SampleConfig, DEFAULTS | overridden(inherited, flags)))
     if isinstance(cfg.prompt_template, list):
@@ -97,7 +100,7 @@ def load_answerer(flags: dict[str, Any]) -> Callable[[str], list[str]]:
         seeds = [stream_seed(cfg.seed, turn, g) for g in range(cfg.num_generations)]
         sampling = sampling_at(cfg.temperature, env.tokenizer, cfg)
         if env.partner:
-            (group,), _ = play(sampler, env, [problem], [seeds], sampling)
+            (group,), _ = play(sampler, env.partner, [problem], [seeds], sampling)
         else:
             (samples,) = sampler.generate([problem.ids], [seeds], sampling)
             group = [completion(s, problem, env.tokenizer) for s in samples]

@@ -7,7 +7,6 @@ torchrun --standalone --nproc_per_node=8 --no-python grpo-sft --model runs/rl --
 import math
 from collections import Counter
 from dataclasses import dataclass, replace
-from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -16,15 +15,15 @@ import numpy as np
 import train
 from plain_grpo import cli, console, parallel
 from plain_grpo.checks import check_run
-from plain_grpo.config import Config
+from plain_grpo.config import Config, tagged
 from plain_grpo.config_files import with_config
 from plain_grpo.errors import UserError
 from plain_grpo.logs.metrics import finite
 from plain_grpo.logs.trackers import check_installed
-from plain_grpo.run.folder import EPISODE_SETTINGS
+from plain_grpo.run.lifecycle import open_run
 from plain_grpo.run.report import Report, due, log, number, time_left
 from plain_grpo.run.state import Run, start
-from plain_grpo.tasks import mixture, sft_targets
+from plain_grpo.tasks import mixture, rows, sft_targets
 from plain_grpo.tasks.tokenized import Environment, load_environment, load_task
 from plain_grpo.user_code import closing_environments
 from rollout import Completion, Problem, Task
@@ -46,7 +45,7 @@ FLAGS = """task model data eval_data answer_column completion_column prompt_temp
     max_prompt_length chat_template chat_template_kwargs chat_template_date stop accuracy_reward reward_inputs hold_out
     lr_scheduler_type warmup_ratio adam_beta1 adam_beta2 adam_epsilon keep_best export_dtype optimizer
     momentum""".split()  # noqa: SIM905
-FLAGS += EPISODE_SETTINGS
+FLAGS += tagged("episodes")
 DEFAULTS = dict(learning_rate=2e-5, prompts_per_step=16, max_completion_length=512)
 # Maximum likelihood is REINFORCE with an advantage of 1, so the update is GRPO's own.
 OBJECTIVE = dict(surrogate="reinforce", aggregation="token_mean", beta=0.0, num_generations=1)
@@ -54,7 +53,7 @@ OBJECTIVE = dict(surrogate="reinforce", aggregation="token_mean", beta=0.0, num_
 
 def make_examples(env: Environment, cfg: SFTConfig) -> list[Completion]:
     """Each row's conversation as the chat template renders it, with the reply and its stop token as the target."""
-    examples, left_out = [], Counter[str]()
+    examples, left_out, calculator = [], Counter[str](), cfg.interaction == "calculator"
 
     def turn(problem: Problem, reply: dict) -> tuple[list[int], list[int]]:
         reply = sft_targets.shown_reply(reply, env.tokenizer)
@@ -63,8 +62,8 @@ def make_examples(env: Environment, cfg: SFTConfig) -> list[Completion]:
         return sft_targets.split_tokens(problem, reply["content"], text, env.tokenizer)
 
     for problem in env.train:
-        c = sft_targets.episode_example(problem, cfg.completion_column, env, turn)
-        source = mixture.source_of(problem.row)
+        c = sft_targets.episode_example(problem, cfg.completion_column, env.tokenizer, calculator, turn)
+        source = rows.source_of(problem.row)
         place = source or str(cfg.data)
         c = c or Completion(*turn(problem, sft_targets.reply_of(problem, cfg.completion_column, place)))
         if len(c.ids) <= cfg.max_completion_length and len(c.prompt_ids + c.ids) <= env.architecture.context:
@@ -125,7 +124,12 @@ def fine_tune(flags: dict[str, Any], task: Task | None = None) -> Run:
     examples = make_examples(env, cfg)
     if "max_steps" not in flags:
         cfg = replace(cfg, max_steps=math.ceil(round(cfg.num_train_epochs * len(examples) / cfg.prompts_per_step, 9)))
-    return train.fit(cfg, env, device, backend, partial(advance, examples), samples=bool(cfg.eval_every))
+    with open_run(cfg, env, device, backend, train.make_optimizer, samples=bool(cfg.eval_every)) as (run, report):
+        train.save_and_evaluate(run, report)
+        while run.step < cfg.max_steps:
+            advance(examples, run, report)
+            train.save_and_evaluate(run, report)
+    return run
 
 
 def main() -> None:

@@ -17,7 +17,7 @@ from plain_grpo.errors import UserError
 
 
 def compile_model(model: GPT) -> None:
-    model.vocabulary = CompiledVocabulary(model.config.n_ids)
+    model.vocabulary = CompiledVocabulary(**vars(model.vocabulary))
     for block in model.blocks:
         extend(block, CompiledBlock)
 

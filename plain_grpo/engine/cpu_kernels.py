@@ -1,23 +1,28 @@
-"""Faster decoding, by doing once what each product would do again.
+"""Faster products: weights that are packed for decoding, and on a CPU the library that suits its maker.
 
 On a CPU, a product with few rows spends most of its time rearranging the weight. On any device, LoRA's adapters more
-than double the number of operations, unless they are added into the weights.
+than double the number of operations, unless they are added into the weights. `prepacked` does both once.
 """
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-import model
 from model import GPT, Linear
 from plain_grpo.engine import extend, lora
 from plain_grpo.engine.experts import Experts
 
+# The library is chosen by the maker and not by a timing, since the two round differently and a run must repeat exactly.
+ON_INTEL = Path("/proc/cpuinfo").exists() and "GenuineIntel" in Path("/proc/cpuinfo").read_text()
+MIN_WEIGHTS = 2**17  # below this, oneDNN's cost for each call outweighs the gain
+MIN_HEAD_WEIGHTS = 2**22
 _MIN_EXPERT_ROWS = 8  # with fewer, reading the weight is all of the cost
 
 
@@ -85,7 +90,7 @@ def _usable(model: GPT) -> bool:
 
 
 def _packed(weight: Tensor, rows: int) -> Callable:
-    if weight.dtype == torch.float32 and mkl_is_faster():
+    if weight.dtype == torch.float32 and ON_INTEL and torch.backends.mkl.is_available():
         return _mkl_packed(weight.detach(), rows)
     return partial(linear, torch.ops.mkldnn._reorder_linear_weight(weight.detach(), rows))
 
@@ -105,22 +110,29 @@ def _packed_experts(experts: Experts, rows: int) -> Callable[[Tensor, Tensor], T
 
 
 # ---------------------------------------------------------------------------------------------------------------------
-# The blocks' products in fp32 by oneDNN, on a CPU that is not Intel's. torch's MKL leaves AMD's AVX-512 unused.
-
-MIN_WEIGHTS = 2**17  # below this, oneDNN's cost for each call outweighs the gain
+# Products in fp32 by oneDNN, on a CPU that is not Intel's. torch's MKL leaves AMD's AVX-512 unused.
 
 
 def use_onednn(model: GPT, device: torch.device) -> None:
-    suits = device.type == "cpu" and model.dtype == torch.float32 and torch.backends.mkldnn.is_available()
-    if suits and not mkl_is_faster():
-        for module in model.blocks.modules():
-            if isinstance(module, Linear) and module.weight.numel() >= MIN_WEIGHTS:
-                extend(module, OneDNNLinear)
+    if device.type != "cpu" or ON_INTEL or not torch.backends.mkldnn.is_available():
+        return
+    model.vocabulary = replace(model.vocabulary, matmul=_head_matmul)
+    for module in model.blocks.modules():
+        if isinstance(module, Linear) and model.dtype == torch.float32 and module.weight.numel() >= MIN_WEIGHTS:
+            extend(module, OneDNNLinear)
+
+
+def _head_matmul(a: Tensor, b: Tensor) -> Tensor:
+    if a.dtype != torch.float32 or max(a.numel(), b.numel()) < MIN_HEAD_WEIGHTS or torch.is_grad_enabled():
+        return a @ b
+    if a.numel() > b.numel() and not a.is_contiguous():  # it would copy a, and only b may be a transpose
+        return _head_matmul(b.T, a.T).T
+    return _by_onednn(b.T, a)
 
 
 class OneDNNLinear(Linear):
     def product(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        if hasattr(self, "packed"):  # while sampling, prepack.py has a faster way still
+        if hasattr(self, "packed"):  # while sampling, `prepacked` has a faster way still
             return super().product(x, weight, bias)
         y = _Product.apply(x, weight)
         return y if bias is None else y + bias
@@ -155,22 +167,10 @@ def _by_onednn(weight: Tensor, x: Tensor, bias: Tensor | None = None) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
 
 
-# torch.compile takes oneDNN's operator only with a constant weight. It leaves one of our own alone.
-_ONEDNN = "plain_grpo::onednn_linear"
-torch.library.define(_ONEDNN, "(Tensor weight, Tensor x, Tensor? bias) -> Tensor")
-torch.library.impl(_ONEDNN, "CompositeExplicitAutograd", _by_onednn)
-torch.library.impl(_ONEDNN, "Meta", lambda weight, x, bias: x.new_empty(x.shape[0], weight.shape[0]))
-
-
 # ---------------------------------------------------------------------------------------------------------------------
 # Products in fp32 with a weight that MKL has packed. On Intel's processors it is faster than oneDNN.
 
 _FEWEST_ROWS = 32  # a weight that is packed for one row is slow for any other number
-
-
-def mkl_is_faster() -> bool:
-    """Decided by the maker and not by a timing, since the two round differently and a run must repeat exactly."""
-    return model.ON_INTEL and torch.backends.mkl.is_available()
 
 
 def _mkl_packed(weight: Tensor, rows: int) -> Callable:
@@ -189,8 +189,13 @@ def _by_mkl(weight: Tensor, shape: Tensor, x: Tensor) -> Tensor:
     return torch.ops.mkl._mkl_linear.default(x, weight, shape, None, x.shape[0])
 
 
-# torch.compile takes MKL's operator only with a fixed number of rows. It leaves one of our own alone.
-_MKL = "plain_grpo::mkl_linear"
-torch.library.define(_MKL, "(Tensor weight, Tensor shape, Tensor x) -> Tensor")
-torch.library.impl(_MKL, "CompositeExplicitAutograd", _by_mkl)
-torch.library.impl(_MKL, "Meta", lambda weight, shape, x: x.new_empty(x.shape[0], shape.shape[0]))
+def _define(name: str, arguments: str, function: Callable) -> None:
+    """torch.compile takes either library's operator only with fixed sizes. It leaves one of our own alone."""
+    torch.library.define(name, f"({arguments}) -> Tensor")
+    torch.library.impl(name, "CompositeExplicitAutograd", function)
+
+
+_define("plain_grpo::onednn_linear", "Tensor weight, Tensor x, Tensor? bias", _by_onednn)
+_define("plain_grpo::mkl_linear", "Tensor weight, Tensor shape, Tensor x", _by_mkl)
+torch.library.impl("plain_grpo::onednn_linear", "Meta", lambda w, x, bias: x.new_empty(x.shape[0], w.shape[0]))
+torch.library.impl("plain_grpo::mkl_linear", "Meta", lambda w, shape, x: x.new_empty(x.shape[0], shape.shape[0]))

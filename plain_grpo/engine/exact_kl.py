@@ -6,17 +6,15 @@ Of the reference, only the last hidden states are kept. Its logits are made from
 policy's in model.ChunkedHead, and again in the backward pass.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from model import GPT, Sample, Targets, fp32_product, normalised
+from model import GPT, Sample, Targets, normalised
 from plain_grpo.engine import lora
-from plain_grpo.engine.library_model import LibraryModel
 
 Logits = Callable[[slice], Tensor]  # some of the scored places -> the logits there, (places, V)
 
@@ -52,47 +50,25 @@ def logprobs_and_kl(
     policy: GPT, reference: Any, samples: Sequence[Sample], temperature: float, with_entropy: bool = False
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """What policy.logprobs returns, and the KL at each token, which is (B, T) too."""
-    theirs, usual_scores, found = _reference_logits(reference, samples), policy.scores, []
+    theirs, found = _reference_logits(reference, samples), []
 
-    def scores(hidden: Tensor, targets: Targets) -> Tensor:
-        columns = usual_scores(hidden, WithKL(**vars(targets), reference=theirs))
+    def head(hidden: Tensor, targets: Targets) -> Tensor:
+        columns = policy.scores(hidden, WithKL(**vars(targets), reference=theirs))
         found.append(columns[:, 2])
         return columns[:, :2]
 
-    with _scoring_by(policy, scores):
-        logp, entropy, mask = policy.logprobs(samples, temperature, with_entropy)
+    logp, entropy, mask = policy.logprobs(samples, temperature, with_entropy, head)
     return logp, entropy, mask, torch.zeros_like(logp).masked_scatter(mask, found[0])
 
 
 @torch.no_grad()
 def _reference_logits(reference: Any, samples: Sequence[Sample]) -> Logits:
     model, found = reference.policy if isinstance(reference, lora.Base) else reference, []
-    is_sharded = hasattr(model, "unshard")
 
-    def keep(hidden: Tensor, targets: Targets) -> Tensor:
-        found.append(_logits_of(model, hidden, copy=is_sharded))  # FSDP frees the head when this pass ends
+    def head(hidden: Tensor, targets: Targets) -> Tensor:
+        weight = model.head_weight.to(model.dtype, copy=hasattr(model, "unshard"))  # FSDP frees it when this pass ends
+        found.append(lambda rows: model.head_product(hidden[rows], weight))
         return hidden.new_zeros(len(hidden), 2, dtype=torch.float32)
 
-    with _scoring_by(model, keep):
-        reference.logprobs(samples)
+    reference.logprobs(samples, head=head)
     return found[0]
-
-
-def _logits_of(model: GPT, hidden: Tensor, copy: bool) -> Logits:
-    weight = model.head_weight.to(hidden.dtype, copy=copy)
-    if not isinstance(model, LibraryModel):
-        return lambda rows: fp32_product(hidden[rows], weight.T)
-    if not (tail := model.tail):  # then `hidden` holds the logits themselves
-        return lambda rows: hidden[rows].clone()
-    bias = model.library.get_output_embeddings().bias
-    bias = 0.0 if bias is None else bias.clone()
-    return lambda rows: tail(fp32_product(hidden[rows], weight.T) + bias)
-
-
-@contextmanager
-def _scoring_by(model: GPT, scores: Callable[[Tensor, Targets], Tensor]) -> Iterator[None]:
-    vars(model)["scores"] = scores
-    try:
-        yield
-    finally:
-        del vars(model)["scores"]

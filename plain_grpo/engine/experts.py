@@ -235,11 +235,11 @@ class MixtureGPT(GPT):
         return groups
 
     def logprobs(
-        self, samples: Sequence[Sample], temperature: float = 1.0, with_entropy: bool = False
+        self, samples: Sequence[Sample], temperature: float = 1.0, with_entropy: bool = False, head: Any = None
     ) -> tuple[Tensor, Tensor, Tensor]:
         """The policy takes the routes that the samples have. Under `old` they have none, until a pass records them."""
         if not self.replay or not samples:
-            return super().logprobs(samples, temperature, with_entropy)
+            return super().logprobs(samples, temperature, with_entropy, head)
         groups = by_prompt(samples)
         live, forced = _table(self, sum(map(packed_size, groups))), None  # (T, layers, k)
         if self.replay != "none" and all(s.routes for s in samples):
@@ -251,7 +251,7 @@ class MixtureGPT(GPT):
             return chosen if forced is None else forced[:, layer].long()
 
         with self._routed(route):
-            result = super().logprobs(samples, temperature, with_entropy)
+            result = super().logprobs(samples, temperature, with_entropy, head)
 
         # `live` now holds what the routers would have chosen by themselves.
         for group, rows in zip(groups, live.cpu().split([packed_size(group) for group in groups])):

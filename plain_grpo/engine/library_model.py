@@ -24,7 +24,6 @@ from torch.utils.checkpoint import checkpoint
 import model as gpt
 from model import GPT, GPTConfig, Linear, Name, Sample, Sampling, Slots, Targets
 from plain_grpo import console
-from plain_grpo.config import Config
 from plain_grpo.engine import extend
 from plain_grpo.errors import UserError
 from plain_grpo.files import read_json
@@ -176,6 +175,7 @@ class Tail:
 
 class LibraryModel(GPT):
     config: LibraryConfig
+    head_bias: Tensor | None  # as the last pass had it
     has_cache = True  # check_sampler finds out
 
     def __init__(self, config: LibraryConfig) -> None:
@@ -241,22 +241,27 @@ class LibraryModel(GPT):
 
         def no_head(x: Tensor) -> Tensor:
             hidden.append(x[places])
+            bias = self.library.get_output_embeddings().bias
+            self.head_bias = None if bias is None else bias.clone()  # FSDP frees its own when this pass ends
             return x.new_zeros(*x.shape[:-1], 1)
 
         return self(inputs, no_head, lambda out: readout(hidden.pop(), out))
 
     def logits(self, hidden: Tensor) -> Tensor:
+        return super().logits(hidden) if self.tail else hidden  # which are then the logits already
+
+    def head_product(self, hidden: Tensor, weight: Tensor) -> Tensor:
         if not self.tail:
-            return hidden  # which are the logits already
-        z, bias = super().logits(hidden), self.library.get_output_embeddings().bias
-        return self.tail(z if bias is None else z + bias)
+            return hidden.clone()
+        z = super().head_product(hidden, weight)
+        return self.tail(z if self.head_bias is None else z + self.head_bias)
 
     def logprobs(
-        self, samples: Sequence[Sample], temperature: float = 1.0, with_entropy: bool = False
+        self, samples: Sequence[Sample], temperature: float = 1.0, with_entropy: bool = False, head: Any = None
     ) -> tuple[Tensor, Tensor, Tensor]:
         """As token_logprobs. The padding is on the right, where no token that counts can see it, and needs no mask."""
         if not samples:
-            logp, entropy, mask = self.logprobs([Sample([0], [0])])
+            logp, entropy, mask = self.logprobs([Sample([0], [0])], head=head)
             return logp[:0], entropy[:0], mask[:0]
         ids = gpt.pad([np.array(s.prompt_ids + s.ids[:-1]) for s in samples], self.device, np.int64)  # (B, T)
         scored = [
@@ -264,7 +269,7 @@ class LibraryModel(GPT):
         ]
         places = tuple(torch.tensor(scored).to(self.device).T)
         targets = gpt.targets_of(samples, self, temperature, with_entropy)
-        scores = self.read(dict(input_ids=ids, use_cache=False), places, lambda x, _: self.scores(x, targets))
+        scores = self.read(dict(input_ids=ids, use_cache=False), places, lambda x, _: (head or self.scores)(x, targets))
         return gpt.by_sample(scores, samples)
 
     def scores(self, hidden: Tensor, t: Targets) -> Tensor:
@@ -382,19 +387,6 @@ class Wave:
 
 # ---------------------------------------------------------------------------------------------------------------------
 # At start-up.
-
-
-def settle(c: LibraryConfig, cfg: Config) -> Config:
-    """Refuse what only our GPT can do, and say what the library's model costs."""
-    for flag in ("compile", "routing_replay", "share_prompts"):
-        if getattr(cfg, flag) not in (None, False, "none"):
-            raise UserError(f"--{flag} needs our own GPT, and this model runs through transformers, since {c.why}")
-    console.say(
-        f"notice: this model runs through transformers, since {c.why} That is slower: completions are sampled in waves "
-        "of --slots, the update computes a prompt again for each completion, and there is no flash-attn, no CUDA graph "
-        "and no routing replay"
-    )
-    return replace(cfg, cuda_graphs=False, share_prompts=False)
 
 
 def check_sampler(model: LibraryModel) -> None:

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from model import GPT, Linear, Sample
+from model import GPT, Head, Linear, Sample
 from plain_grpo.engine import extend
 from plain_grpo.engine.pretrained import hf_modules, is_added
 from plain_grpo.engine.rounding import dither, fits_bf16, sample_of
@@ -96,9 +96,11 @@ class Base:
 
     policy: GPT
 
-    def logprobs(self, samples: Sequence[Sample], temperature: float = 1.0) -> tuple[Tensor, Tensor, Tensor]:
+    def logprobs(
+        self, samples: Sequence[Sample], temperature: float = 1.0, head: Head | None = None
+    ) -> tuple[Tensor, Tensor, Tensor]:
         with disabled(self.policy):  # a reference picks its own experts, so it gets no routes
-            return self.policy.logprobs([replace(s, routes=None) for s in samples], temperature)
+            return self.policy.logprobs([replace(s, routes=None) for s in samples], temperature, head=head)
 
 
 @torch.no_grad()

@@ -12,11 +12,8 @@ import torch
 from torch import Tensor
 
 from model import GPT, Linear
-from plain_grpo.config import Config
 from plain_grpo.engine import sharding
 from plain_grpo.engine.experts import Experts
-from plain_grpo.engine.library_model import LibraryModel
-from plain_grpo.errors import UserError
 
 
 def stacked_matrices(policy: GPT) -> dict[Tensor, int | list[int]]:
@@ -35,16 +32,11 @@ def stacked_matrices(policy: GPT) -> dict[Tensor, int | list[int]]:
 class MuonAndAdamW(torch.optim.Optimizer):
     """The two share one `state`, which is kept under the model's own weights, as a checkpoint needs it."""
 
-    def __init__(self, policy: GPT, groups: list[dict], make_adamw: Callable, cfg: Config) -> None:
-        if isinstance(policy, LibraryModel):
-            raise UserError(
-                "--optimizer muon must know which weights hold several matrices, and this model runs through "
-                "transformers. Use adamw or sgd."
-            )
+    def __init__(self, policy: GPT, groups: list[dict], make_adamw: Callable, momentum: float | None) -> None:
         self.rows = stacked_matrices(policy)
         self.adamw = make_adamw([g | {"params": [p for p in g["params"] if p not in self.rows]} for g in groups])
-        momentum = 0.95 if cfg.momentum is None else cfg.momentum
-        matrices = dict(params=list(self.rows), lr=cfg.learning_rate, weight_decay=cfg.weight_decay, momentum=momentum)
+        matrices = dict(params=list(self.rows), lr=self.adamw.defaults["lr"], weight_decay=groups[0]["weight_decay"])
+        matrices["momentum"] = 0.95 if momentum is None else momentum
         super().__init__([matrices, *self.adamw.param_groups], {})
         self.adamw.state = self.state
 

@@ -11,12 +11,11 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from model import GPTConfig
-from plain_grpo.config_files import run_settings
 from plain_grpo.engine import lora, pretrained
 from plain_grpo.engine.library_model import LibraryConfig
 from plain_grpo.engine.weights import Weights, random_weights
 from plain_grpo.errors import UserError
-from plain_grpo.files import RUN_MARK, read_json
+from plain_grpo.files import RUN_MARK, read_json, stored_settings
 
 NOTE = "plain_grpo.json"  # in an exported model: the step that it is from
 _NAME = re.compile(r"step-(\d{8,})(?:\+\d{4,})?")
@@ -101,7 +100,7 @@ def small_files(model: str) -> Path | None:
         return pretrained.locate(model)
     if (run := run_of(str(checkpoint))) and (run / "model" / "config.json").exists():
         return run / "model"
-    base = run_settings(checkpoint / "state.json")["model"]
+    base = stored_settings(checkpoint / "state.json")["model"]
     try:
         return small_files(base) if base else None
     except UserError as error:
@@ -111,7 +110,7 @@ def small_files(model: str) -> Path | None:
 def architecture_of(model: str, files: Path, model_impl: str) -> GPTConfig:
     """A checkpoint's weights have the names of the implementation that its run used."""
     while model and (checkpoint := checkpoint_of(model)):
-        settings = run_settings(checkpoint / "state.json")
+        settings = stored_settings(checkpoint / "state.json")
         model, model_impl = settings["model"], settings.get("model_impl", "own")
     return pretrained.choose_config(files, model_impl)
 
@@ -120,7 +119,7 @@ def open_weights(model: str, architecture: GPTConfig) -> tuple[GPTConfig, Weight
     """`architecture` is what small_files gave, or the task's own."""
     if not (checkpoint := checkpoint_of(model)):
         return pretrained.open_weights(model, architecture)
-    state, path = run_settings(checkpoint / "state.json"), checkpoint / "policy.safetensors"
+    state, path = stored_settings(checkpoint / "state.json"), checkpoint / "policy.safetensors"
     try:
         with safe_open(path, "pt") as file:
             shapes = {name: file.get_slice(name).get_shape() for name in file.keys()}  # noqa: SIM118

@@ -10,12 +10,6 @@ from torch import Tensor
 
 from model import GPT
 from plain_grpo import parallel
-from plain_grpo.config import Config
-
-
-def is_sharded(cfg: Config, ranks: int | None = None) -> bool:
-    """In this job, or in one of `ranks` processes."""
-    return cfg.fsdp and (ranks or parallel.world()) > 1
 
 
 def shard(model: GPT, device: torch.device) -> None:

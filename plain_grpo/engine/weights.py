@@ -4,18 +4,14 @@ A model is laid out on the meta device and then filled tensor by tensor, so a sh
 """
 
 from collections.abc import Iterable, Iterator
-from functools import partial
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
-from model import GPT, RECOMPUTE, Block, GPTConfig
+from model import GPT, Block, GPTConfig
 from plain_grpo import parallel
-from plain_grpo.config import Config
-from plain_grpo.engine import cpu_kernels, lora, sharding
-from plain_grpo.engine.compiling import compile_model
-from plain_grpo.engine.experts import Experts, MixtureGPT, can_fuse
+from plain_grpo.engine import sharding
+from plain_grpo.engine.experts import Experts, can_fuse
 from plain_grpo.engine.pretrained import build, is_added, skeleton
 
 Weights = Iterable[tuple[str, Tensor]]
@@ -43,31 +39,6 @@ def use_backend(model: GPT, backend: str, device: torch.device) -> None:
     for module in model.modules():
         if isinstance(module, Experts):
             module.fused = backend != "plain" and can_fuse(module.mixture, model.config.width, device, model.dtype)
-
-
-def empty_model(config: GPTConfig, cfg: Config, device: torch.device, backend: str, role: str) -> GPT:
-    """The "policy", its "reference" or the "sampler". Only what is trained, or sharded with it, is kept in fp32."""
-    model = skeleton(config)
-    model.dtype = getattr(torch, cfg.dtype)
-    use_backend(model, backend, device)
-    if cfg.compile:
-        compile_model(model)
-    sharded = sharding.is_sharded(cfg) and role != "sampler"
-    if role != "policy" or (cfg.lora_rank and not sharded):
-        model.to(model.dtype)
-    if cfg.lora_rank:
-        lora.add_lora(model, cfg.lora_rank, cfg.lora_alpha or cfg.lora_rank, cfg.seed)
-    cpu_kernels.use_onednn(model, device)
-    if isinstance(model, MixtureGPT) and role == "policy":
-        model.replay = cfg.routing_replay or "sampler"
-    if role != "policy":
-        model.requires_grad_(False)
-    elif cfg.gradient_checkpointing:
-        for block in model.blocks:  # store only its input, and run it again in the backward pass
-            block.forward = partial(checkpoint, block.forward, **RECOMPUTE)
-    if sharded:
-        sharding.shard(model, device)
-    return allocate(model, device, cfg.seed)
 
 
 def allocate(model: GPT, device: torch.device, seed: int = 0) -> GPT:

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from plain_grpo.config import tagged
 from plain_grpo.errors import UserError
 from plain_grpo.files import read_json, read_log, write_then_rename
-from plain_grpo.run.resumption import MAY_CHANGE
 
 AXES = {"step": ("step", "step"), "tokens": ("total_tokens", "generated tokens"), "time": ("time/total", "seconds")}
 PANELS = {  # title: its metrics
@@ -26,7 +26,7 @@ PANELS = {  # title: its metrics
     "seconds a step": ["time/sample", "time/update", "time/reward"],
 }
 # In config.json. `fingerprint` is compared, so the data still has to be the same.
-_NOT_COMPARED = {*MAY_CHANGE, "seed", "versions", "git_commit", "ranks", "working_dir"} - {"max_steps"}
+_NOT_COMPARED = {*tagged("free"), "seed", "versions", "git_commit", "ranks", "working_dir"} - {"max_steps"}
 
 
 def new_figure(rows: int, columns: int, width: float = 4.4, height: float = 2.9) -> tuple[Any, list[Any]]:

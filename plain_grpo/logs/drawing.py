@@ -1,8 +1,10 @@
 """Writing curves.png and report.html during a run. Each takes seconds of pure Python, so a thread would stall it."""
 
 import os
+import pkgutil
 import subprocess
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,23 +15,28 @@ from plain_grpo.logs import curves, page
 CURVES, PAGE = b"c", b"p"
 
 
-def draw(folder: Path, wanted: bytes = CURVES + PAGE) -> None:
+def draw(folder: Path, read_samples: Callable, wanted: bytes = CURVES + PAGE) -> None:
     if PAGE in wanted:
-        page.write_page([folder], folder / "report.html")
+        page.write_page([folder], folder / "report.html", read_samples=read_samples)
     if CURVES in wanted:
         curves.draw_runs([folder], folder / "curves.png")
 
 
 @dataclass
 class Drawing:
-    """A process that draws whatever it is asked for. It ends with its input, so it never outlives the run."""
+    """A process that draws whatever it is asked for. It ends with its input, so it never outlives the run.
+
+    It is no worker of a pool, which would run the user's program again as it starts.
+    """
 
     folder: Path
+    read_samples: Callable
     _process: subprocess.Popen | None = None
 
     def ask_for(self, wanted: bytes) -> None:
         if self._process is None:
-            line = [sys.executable, "-P", "-m", __name__, str(self.folder)]
+            reader = f"{self.read_samples.__module__}:{self.read_samples.__name__}"
+            line = [sys.executable, "-P", "-m", __name__, str(self.folder), reader]
             path = os.pathsep.join([str(Path(__file__).parents[2]), *filter(None, sys.path)])
             env = os.environ | {"PYTHONPATH": path, "OMP_NUM_THREADS": "1"}
             pipes: dict = dict(stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, bufsize=0)
@@ -52,4 +59,4 @@ class Drawing:
 
 if __name__ == "__main__":
     while requests := os.read(0, 4096):  # those that came during a drawing count as one
-        draw(Path(sys.argv[1]), requests)
+        draw(Path(sys.argv[1]), pkgutil.resolve_name(sys.argv[2]), requests)

@@ -1,4 +1,4 @@
-"""The numbers that describe one step."""
+"""The numbers that describe one step, and a completion as a line of the logs."""
 
 import math
 from collections.abc import Callable, Iterable
@@ -7,15 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from plain_grpo import parallel
 from plain_grpo.config import Config
-from plain_grpo.run import memory
-from plain_grpo.run.rollouts import Lag
-from plain_grpo.run.state import Run
 from plain_grpo.tasks import mixture
+from plain_grpo.tasks.episodes.play import PlayedCompletion
+from plain_grpo.tasks.tokenized import Environment
 from rollout import Completion, Group, Rollout, Tokenizer, is_tied
 
-EPISODE_MEASURES: dict[str, Callable[[Completion], float]] = {
+EPISODE_MEASURES: dict[str, Callable[[Any], float]] = {  # of a PlayedCompletion
     "turns": lambda c: len(c.turns),
     "tool_calls": lambda c: c.calls,
     "tool_failures": lambda c: c.failures,
@@ -51,14 +49,12 @@ def judged(groups: list[Group]) -> list[Group]:
     return [[c for c in group if c.right is not None and c.verdict not in graders] for group in groups]
 
 
-def step_metrics(run: Run, rollout: Rollout) -> dict[str, Any]:
+def rollout_metrics(rollout: Rollout, env: Environment, cfg: Config) -> dict[str, Any]:
     """Rewards and lengths are of all that was sampled, so that dynamic sampling and filtering do not colour them."""
     groups = rollout.groups + rollout.dropped
     sampled = [c for group in groups for c in group]
     tokens = sum(c.length for c in sampled)
     with_verdict = [c for group in judged(groups) for c in group]
-    # With a lag, what this step has spent its time on is the next step's rollout.
-    drawn = run.roll_out.ahead.get(run.step + 1, rollout) if isinstance(run.roll_out, Lag) else rollout
 
     def ratio(name: str, over: str) -> float | None:
         denominator = sum(update.get(over, 0) for update in rollout.updates)
@@ -66,12 +62,11 @@ def step_metrics(run: Run, rollout: Rollout) -> dict[str, Any]:
 
     low, high = (ratio(f"clipped_{side}", "active_tokens") or 0.0 for side in ("low", "high"))
     row = {
-        "step": run.step,
         "reward": mean(c.reward for c in sampled),
         "reward_std": spread(c.reward for c in sampled),
         **{
             f"rewards/{reward.name}/{statistic}": function(c.rewards[reward.name] for c in sampled)
-            for reward in run.env.rewards
+            for reward in env.rewards
             for statistic, function in (("mean", mean), ("std", spread))
         },
         **{
@@ -81,43 +76,39 @@ def step_metrics(run: Run, rollout: Rollout) -> dict[str, Any]:
         "accuracy": mean(c.right for c in with_verdict),
         **{
             f"accuracy/{source}": mean(c.right for c in with_verdict if c.extra.get(mixture.SOURCE) == source)
-            for source in run.env.sources
+            for source in env.sources
         },
         "frac_reward_zero_std": mean(map(is_tied, groups)),
         "groups/all_right": mean(all(c.right for c in group) for group in judged(groups) if group),
         "groups/all_wrong": mean(not any(c.right for c in group) for group in judged(groups) if group),
         "groups/attempted": len(groups),
         "groups/kept": len(rollout.groups),
-        **({"groups/skipped": rollout.retired} if run.cfg.selection else {}),
+        **({"groups/skipped": rollout.retired} if cfg.selection else {}),
         "length/mean": tokens / len(sampled),
         "length/right": mean(c.length for c in with_verdict if c.right),
         "length/wrong": mean(c.length for c in with_verdict if not c.right),
         "truncated": mean(not c.finished for c in sampled),
-        **({name: mean(map(of, sampled)) for name, of in EPISODE_MEASURES.items()} if run.env.partner else {}),
+        **({name: mean(map(of, sampled)) for name, of in EPISODE_MEASURES.items()} if env.partner else {}),
         "entropy": sum(float(c.entropy.sum()) for c in sampled) / tokens,
-        "kl": ratio("kl", "tokens") if run.cfg.beta else None,
+        "kl": ratio("kl", "tokens") if cfg.beta else None,
         "clip_ratio": low + high,
         "clip_ratio/low": low,
         "clip_ratio/high": high,
         "logp_gap": ratio("logp_gap", "tokens"),
-        **({"routes_changed": ratio("routes_changed", "tokens")} if run.env.architecture.mixture else {}),
+        **({"routes_changed": ratio("routes_changed", "tokens")} if env.architecture.mixture else {}),
         "policy_version": rollout.policy_version,
         "loss": mean(update.get("loss", 0.0) for update in rollout.updates),
         "grad_norm": rollout.updates[0]["grad_norm"],
         "learning_rate": rollout.updates[0]["learning_rate"],
-        "skipped_updates": run.skipped,
         "completion_tokens": tokens,
-        "total_tokens": run.tokens,
         **{f"time/{phase}": seconds for phase, seconds in rollout.seconds.items()},
-        "time/reward": drawn.reward_seconds,
+        "time/reward": rollout.reward_seconds,
         "time/step": sum(rollout.seconds.values()),
-        "time/total": run.seconds,
         "tokens_per_second": tokens / sum(rollout.seconds.values()),
-        "peak_memory_gb": max(parallel.gather(memory.measured_peak(run.policy.device))) / memory.GB,
     }
     for name in sorted({name for update in rollout.updates for name in update} - _USUAL_STATISTICS):
         row[f"loss/{name}" if name in row else name] = ratio(name, "tokens")
-    return finite(row | (run.overlap.measured(row) if run.overlap else {}))
+    return row
 
 
 def finite(row: dict[str, Any]) -> dict[str, Any]:
@@ -138,8 +129,8 @@ def completion_row(c: Completion, tokenizer: Tokenizer, cfg: Config) -> dict[str
     )  # fmt: skip
     if "".join(tokens := token_texts(c.ids, tokenizer)) == c.text:  # a decoder may also change text across tokens
         row["tokens"] = tokens
-    if c.mask is not None:
-        row |= dict(completion_mask=c.mask.astype(int).tolist(), turns=len(c.turns))
+    if isinstance(c, PlayedCompletion):
+        row |= dict(completion_mask=np.asarray(c.mask, int).tolist(), turns=len(c.turns))
         row |= dict(tool_calls=c.calls, tool_failures=c.failures)
     return row | ({"extra": c.extra} if c.extra else {})
 

@@ -7,20 +7,18 @@ from pathlib import Path
 
 from plain_grpo.config import Config, as_list
 from plain_grpo.files import read_log
-from plain_grpo.run.state import Run
 from plain_grpo.tasks.tokenized import TASKS, Environment, task_module
 from rollout import NAMED, by_authority
 
 
-def opening(run: Run, folder: Path) -> str:
-    cfg, env = run.cfg, run.env
+def opening(cfg: Config, env: Environment, folder: Path) -> str:
     sizes = f"There are {len(env.train)} problems to train on, {len(env.test)} to evaluate on."
     lines = ["", _wrapped(f"{_task(cfg)} {sizes}")]
     if env.rewards:
         lines.append(_wrapped(describe_rewards(env) + "."))
     lines += ["--- the first prompt, as the model sees it", env.train[0].text, "---"]
     lines += [_wrapped(f"The run has {cfg.max_steps} steps. {_method(cfg)}"), f"It is writing to {folder}", ""]
-    return "\n".join(lines + _legend(run) + [""])
+    return "\n".join(lines + _legend(cfg, env) + [""])
 
 
 def _wrapped(text: str) -> str:
@@ -48,10 +46,10 @@ def _method(cfg: Config) -> str:
     return f"{writes}, and learns to make those with the higher rewards more likely."
 
 
-def _legend(run: Run) -> list[str]:
+def _legend(cfg: Config, env: Environment) -> list[str]:
     """Of the words in the lines to come."""
-    cfg, trains, evaluates = run.cfg, not _is_supervised(run.cfg), bool(run.env.test)
-    rewarded, reference = trains and bool(run.env.rewards), cfg.reference_model or "the model that it started as"
+    trains, evaluates = not _is_supervised(cfg), bool(env.test)
+    rewarded, reference = trains and bool(env.rewards), cfg.reference_model or "the model that it started as"
     words = [
         (not trains, "loss", "minus the log-probability of a given token, on average"),
         (rewarded, "accuracy", "the share of completions that are right"),
@@ -61,13 +59,13 @@ def _legend(run: Run) -> list[str]:
         (trains, "entropy", "how unsure the model is of each token; 0 is certain"),
         (trains and cfg.beta, "KL", f"how far the model is from {reference}"),
         (evaluates, "eval", "measured on the problems to evaluate on; brackets hold a 95% interval"),
-        (evaluates and run.env.folder and rewarded, "strict", "only a marked answer counts, such as \\boxed{7}"),
-        (evaluates and run.env.folder and rewarded, "lenient", "the last number counts too"),
+        (evaluates and env.folder and rewarded, "strict", "only a marked answer counts, such as \\boxed{7}"),
+        (evaluates and env.folder and rewarded, "lenient", "the last number counts too"),
     ]
     return [f"  {word:11}{meaning}" for shown, word, meaning in words if shown]
 
 
-def ending(run: Run, folder: Path) -> str:
+def ending(steps: int, seconds: float, env: Environment, folder: Path) -> str:
     rows, change = list(read_log(folder / "metrics.jsonl")), ""
     measures = {
         "eval/kl": "the KL in evaluation", "eval/accuracy": "accuracy in evaluation", "reward": "the reward",
@@ -78,13 +76,11 @@ def ending(run: Run, folder: Path) -> str:
         if len(values) > 1 and not change:
             change = f", {words} went from {values[0]:.3f} to {values[-1]:.3f}"
     lines = [
-        f"\ndone: in {run.step} steps and {timedelta(seconds=round(run.seconds))} of training{change}",
+        f"\ndone: in {steps} steps and {timedelta(seconds=round(seconds))} of training{change}",
         f"  To see the curves and read what the model wrote, open {folder / 'report.html'} in a browser",
         f"  The trained model is in {folder / 'model'}",
     ]
-    return "\n".join(
-        lines + [f"  To ask it something: grpo-sample --model {folder} --prompt TEXT"] * bool(run.env.folder)
-    )
+    return "\n".join(lines + [f"  To ask it something: grpo-sample --model {folder} --prompt TEXT"] * bool(env.folder))
 
 
 def describe_rewards(env: Environment) -> str:

@@ -26,7 +26,7 @@ Group = list[dict]  # the lines of a log that share a step and a prompt
 
 def write_page(
     folders: list[Path], path: Path, by: str = "step", metrics: Sequence[str] = (),
-    steps: Sequence[float] = (0, math.inf), problems: Collection[str] = (),
+    steps: Sequence[float] = (0, math.inf), problems: Collection[str] = (), read_samples: Callable = read_log,
 ) -> None:  # fmt: skip
     """It holds the groups from the first to the last of `steps` and, if `problems` are named, only theirs."""
 
@@ -37,7 +37,8 @@ def write_page(
     panels = curves.panels_of(series, metrics)
     drawn = {name + end for names in panels.values() for name in names for end in ("", "_low", "_high")}
     runs = [
-        _run(folder, wanted, 1 / len(folders)) | {"series": {n: _thinned(of[n]) for n in drawn & of.keys()}}
+        _run(folder, wanted, 1 / len(folders), read_samples)
+        | {"series": {n: _thinned(of[n]) for n in drawn & of.keys()}}
         for folder, of in zip(folders, series)
     ]
     data = _json(dict(runs=runs, panels=list(panels.items()), axis=curves.AXES[by][1]))
@@ -59,12 +60,12 @@ def _thinned(points: list[tuple[float, float]]) -> list[list[float]]:
     return [part.mean(0).tolist() for part in np.array_split(finite, POINTS) if len(part)]
 
 
-def _run(folder: Path, wanted: Callable[[dict], bool], share: float) -> dict[str, Any]:
+def _run(folder: Path, wanted: Callable[[dict], bool], share: float, read_samples: Callable) -> dict[str, Any]:
     settings = read_json(folder / "config.json") if (folder / "config.json").exists() else {}
     logged: Counter[str] = Counter()
 
     def groups(log: str) -> Iterator[Group]:
-        lines = (_completed(line, log, settings) for line in read_log(folder / log))
+        lines = (_completed(line, log) for line in read_samples(folder / log))
         logged[log] = 0
         for _, same in groupby(lines, key=lambda line: (line["step"], line["split"], line["group"])):
             logged[log] += len(group := list(same))
@@ -105,13 +106,7 @@ def _hash(value: Any) -> int:
     return zlib.crc32(json.dumps(value).encode())
 
 
-def _completed(line: dict, log: str, settings: dict) -> dict:
-    """With what the logs of earlier releases lack."""
-    if "right" not in line:
-        mark = line["rewards"].get(settings.get("accuracy_reward"), next(iter(line["rewards"].values())))
-        line["right"] = None if mark is None else mark > 0.5
-        line["problem"] = f"{_hash(line['prompt']):08x}"
-        line["ended"] = "stop" if line["finished"] else "length limit"
+def _completed(line: dict, log: str) -> dict:
     line.setdefault("split", "training" if log == "samples.jsonl" else "held-out")
     line.setdefault("source", line.get("extra", {}).pop(SOURCE, None))
     return line

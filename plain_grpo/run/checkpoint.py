@@ -17,7 +17,7 @@ from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from threading import Thread
-from typing import Any
+from typing import Any, get_args, get_type_hints
 
 import numpy as np
 import torch
@@ -32,16 +32,16 @@ from plain_grpo.engine import experts, run_models, sharding, weights
 from plain_grpo.engine.weights import Weights
 from plain_grpo.errors import UserError
 from plain_grpo.files import flush, read_json
-from plain_grpo.run import memory
+from plain_grpo.run import memory, migrations
 from plain_grpo.run.folder import LOGS, atomic_folder, cut_log, holds_a_run, log_sizes, set_logs_aside
-from plain_grpo.run.resumption import check_same_run
-from plain_grpo.run.rollouts import Lag
+from plain_grpo.run.resumption import check_same_run, keep_code
 from plain_grpo.run.state import Run
+from plain_grpo.tasks.episodes.play import PlayedCompletion
 from rollout import Completion, Rollout
 
 FORMAT = 1
+_FIELDS = get_type_hints(Completion)
 _SNAPSHOT_SHARE = {"cpu": 1 / 32, "mps": 1 / 32, "cuda": 1 / 4}  # of the host's memory, which only a GPU leaves idle
-ARRAYS = dict.fromkeys(("logp", "entropy", "advantage", "old", "ref"), np.float32) | {"kept": np.int32, "mask": bool}
 
 
 def counters(run: Run) -> dict[str, Any]:
@@ -116,12 +116,12 @@ def _texts(run: Run, folder: Path) -> dict[str, str]:
     texts = {"optimizer.json": _optimizer_text(run.optimizer, run.policy)}
     if run.rollout:
         texts["rollout.json"] = json.dumps(asdict(run.rollout), default=_for_json)
-    if isinstance(run.roll_out, Lag):
-        begun = run.step + (run.rollout is not None)
-        ahead = {step: asdict(rollout) for step, rollout in run.roll_out.ahead.items() if step > begun}
+    begun = run.step + (run.rollout is not None)
+    if ahead := {step: asdict(rollout) for step, rollout in run.rollouts.ahead.items() if step > begun}:
         texts["ahead.json"] = json.dumps(ahead, default=_for_json)
-    state = dict(format=FORMAT, settings=asdict(run.cfg), fingerprint=run.env.fingerprint, working_dir=os.getcwd())
-    state["notes"] = run.env.notes
+    keep_code(run.cfg, folder, run.env.fingerprint)
+    state = dict(format=FORMAT, settings=migrations.to_store(run.cfg), fingerprint=run.env.fingerprint)
+    state |= dict(working_dir=os.getcwd(), notes=run.env.notes)
     state["logs"] = log_sizes(folder)
     state["counters"] = {name: getattr(holder, name) for name, holder in counters(run).items()}
     return texts | {"state.json": json.dumps(state)}
@@ -181,13 +181,7 @@ def _damage(path: Path) -> str | None:
         return str(error)
     if state.get("format") != FORMAT:
         return None  # `find` reports a wrong format
-    files = state.get("files")
-    if files is None:  # a checkpoint without a list: its state tells which files it must have
-        names = ["policy", *ADAM_FILES]
-        names += ["reference"] * bool(state["settings"]["beta"] and not state["settings"]["lora_rank"])
-        names += ["sampler"] * (state["counters"]["version"] != state["counters"]["step"])
-        files = dict.fromkeys([f"{name}.safetensors" for name in names] + ["rollout.json"] * ("+" in path.name))
-    for name, digest in files.items():
+    for name, digest in migrations.checkpoint_files(path, state).items():
         if not (path / name).is_file():
             return f"{path / name} is missing"
         if digest and run_models.file_hash(path / name) != digest:
@@ -250,8 +244,8 @@ def load(run: Run, path: Path) -> dict[str, int]:
         weights.load(run.reference, read_file(path / "reference.safetensors"))
     stale = path / "sampler.safetensors"
     run.sampler.restore(policy, read_file(stale) if stale.exists() else weights.read(policy))
-    if isinstance(run.roll_out, Lag):
-        run.roll_out.ahead.update({int(step): _rollout(data) for step, data in read_json(path / "ahead.json").items()})
+    if (path / "ahead.json").exists():
+        run.rollouts.ahead.update({int(step): _rollout(data) for step, data in read_json(path / "ahead.json").items()})
     if (path / "rollout.json").exists():
         run.rollout = _rollout(read_json(path / "rollout.json"))
     console.say(f"resumed from {path}")
@@ -266,16 +260,14 @@ def _rollout(data: dict) -> Rollout:
 
 
 def completion(data: dict) -> Completion:
-    data.pop("for_rewards", None)  # some checkpoints have this key, and it is always empty
-    if "right" not in data and data["rewards"]:  # an earlier release stored only which reward decides
-        value = data["rewards"][data.get("verdict") or next(iter(data["rewards"]))]
-        by_value = {1: True, 0: False}.get(value) if data.get("unnamed") else (value or 0) > 0.5
-        data["verdict"], data["right"] = (None, None) if value is None else (data.get("verdict"), by_value)
-    data.pop("unnamed", None)
-    data |= {name: np.array(data[name], dtype) for name, dtype in ARRAYS.items() if data.get(name) is not None}
+    data = migrations.completion(data)
+    for name, kind in _FIELDS.items():  # every array, also one that a fork has added
+        if np.ndarray in (kind, *get_args(kind)) and data.get(name) is not None:
+            array = np.array(data[name])
+            data[name] = array.astype({"f": np.float32, "i": np.int32, "b": bool}[array.dtype.kind])
     if data.get("routes"):
         data["routes"] = experts.from_json(data["routes"])
-    return Completion(**data)
+    return PlayedCompletion(**data) if "turns" in data else Completion(**data)
 
 
 # ---------------------------------------------------------------------------------------------------------------------
@@ -360,9 +352,7 @@ def _optimizer_size(optimizer: Optimizer, policy: nn.Module) -> int:
 
 def _load_optimizer(optimizer: Optimizer, policy: nn.Module, checkpoint: Path, read: Callable[[Path], Weights]) -> None:
     parameters, kind = dict(policy.named_parameters()), type(optimizer).__name__
-    saved: dict[str, Any] = dict(kind=kind, keys=ADAM, state={}, groups=[], inner=0)  # what the first releases wrote
-    if (checkpoint / "optimizer.json").exists():
-        saved = read_json(checkpoint / "optimizer.json")
+    saved = migrations.optimizer_record(checkpoint / "optimizer.json")
     if saved["kind"] != kind:
         raise UserError(f"cannot resume from {checkpoint}: its optimizer was {saved['kind']}, and is now {kind}.")
     inner = dict(read(checkpoint / "optimizer.safetensors")) if saved["inner"] else {}

@@ -10,34 +10,19 @@ import torch
 from plain_grpo import console, interrupt, parallel
 from plain_grpo.config import Config
 from plain_grpo.engine import exact_kl, run_models
-from plain_grpo.files import append, read_json, read_log
+from plain_grpo.files import append, read_json
 from plain_grpo.logs import statistics
 from plain_grpo.logs.metrics import EPISODE_MEASURES, completion_row, finite, judged, mean
-from plain_grpo.run import exports
-from plain_grpo.run.rollouts import sample_function
-from plain_grpo.run.state import Run
-from plain_grpo.sampling.sampler import Sampler, up_to_date
-from plain_grpo.tasks.mixture import source_of
+from plain_grpo.run import exports, migrations
+from plain_grpo.run.state import Run, move_seen
 from plain_grpo.tasks.prompts import problem_key
-from plain_grpo.tasks.rows import cell_at
+from plain_grpo.tasks.rows import cell_at, source_of
 from plain_grpo.tasks.tokenized import Environment
 from rewards import is_correct, single
-from rollout import NAMED, Completion, Group, by_authority, microbatches, sample_groups
+from rollout import Completion, Group, microbatches
 
 Scores = dict[str, list[float | None]]  # for each measure, one value a problem. None where it does not apply
 COUNTS = ("length", "reward", "turns", "tool_calls", "tool_failures")  # the other measures are rates
-
-
-def sample_test(
-    sampler: Sampler, env: Environment, cfg: Config, n: int, temperature: float, step: int = 0
-) -> list[Group]:
-    """A group for each problem of env.test and, at a run's last step, of env.final_test after them.
-
-    The random streams are evaluation's own, and the same at every step and for every model.
-    """
-    problems = env.test + env.final_test if step == cfg.max_steps else env.test
-    with console.heading("evaluation"):
-        return sample_groups(sample_function(sampler, env, cfg), problems, n, temperature, (cfg.seed, "eval"), step)
 
 
 def measure(groups: list[Group], env: Environment) -> Scores:
@@ -101,11 +86,7 @@ def interval(name: str, values: Sequence[float | None]) -> statistics.Interval:
 def evaluate_run(run: Run, folder: Path | None = None) -> dict[str, Any]:
     """The evaluation line of metrics.jsonl. The run's `folder` gets the completions, and the best model."""
     cfg, env = run.cfg, run.env
-    if run.overlap:
-        groups = run.overlap.sample_test(run.step, cfg.max_steps)
-    else:
-        with up_to_date(run.sampler, run.policy, run.step):
-            groups = sample_test(run.sampler, env, cfg, cfg.eval_generations, cfg.eval_temperature, run.step)
+    groups = run.rollouts.sample_test(run.policy, cfg, run.step)
     groups, final = groups[: len(env.test)], groups[len(env.test) :]
     row = {"step": run.step} | _summary("eval", groups, env, cfg)
     if cfg.only_distils:
@@ -121,7 +102,7 @@ def evaluate_run(run: Run, folder: Path | None = None) -> dict[str, Any]:
         of_the_test = log_lines(final, replace(env, test=env.final_test), cfg)
         lines += [{"step": run.step, "split": "test"} | line for line in of_the_test]
         append(folder / "eval_samples.jsonl", lines)
-    return finite(row)
+    return finite(row | move_seen(run))
 
 
 def log_lines(groups: list[Group], env: Environment, cfg: Config) -> list[dict[str, Any]]:
@@ -153,14 +134,7 @@ def _is_best(row: dict[str, Any], folder: Path, env: Environment) -> bool:
     """
     if not (note := folder / "best" / run_models.NOTE).exists():
         return True
-    best = read_json(note)
-    if "reward" not in best:  # it was chosen when the first reward was the verdict, and its reward is only in the log
-        logged = [r for r in read_log(folder / "metrics.jsonl") if r["step"] == best["step"] and "eval/reward" in r]
-        best["reward"] = logged[0]["eval/reward"] if logged else None
-        first = by_authority(env.rewards)[0]
-        if first is not env.rewards[0] and first.authority != NAMED:
-            console.say(f"notice: the verdict is now `{first.name}`, so best/ is compared by eval/reward")
-            best["accuracy"] = None
+    best = migrations.best_note(read_json(note), folder, env.rewards)
     by = "reward" if None in (row["eval/accuracy"], best["accuracy"]) else "accuracy"
     return row[f"eval/{by}"] is not None and (best[by] is None or row[f"eval/{by}"] > best[by])
 

@@ -18,25 +18,18 @@ import filelock
 from safetensors import SafetensorError
 
 from plain_grpo import console, parallel
+from plain_grpo.config import tagged
 from plain_grpo.config_files import overridden, run_settings
 from plain_grpo.engine import run_models
 from plain_grpo.errors import UserError
 from plain_grpo.files import RUN_MARK, WARNINGS, finish_swaps, write_then_rename
+from plain_grpo.run import migrations
 
 ROOT = Path(__file__).resolve().parents[2]  # the checkout, or site-packages
 FORMAT = 1  # of config.json and the logs
 LOGS = ("metrics.jsonl", "samples.jsonl", "eval_samples.jsonl")
 RESULTS = ("checkpoint", "model", "adapter", "best", "evaluation.json", "accepted.jsonl")
-EPISODE_SETTINGS = (
-    "interaction", "max_turns", "tools", "environment_factory", "max_tool_calling_iterations", "tool_timeout",
-    "max_tool_output", "tool_threads", "response_template",
-)  # fmt: skip
-TASK_SETTINGS = (
-    "task", "data", "eval_data", "answer_column", "prompt_template", "system_prompt", "reward_funcs", "reward_weights",
-    "max_ones", "max_completion_length", "eval_size", "hold_out", "prompt_column", "max_prompt_length",
-    "chat_template", "chat_template_kwargs", "chat_template_date", "stop", "accuracy_reward", "reward_inputs",
-    "split_rules", "code_timeout", "code_sandbox", *EPISODE_SETTINGS,
-)  # fmt: skip
+SPLIT = "split.json"  # which rows the run trains on, and which it holds out
 
 
 def fresh_folder(name: str) -> Path:
@@ -99,7 +92,7 @@ def atomic_folder(folder: Path) -> Iterator[Path]:
         ) from error
 
 
-def write_config(folder: Path, settings: dict[str, Any], fingerprint: dict[str, str]) -> None:
+def write_config(folder: Path, settings: dict[str, Any], fingerprint: dict[str, str], split: dict[str, list]) -> None:
     versions = {"python": platform.python_version()}
     for package in ("torch", "transformers", "numpy", "flash-attn"):
         with suppress(metadata.PackageNotFoundError):
@@ -113,6 +106,8 @@ def write_config(folder: Path, settings: dict[str, Any], fingerprint: dict[str, 
     try:
         with write_then_rename(folder / "config.json") as partial:
             partial.write_text(json.dumps(settings | about | {"fingerprint": fingerprint}, indent=2) + "\n")
+        with write_then_rename(folder / SPLIT) as partial:
+            partial.write_text(json.dumps(split) + "\n")
     except OSError as error:
         raise UserError(f"could not write {folder / 'config.json'}: {error}. Make room, and add --resume.") from error
 
@@ -132,9 +127,9 @@ def inherit(flags: dict[str, Any], models: list[str]) -> dict[str, Any]:
     if {"task", "data"} & flags.keys() or not (found := settings_of(models)):
         return flags
     model, run = found
-    names = (*TASK_SETTINGS, "eval_every", "keep_best")  # these two decide which rows were held out
-    inherited = {name: run[name] for name in names if run.get(name, []) != []}
-    inherited.pop("code_sandbox", None)  # a folder from somebody else must not switch the sandbox off
+    names = (*tagged("task"), "eval_every", "keep_best")  # these two decide which rows were held out
+    inherited = {name: run[name] for name in names if run.get(name, []) != [] and name not in tagged("command")}
+    migrations.follow(run)
     if "eval_data" in flags:
         inherited.pop("eval_size", None)
     if flags.get("eval_every") == 0:

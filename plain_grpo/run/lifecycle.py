@@ -3,8 +3,9 @@
 import math
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -14,11 +15,10 @@ from plain_grpo.checks import check_training, notices
 from plain_grpo.config import Config
 from plain_grpo.errors import UserError
 from plain_grpo.logs.trackers import check_installed
-from plain_grpo.run import checkpoint, exports, resumption
+from plain_grpo.run import checkpoint, exports, overlap, resumption
 from plain_grpo.run.folder import claim
 from plain_grpo.run.report import Report, open_report
-from plain_grpo.run.rollouts import Lag
-from plain_grpo.run.state import Run, start
+from plain_grpo.run.state import Run, make_run, start
 from plain_grpo.selection import all_retired
 from plain_grpo.tasks.tokenized import Environment
 
@@ -35,7 +35,7 @@ def start_training(cfg: Config) -> tuple[Config, torch.device, str]:
             f"--sampler_ranks {cfg.sampler_ranks} leaves no rank to train, of this job's {parallel.world()}. Start "
             "more with torchrun, or pass --sampler_ranks 0 --sampler_lag 1, which gives the same run."
         )
-    for notice in notices(cfg, parallel.world() - cfg.sampler_ranks):
+    for notice in notices(cfg):
         console.say(notice)
     return cfg, device, backend
 
@@ -50,30 +50,34 @@ def with_length(cfg: Config, env: Environment) -> Config:
 
 @contextmanager
 def open_run(
-    cfg: Config, env: Environment, make_run: Callable[[], Run], make_optimizer: Callable
+    cfg: Config, env: Environment, device: torch.device, backend: str, make_optimizer: Callable, samples: bool = True
 ) -> Iterator[tuple[Run, Report]]:
-    """Take the folder, and load or resume the model. When the block ends, export it."""
+    """Take the folder, and load or resume the model. When the block ends, export it.
+
+    Without `samples`, as in grpo-sft, there is no sampler.
+    """
     if not env.train:
         raise UserError("there is nothing to train on. Pass --data.")
     if cfg.keep_best and not env.test:
         raise UserError("--keep_best needs held-out problems, and there are none. Pass --eval_data.")
     if cfg.eval_every and not env.test:
         console.say("notice: there are no held-out problems, so nothing is evaluated")
-    if cfg.routing_replay not in (None, "sampler") and not cfg.resume and not env.architecture.mixture:
-        console.say("notice: no effect from --routing_replay: the model has no experts")
     if cfg.lora_rank and env.architecture.mixture:
         console.say("notice: LoRA adapts the attention and any dense MLPs. The experts and their routers stay frozen")
-    env.fingerprint |= resumption.code_fingerprint(cfg)
-    with claim(cfg.output_dir, Path(cfg.task).stem, cfg.resume) as folder:
+    resumption.warn_of_earlier_training(cfg.model, env.split["held_out"])
+    alone = nullcontext(partial(make_run, cfg, env, device, backend, samples))
+    with (
+        overlap.leading(cfg, env, device, backend) if cfg.sampler_ranks else alone as make,
+        claim(cfg.output_dir, Path(cfg.task).stem, cfg.resume) as folder,
+    ):
         saved = parallel.on_main(lambda: checkpoint.find(folder, cfg, env.fingerprint))
-        run = make_run()
+        parallel.on_main(lambda: resumption.keep_code(cfg, folder, env.fingerprint))
+        run = make()
         run.optimizer = make_optimizer(run.policy, run.cfg)
         checkpoint.restore(run, folder, saved)
         _check_time_to_save(run)
         with open_report(run, folder) as report, interrupt.deferred():
             with _saving_on_a_stop(run, report):
-                if run.rollout and isinstance(run.roll_out, Lag):  # it may have stopped before the next one came in
-                    run.roll_out.draw_the_next(run.step + 1, run.cursor, run.rollout)
                 yield run, report
             exports.export(run.policy, env, run.cfg, folder, run.step)
 

@@ -16,7 +16,7 @@ from plain_grpo.engine import lora
 from plain_grpo.engine.library_model import LibraryConfig
 from plain_grpo.engine.pretrained import skeleton
 from plain_grpo.sampling import shared_prompts
-from plain_grpo.sampling.sampler import keeps_cache, needs_copy
+from plain_grpo.sampling.sampler import LONG_BUDGET
 
 GB = 1e9
 USABLE = 0.85  # of a device's memory; the rest is for fragmentation
@@ -51,7 +51,24 @@ def layer_bytes(cfg: Config, c: GPTConfig, length: int, flash: bool = True) -> f
 
 
 def shares_prompts(cfg: Config, c: GPTConfig, prompt: int) -> bool:
-    return shared_prompts.pays(cfg, c, prompt, cfg.device) if cfg.share_prompts is None else cfg.share_prompts
+    """Unless it is given: whether the reading that it saves in a layer outweighs its dozen more operations there."""
+    if cfg.share_prompts is not None:
+        return cfg.share_prompts
+    assert cfg.slots
+    itemsize = getattr(torch, cfg.dtype).itemsize
+    saved = cfg.slots * (1 - 1 / cfg.num_generations) * prompt * 2 * c.kv_heads * c.head_dim * itemsize
+    return saved > {"cpu": 6e6, "cuda": 100e6}.get(cfg.device, math.inf)
+
+
+def needs_copy(cfg: Config, ranks: int) -> bool:
+    """Whether the sampler has weights of its own."""
+    lower_precision = cfg.dtype != "float32" and not cfg.lora_rank  # a frozen base is already in the low precision
+    return lower_precision or cfg.is_sharded(ranks) or cfg.samples_stale
+
+
+def keeps_cache(cfg: Config) -> bool:
+    """Graphs hold the cache's address, so it stays through the update. A long one goes, and its graphs with it."""
+    return cfg.cuda_graphs and cfg.max_completion_length < LONG_BUDGET
 
 
 def plan(

@@ -28,10 +28,10 @@ from plain_grpo import interrupt, parallel
 from plain_grpo.config import Config
 from plain_grpo.engine import weights
 from plain_grpo.errors import UserError
-from plain_grpo.run import evaluation, memory
-from plain_grpo.run.rollouts import Lag, draw_rollout
-from plain_grpo.run.state import Run, load_model, make_run
-from plain_grpo.sampling.sampler import Sampler, make_sampler, up_to_date
+from plain_grpo.run import memory
+from plain_grpo.run.rollouts import Draw, Lag, Rollouts
+from plain_grpo.run.state import Run, load_model, make_run, make_sampler
+from plain_grpo.sampling.sampler import Sampler
 from plain_grpo.tasks.tokenized import NO_REWARD, Environment
 from rollout import Group, Rollout
 
@@ -138,8 +138,12 @@ def _stop_for(reason: tuple[int, str]) -> BaseException:
     return interrupt.Interrupted(number) if number else interrupt.Failed(message)
 
 
-def fit(cfg: Config, env: Environment, device: torch.device, backend: str, run_to_the_end: Callable) -> Run:
-    """train.fit on two sides. A sampling rank's Run has no optimizer, and its policy is the sampler's copy."""
+def only_samples(cfg: Config) -> bool:
+    return parallel.rank() >= parallel.world() - cfg.sampler_ranks
+
+
+@contextmanager
+def _on_its_side(cfg: Config, device: torch.device) -> Iterator[_Link]:
     ranks = list(range(parallel.world()))
     trainers, samplers = ranks[: -cfg.sampler_ranks], ranks[-cfg.sampler_ranks :]
 
@@ -154,20 +158,23 @@ def fit(cfg: Config, env: Environment, device: torch.device, backend: str, run_t
     interrupt.take_key()
     threading.Thread(target=link.listen, daemon=True).start()
     with parallel.within(sampling if samples else training):
-        return _serve(link, cfg, env, backend) if samples else _lead(link, cfg, env, backend, run_to_the_end)
+        yield link
 
 
 # ---------------------------------------------------------------------------------------------------------------------
 # The training side.
 
 
-def _lead(link: _Link, cfg: Config, env: Environment, backend: str, run_to_the_end: Callable) -> Run:
+@contextmanager
+def leading(cfg: Config, env: Environment, device: torch.device, backend: str) -> Iterator[Callable[[], Run]]:
+    """Yields the function that makes the run. However the block ends, the sampling ranks are told."""
+
     def make() -> Run:
         if not env.rewards:
             raise UserError(NO_REWARD)
-        run = make_run(cfg, env, link.device, backend, samples=False)
-        run.sampler = run.overlap = remote = _Remote(run.policy, slots=0, link=link)
-        run.roll_out = _Overlapped(remote.draw, env, remote.ahead, remote=remote)
+        run = make_run(cfg, env, device, backend, samples=False)
+        run.sampler = remote = _Remote(run.policy, slots=0, link=link)
+        run.rollouts = _Overlapped(remote, env, remote.ahead)
         run.cfg = replace(run.cfg, slots=link.receive(may_stop=False)[1])  # the sampling ranks chose them
         return run
 
@@ -178,14 +185,14 @@ def _lead(link: _Link, cfg: Config, env: Environment, backend: str, run_to_the_e
         while link.receive(may_stop=False)[0] != "end":
             pass
 
-    try:
-        run = run_to_the_end(make)
-    except (interrupt.Interrupted, UserError) as stop:
-        if not isinstance(stop, _Lost) and (isinstance(stop, _STOPS) or parallel.world() == 1):
-            end(stop)  # otherwise this rank may be alone with its fault, and the others learn of it by its exit
-        raise
-    end(None)
-    return run
+    with _on_its_side(cfg, device) as link:
+        try:
+            yield make
+        except (interrupt.Interrupted, UserError) as stop:
+            if not isinstance(stop, _Lost) and (isinstance(stop, _STOPS) or parallel.world() == 1):
+                end(stop)  # otherwise this rank may be alone with its fault, and the others learn of it by its exit
+            raise
+        end(None)
 
 
 @dataclass
@@ -196,19 +203,14 @@ class _Remote(Sampler):
     ahead: dict[int, Rollout] = field(default_factory=dict)  # the rollouts that have come in, by step
     _drawing: int | None = None  # the step whose rollout is on order
     _ordered_at: float = 0.0
-    _seconds: dict[str, float] = field(default_factory=dict)
-    _peak: float = 0.0  # of the sampling ranks' memory
+    seconds: dict[str, float] = field(default_factory=dict)
+    peak: float = 0.0  # of the sampling ranks' memory
 
     def order(self, step: int, cursor: int, notes: dict) -> None:
         self.link.send("draw", step, cursor, notes, self.version)
         self._drawing, self._ordered_at = step, parallel.now()
 
-    def draw(self, step: int, cursor: int, notes: dict) -> Rollout:
-        self.order(step, cursor, notes)
-        self._wait()
-        return self.ahead[step]
-
-    def _wait(self, may_stop: bool = True) -> None:
+    def wait(self, may_stop: bool = True) -> None:
         if self._drawing is None:
             return
         ready_at = parallel.now()
@@ -217,18 +219,18 @@ class _Remote(Sampler):
         if kind == "stopped" and may_stop:
             raise _stop_for(*content)
         if kind != "stopped":
-            self.ahead[step], self._peak = content
+            self.ahead[step], self.peak = content
             sampling, training = self.ahead[step].seconds["sample"], ready_at - self._ordered_at
-            self._seconds = dict(sample=sampling, trainers_waited=parallel.now() - ready_at)
-            self._seconds["samplers_waited"] = max(training - sampling, 0.0)
+            self.seconds = dict(sample=sampling, trainers_waited=parallel.now() - ready_at)
+            self.seconds["samplers_waited"] = max(training - sampling, 0.0)
 
     def follow(self, policy: GPT, step: int) -> None:
         if self._drawing is None:  # nothing was drawn beside this update
-            self._seconds = dict.fromkeys(self._seconds, 0.0)
-        self._wait()
+            self.seconds = dict.fromkeys(self.seconds, 0.0)
+        self.wait()
         lap = parallel.stopwatch()
         self._send(weights.read(policy, trained_only=True), list(_trained(policy)))
-        self.version, self._seconds["hand_over"] = step, lap()
+        self.version, self.seconds["hand_over"] = step, lap()
 
     def _send(self, new: weights.Weights, names: list[str]) -> None:
         self.link.send("load", names)
@@ -239,7 +241,7 @@ class _Remote(Sampler):
         """The sampling ranks' weights are needed if the policy has moved on, and the next rollout is not drawn."""
         if not in_an_update:
             return None
-        self._wait(may_stop=False)  # the sampling ranks have heard of the stop, and do not finish their rollout
+        self.wait(may_stop=False)  # the sampling ranks have heard of the stop, and do not finish their rollout
         if step + 2 in self.ahead:
             return None
         self.link.send("return", list(_trained(policy)))
@@ -251,28 +253,36 @@ class _Remote(Sampler):
         for batch in _batches((name, tensor) for name, tensor in saved if name in trained):  # in the file's order
             self._send(batch, [name for name, _ in batch])
 
-    def sample_test(self, step: int, last_step: int) -> list[Group]:
-        self.link.send("evaluate", step, last_step)
-        kind, content = self.link.receive()
+
+class _Overlapped(Lag):
+    """The next rollout is only ordered. It is waited for when the weights are handed over."""
+
+    sampler: _Remote
+
+    def start(self, draw: Draw, step: int, cursor: int, notes: dict) -> None:
+        self.sampler.order(step, cursor, notes)
+
+    def draw(self, draw: Draw, step: int, cursor: int, notes: dict) -> Rollout:
+        self.sampler.order(step, cursor, notes)
+        self.sampler.wait()
+        return self.ahead[step]
+
+    def sample_test(self, policy: GPT, cfg: Config, step: int) -> list[Group]:
+        self.sampler.link.send("evaluate", step, cfg.max_steps)
+        kind, content = self.sampler.link.receive()
         if kind == "stopped":
             raise _stop_for(content)
         return content
 
     def measured(self, row: dict[str, Any]) -> dict[str, Any]:
         """What to change in a step's line of the log. The wait and the hand-over fall inside the step's update."""
-        seconds = {f"time/{name}": value for name, value in self._seconds.items()}
+        seconds = {f"time/{name}": value for name, value in self.sampler.seconds.items()}
         update = row["time/update"] - seconds.get("time/trainers_waited", 0) - seconds["time/hand_over"]
-        return seconds | {"time/update": update, "peak_memory_gb": max(row["peak_memory_gb"], self._peak / memory.GB)}
-
-
-@dataclass
-class _Overlapped(Lag):
-    """The next rollout is only ordered. It is waited for when the weights are handed over."""
-
-    remote: _Remote = field(kw_only=True)
-
-    def start(self, step: int, cursor: int, notes: dict) -> None:
-        self.remote.order(step, cursor, notes)
+        return (
+            super().measured(row)
+            | seconds
+            | {"time/update": update, "peak_memory_gb": max(row["peak_memory_gb"], self.sampler.peak / memory.GB)}
+        )
 
 
 def _trained(policy: GPT) -> dict[str, Tensor]:
@@ -283,10 +293,17 @@ def _trained(policy: GPT) -> dict[str, Tensor]:
 # The sampling side.
 
 
-def _serve(link: _Link, cfg: Config, env: Environment, backend: str) -> Run:
+def serve(cfg: Config, env: Environment, device: torch.device, backend: str, draw_rollout: Callable) -> Run:
+    """Obey until the run ends. The Run has no optimizer, and its policy is the sampler's copy."""
+    with _on_its_side(cfg, device) as link:
+        return _serve(link, cfg, env, backend, draw_rollout)
+
+
+def _serve(link: _Link, cfg: Config, env: Environment, backend: str, draw_rollout: Callable) -> Run:
     with parallel.speaking():
         cfg, model = load_model(cfg, env, link.device, backend, "sampler", ("sample",))
-    sampler = make_sampler(model, cfg, env.longest_prompt, env.stop_texts, trains=True)
+    sampler = make_sampler(model, cfg, env, trains=True)
+    run = Run(cfg, env, model, None, sampler, Rollouts(sampler, env), step=cfg.max_steps)
     link.send("ready", cfg.slots)
     parameters = dict(model.named_parameters())
 
@@ -306,9 +323,10 @@ def _serve(link: _Link, cfg: Config, env: Environment, backend: str) -> Run:
                 elif stop:
                     link.send("stopped", _reason(stop))
                 elif kind == "draw":
-                    link.send("rollout", *_draw(sampler, env, cfg, *content))
+                    link.send("rollout", *_draw(run, draw_rollout, *content))
                 else:
-                    link.send("groups", _evaluate(sampler, env, cfg, *content))
+                    sampler.version, last_step = content  # a selection may end the run early
+                    link.send("groups", run.rollouts.sample_test(model, replace(cfg, max_steps=last_step), content[0]))
             except _STOPS as error:
                 stop = error
                 if kind:
@@ -316,17 +334,11 @@ def _serve(link: _Link, cfg: Config, env: Environment, backend: str) -> Run:
     link.send("end")
     if content[0]:
         raise stop or _stop_for(content[0])
-    return Run(cfg, env, model, None, sampler, partial(draw_rollout, sampler, env, cfg), step=cfg.max_steps)
+    return run
 
 
-def _draw(sampler: Sampler, env: Environment, cfg: Config, step: int, cursor: int, notes: dict, version: int) -> tuple:
-    sampler.version, lap = version, parallel.stopwatch()
-    rollout = draw_rollout(sampler, env, cfg, step, cursor, notes)
+def _draw(run: Run, draw_rollout: Callable, step: int, cursor: int, notes: dict, version: int) -> tuple:
+    run.sampler.version, lap = version, parallel.stopwatch()
+    rollout = run.rollouts.draw(partial(draw_rollout, run), step, cursor, notes)
     rollout.seconds["sample"] = lap()
-    return rollout, max(parallel.gather(memory.measured_peak(sampler.model.device)))
-
-
-def _evaluate(sampler: Sampler, env: Environment, cfg: Config, step: int, last_step: int) -> list[Group]:
-    sampler.version, cfg = step, replace(cfg, max_steps=last_step)  # a selection may end the run early
-    with up_to_date(sampler, sampler.model, step):
-        return evaluation.sample_test(sampler, env, cfg, cfg.eval_generations, cfg.eval_temperature, step)
+    return rollout, max(parallel.gather(memory.measured_peak(run.policy.device)))

@@ -4,7 +4,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from datetime import timedelta
 from functools import cached_property
 from pathlib import Path
@@ -16,8 +16,9 @@ from plain_grpo.config import Config
 from plain_grpo.files import WARNINGS, append, read_log
 from plain_grpo.logs import drawing, narration
 from plain_grpo.logs.drawing import CURVES, PAGE, Drawing
-from plain_grpo.logs.metrics import mean, training_row
+from plain_grpo.logs.metrics import finite, mean, rollout_metrics, training_row
 from plain_grpo.logs.trackers import Tracker, open_tracker
+from plain_grpo.run import memory, migrations
 from plain_grpo.run.folder import write_config
 from plain_grpo.run.state import Run
 from rollout import Group, Rollout, Tokenizer, is_tied
@@ -43,7 +44,7 @@ class Report:
 
     @cached_property
     def _drawing(self) -> Drawing:
-        return Drawing(self.folder)
+        return Drawing(self.folder, migrations.read_samples)
 
 
 @contextmanager
@@ -51,8 +52,8 @@ def open_report(run: Run, folder: Path) -> Iterator[Report]:
     report = Report(folder, run.cfg, run.env.tokenizer, shown={"curves": time.monotonic()}, logged=run.step)
 
     def begin() -> int:
-        settings = asdict(run.cfg) | {"output_dir": str(folder)}
-        write_config(folder, settings, run.env.fingerprint)
+        settings = migrations.to_store(run.cfg) | {"output_dir": str(folder)}
+        write_config(folder, settings, run.env.fingerprint, run.env.split)
         report.trackers = [
             open_tracker(name, folder, settings, run.step) for name in run.cfg.report_to if name != "none"
         ]
@@ -63,7 +64,7 @@ def open_report(run: Run, folder: Path) -> Iterator[Report]:
         return -1 if run.env.final_test and run.step == run.cfg.max_steps else report.evaluated
 
     report.evaluated = parallel.on_main(begin)
-    console.say(narration.opening(run, folder))
+    console.say(narration.opening(run.cfg, run.env, folder))
     try:
         yield report
     finally:
@@ -72,8 +73,8 @@ def open_report(run: Run, folder: Path) -> Iterator[Report]:
             tracker.close()
     if parallel.rank() == 0:
         _keep_warnings(report)
-        drawing.draw(folder)
-        console.say(narration.ending(run, folder))
+        drawing.draw(folder, migrations.read_samples)
+        console.say(narration.ending(run.step, run.seconds, run.env, folder))
 
 
 def _keep_warnings(report: Report) -> None:
@@ -131,6 +132,13 @@ def _evaluation_line(row: dict[str, Any], split: str) -> str:
     return f"{split} {head}{''.join(parts)} | step {row['step']}"
 
 
+def step_metrics(run: Run, rollout: Rollout) -> dict[str, Any]:
+    row = {"step": run.step} | rollout_metrics(rollout, run.env, run.cfg)
+    row |= {"skipped_updates": run.skipped, "total_tokens": run.tokens, "time/total": run.seconds}
+    row["peak_memory_gb"] = max(parallel.gather(memory.measured_peak(run.policy.device))) / memory.GB
+    return finite(row | run.rollouts.measured(row))
+
+
 def log_step(report: Report, row: dict[str, Any], rollout: Rollout) -> None:
     cfg, step = report.cfg, row["step"]
     sampled = rollout.groups + rollout.dropped  # when nothing is kept, the dropped ones show why
@@ -165,8 +173,8 @@ def _notice_step_rewards(report: Report, group: Group) -> None:
     stepwise = [any(name in c.steps for c in group) for name in group[0].rewards]
     if any(stepwise) and "steps" not in report.warned:
         report.warned.add("steps")
-        told = notices(report.cfg, parallel.world())
-        for notice in notices(report.cfg, parallel.world(), stepwise):
+        told = notices(report.cfg)
+        for notice in notices(report.cfg, stepwise):
             if notice not in told:
                 console.say(notice)
 

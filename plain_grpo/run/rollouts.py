@@ -1,27 +1,28 @@
-"""How a run's `roll_out` is put together: rollout.py's plain functions, wrapped for episodes, ranks and the lag."""
+"""When and where a run's rollouts are drawn: over the ranks, and at their own step or a step early."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
-from plain_grpo import interrupt, parallel
+from model import GPT
+from plain_grpo import console, interrupt, parallel
 from plain_grpo.config import Config
-from plain_grpo.sampling.sampler import Sampler
-from plain_grpo.selection import all_retired, roll_out_selecting
+from plain_grpo.sampling.sampler import Sampler, up_to_date
+from plain_grpo.selection import all_retired
 from plain_grpo.tasks import mixture
 from plain_grpo.tasks.episodes.play import play_and_score
 from plain_grpo.tasks.tokenized import Environment
-from rollout import Group, Problem, Rollout, SampleAndScore, roll_out, sample_and_score
+from rollout import Group, Problem, Rollout, SampleAndScore, sample_and_score, sample_groups
+
+Draw = Callable[[int, int, dict], Rollout]  # (step, cursor, a selection's notes). It is train.draw_rollout
 
 
 def sample_function(sampler: Sampler, env: Environment, cfg: Config) -> SampleAndScore:
+    """rollout.sample_and_score. Each rank samples and scores its share of the problems, and all get every group."""
+    sample = partial(sample_and_score, sampler, env.tokenizer, env.rewards, cfg)
     if env.partner:
-        return over_ranks(partial(play_and_score, sampler, env, cfg))
-    return over_ranks(partial(sample_and_score, sampler, env.tokenizer, env.rewards, cfg))
-
-
-def over_ranks(sample: SampleAndScore) -> SampleAndScore:
-    """Each rank samples and scores its share of the problems, and all get every group. A signal may stop it."""
+        sample = partial(play_and_score, sampler, env.partner, env.rewards, cfg)
 
     def shared(problems: list[Problem], seeds: list[list[int]], temperature: float, steps_done: int) -> list[Group]:
         rank, world = parallel.rank(), parallel.world()
@@ -30,26 +31,49 @@ def over_ranks(sample: SampleAndScore) -> SampleAndScore:
         shares = parallel.gather(mine)
         return [shares[i % world][i // world] for i in range(len(problems))]
 
-    return shared
+    return mixture.naming_sources(shared) if isinstance(cfg.data, list) else shared
 
 
-def draw_rollout(
-    sampler: Sampler, env: Environment, cfg: Config, step: int, cursor: int, notes: dict | None = None
-) -> Rollout:
-    """The rollout of `step`, by the sampler as it is now. `notes` are a selection's, if they are not the run's."""
-    sample = sample_function(sampler, env, cfg)
-    if isinstance(cfg.data, list):
-        sample = mixture.naming_sources(sample)
-    if cfg.selection:
-        rollout = roll_out_selecting(sample, env.train, cfg, step, cursor, env.notes if notes is None else notes)
-    else:
-        rollout = roll_out(sample, env.train, cfg, step, cursor, order=mixture.order(cfg))
-    rollout.policy_version = sampler.version
-    return rollout
+def sample_test(
+    sampler: Sampler, env: Environment, cfg: Config, n: int, temperature: float, step: int = 0
+) -> list[Group]:
+    """A group for each problem of env.test and, at a run's last step, of env.final_test after them.
+
+    The random streams are evaluation's own, and the same at every step and for every model.
+    """
+    problems = env.test + env.final_test if step == cfg.max_steps else env.test
+    with console.heading("evaluation"):
+        return sample_groups(sample_function(sampler, env, cfg), problems, n, temperature, (cfg.seed, "eval"), step)
 
 
 @dataclass
-class Lag:
+class Rollouts:
+    """The usual way: a step draws its own rollout. The rest of a run does not tell this from `Lag` or overlap.py's."""
+
+    sampler: Sampler
+    env: Environment
+    ahead: dict[int, Rollout] = field(default_factory=dict)  # by step, those that were drawn early, for a checkpoint
+
+    def take(self, draw: Draw, step: int, cursor: int, begun: Rollout | None) -> Rollout:
+        """The rollout of `step`. That is `begun`, if the run was stopped in the middle of its update."""
+        return begun or self.draw(draw, step, cursor, self.env.notes)
+
+    def draw(self, draw: Draw, step: int, cursor: int, notes: dict) -> Rollout:
+        rollout = draw(step, cursor, notes)
+        rollout.policy_version = self.sampler.version
+        return rollout
+
+    def sample_test(self, policy: GPT, cfg: Config, step: int) -> list[Group]:
+        with up_to_date(self.sampler, policy, step):
+            return sample_test(self.sampler, self.env, cfg, cfg.eval_generations, cfg.eval_temperature, step)
+
+    def measured(self, row: dict[str, Any]) -> dict[str, Any]:
+        """What to change in a step's line of the log. With a lag, its time went into the next step's rollout."""
+        drawn = self.ahead.get(row["step"] + 1)
+        return {"time/reward": drawn.reward_seconds} if drawn else {}
+
+
+class Lag(Rollouts):
     """--sampler_lag 1: the next step's rollout is drawn before this step's update, so by older weights.
 
         step k:   draw rollout k + 1 with weights k - 1,   learn rollout k,   hand weights k to the sampler
@@ -58,22 +82,15 @@ class Lag:
     ranks. The last step draws a rollout too, so that a run which is extended goes on as if it had never ended.
     """
 
-    draw: Callable[[int, int, dict], Rollout]  # (step, cursor, notes)
-    env: Environment
-    ahead: dict[int, Rollout] = field(default_factory=dict)  # by step. This step's stays, in case the run is stopped
-
-    def __call__(self, step: int, cursor: int) -> Rollout:
+    def take(self, draw: Draw, step: int, cursor: int, begun: Rollout | None) -> Rollout:
         self.ahead.pop(step - 1, None)
-        if step not in self.ahead:  # the first step has had no step to draw for it
-            self.ahead[step] = self.draw(step, cursor, self.env.notes)
-        self.draw_the_next(step, cursor, self.ahead[step])
-        return self.ahead[step]
-
-    def draw_the_next(self, step: int, cursor: int, current: Rollout) -> None:
-        """It follows on from `current`, which the run has not counted yet."""
-        notes = self.env.notes | current.notes
+        if step not in self.ahead:  # as in the first step. It stays there, in case the run is stopped
+            self.ahead[step] = super().take(draw, step, cursor, begun)
+        current = self.ahead[step]
+        notes = self.env.notes | current.notes  # the run has not counted `current` yet
         if step + 1 not in self.ahead and not all_retired(self.env.train, notes):
-            self.start(step + 1, cursor + current.prompts_used, notes)
+            self.start(draw, step + 1, cursor + current.prompts_used, notes)
+        return current
 
-    def start(self, step: int, cursor: int, notes: dict) -> None:
-        self.ahead[step] = self.draw(step, cursor, notes)
+    def start(self, draw: Draw, step: int, cursor: int, notes: dict) -> None:
+        self.ahead[step] = self.draw(draw, step, cursor, notes)

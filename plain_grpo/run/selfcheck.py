@@ -4,8 +4,7 @@ Kernels vary by card, driver and version. And a fork may have edited model.py in
 """
 
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import replace
 from itertools import count
 from typing import Any
@@ -23,7 +22,6 @@ from plain_grpo.engine.pretrained import skeleton
 from plain_grpo.errors import UserError
 from plain_grpo.sampling import shared_prompts
 from plain_grpo.sampling.cuda_graphs import SHORTEST_SPAN, Graphs
-from plain_grpo.sampling.sampler import needs_copy
 
 BACKENDS = ["flash", "torch", "plain"]  # the fastest first. A card that suits one suits those after it
 TOLERANCE = 0.05  # relative: above bf16's rounding on this probe, and far below what a wrong mask does
@@ -82,62 +80,6 @@ def check(model: GPT, backend: str, graphs: bool, shared: bool = False) -> None:
     compare("log-probs", fast, plain, plain - plain.mean())
     compare("gradients", fast_gradient, plain_gradient, plain_gradient)
     compare("the sampler's log-probs", pad([s.logp for s in samples], model.device)[mask], plain, plain - plain.mean())
-
-
-def _two_layers(config: GPTConfig) -> GPTConfig:
-    """With one of each kind of block that the model has."""
-    small = replace(config, layers=2, context=256, tied=True, no_rope_layers=(1,) * bool(config.no_rope_layers))
-    if config.mixture:
-        return replace(small, mixture=Mixture(4, 4, 128, dense_layers=(1,) * bool(config.mixture.dense_layers)))
-    return small
-
-
-def check_compiled(config: GPTConfig, cfg: Config, device: torch.device, backend: str, trains: bool = True) -> None:
-    """As `check`, on two layers of the real model's sizes and in each role of the run, which then uses these kernels.
-
-    They are thus always tuned for this probe, and not for whichever batch a fresh or a resumed run meets first.
-    """
-    small, has_copy = _two_layers(config), needs_copy(cfg, parallel.world()) or not trains
-    cfg = replace(cfg, fsdp=False, compile=True)
-    policy, copy = (weights.empty_model(small, cfg, device, backend, role) for role in ("policy", "sampler"))
-    weights.load(policy, weights.random_weights(small, seed=0))
-    weights.load(policy, lora.initial_weights(policy, seed=0))
-    weights.copy_weights(policy, copy)
-
-    sampler = copy if has_copy else policy
-    sampling = Sampling(8, (), cfg.temperature, cfg.top_k, cfg.top_p if cfg.top_k else 1.0)
-    slots = with_routes(allocate_slots(sampler, 10, max(map(len, PROMPTS)), 8, cfg.top_k), sampler)
-    prompts = [[i % config.n_ids for i in prompt] for prompt in PROMPTS]
-    seeds = [list(range(4 * p, 4 * p + 4)) for p in range(len(prompts))]
-    decode = Graphs(slots).decode if device.type == "cuda" and cfg.cuda_graphs else decode_eagerly
-    with prepacked(sampler, 10, {} if cfg.lora_rank and cfg.merge_lora is not False else None):
-        samples = [s for group in sampler.generate(prompts, seeds, sampling, slots, decode) for s in group]
-
-    def scores(model: GPT, with_entropy: bool = False) -> torch.Tensor:
-        logp, entropy, mask = token_logprobs(model, samples, cfg.temperature or 1.0, with_entropy)
-        return (logp + entropy)[mask]
-
-    def gradient(model: GPT) -> torch.Tensor:
-        trained = [p for p in model.parameters() if p.requires_grad]
-        return torch.cat(
-            [g.flatten() for g in torch.autograd.grad(scores(model, cfg.entropy_coef != 0).sum(), trained)]
-        )
-
-    fast = {"the sampler's log-probs": torch.cat([torch.from_numpy(s.logp) for s in samples]).to(device)}
-    fast_gradient = gradient(policy) if trains else None
-    with torch.no_grad():
-        if trains and (cfg.minibatches * cfg.num_iterations > 1 or cfg.kl_in_reward):
-            fast["the old log-probs"] = scores(policy)
-        if trains and cfg.beta:
-            with lora.disabled(policy):
-                fast["the reference's log-probs"] = scores(policy if cfg.lora_rank else copy)
-        eager = weights.empty_model(small, replace(cfg, compile=False), device, backend, "policy")
-        weights.copy_weights(policy, eager)
-        plain = scores(eager)
-    for what, logp in fast.items():  # under a small top-k the log-probs hardly differ, hence the least scale
-        compare(what, logp, plain, (plain - plain.mean()).abs().clamp(min=0.5))
-    if fast_gradient is not None:
-        compare("gradients", fast_gradient, plain_gradient := gradient(eager), plain_gradient)
 
 
 def check_edits(config: GPTConfig, cfg: Config, trains: bool = True) -> Config:
@@ -239,31 +181,42 @@ def check_gpu(
         )
         return backend, False
     if graphs:
-        with _or_pass("--no-cuda_graphs", "decoding by CUDA graph"):
+        try:
             check(model, backend, True)
+        except ArithmeticError as error:
+            raise UserError(f"decoding by CUDA graph failed its self-check: {error}. Pass --no-cuda_graphs.") from error
     return backend, graphs
 
 
-@contextmanager
-def _or_pass(flag: str, what: str) -> Iterator[None]:
-    try:
-        yield
-    except ArithmeticError as error:
-        raise UserError(f"{what} failed its self-check: {error}. Pass {flag}.") from error
+def _for_the_library(c: library_model.LibraryConfig, cfg: Config) -> Config:
+    """Refuse what only our GPT can do, and say what the library's model costs."""
+    for flag in ("compile", "routing_replay", "share_prompts"):
+        if getattr(cfg, flag) not in (None, False, "none"):
+            raise UserError(f"--{flag} needs our own GPT, and this model runs through transformers, since {c.why}")
+    if cfg.optimizer == "muon":
+        raise UserError("--optimizer muon must know which weights hold several matrices, so it needs our own GPT.")
+    console.say(
+        f"notice: this model runs through transformers, since {c.why} That is slower: completions are sampled in waves "
+        "of --slots, the update computes a prompt again for each completion, and there is no flash-attn, no CUDA graph "
+        "and no routing replay"
+    )
+    return replace(cfg, cuda_graphs=False, share_prompts=False)
+
+
+def check_sampler(model: GPT) -> None:
+    """Ours has been checked on a small copy. The library's can be only once it has its weights."""
+    if isinstance(model, library_model.LibraryModel):
+        library_model.check_sampler(model)
 
 
 def checked(config: GPTConfig, cfg: Config, device: torch.device, backend: str, trains: bool) -> tuple[Config, str]:
     """All the checks of a start. Returns the settings and the attention backend to go on with."""
     if trains:
         check_cuts(cfg)
-    if isinstance(config, library_model.LibraryConfig):  # make_sampler checks it, once it has its weights
-        return library_model.settle(config, cfg), "plain"
+    if isinstance(config, library_model.LibraryConfig):
+        return _for_the_library(config, cfg), "plain"
     cfg = check_edits(config, cfg, trains)
     if device.type == "cuda":
         backend, graphs = check_gpu(config, getattr(torch, cfg.dtype), device, backend, cfg.cuda_graphs)
         cfg = replace(cfg, cuda_graphs=all(parallel.gather(graphs)))  # it shapes the batches, which ranks must agree on
-    if cfg.compile:
-        console.say("compiling, which takes a minute or so unless torch has the kernels in its cache")
-        with _or_pass("--no-compile", "--compile"):
-            check_compiled(config, cfg, device, backend, trains)
     return cfg, backend

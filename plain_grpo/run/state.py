@@ -1,22 +1,28 @@
 """Everything that a run holds, and how it is put together."""
 
 import os
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from threading import Thread
 from typing import Any
 
 import torch
+from torch.utils.checkpoint import checkpoint
 
-from model import GPT, choose_backend
+from model import GPT, RECOMPUTE, GPTConfig, Sampling, choose_backend
 from plain_grpo import console, parallel
 from plain_grpo.config import C, Config
-from plain_grpo.engine import lora, rounding, run_models, weights
+from plain_grpo.engine import lora, rounding, run_models, sharding, weights
+from plain_grpo.engine.compiling import compile_model
+from plain_grpo.engine.cpu_kernels import use_onednn
+from plain_grpo.engine.experts import Mixture, MixtureGPT
+from plain_grpo.engine.pretrained import skeleton
 from plain_grpo.errors import UserError, out_of_memory
 from plain_grpo.run import memory, resumption, selfcheck
-from plain_grpo.run.rollouts import Lag, draw_rollout
-from plain_grpo.sampling.sampler import Sampler, make_sampler, needs_copy
+from plain_grpo.run.rollouts import Lag, Rollouts
+from plain_grpo.sampling import shared_prompts
+from plain_grpo.sampling.cuda_graphs import Graphs
+from plain_grpo.sampling.sampler import Sampler
 from plain_grpo.tasks.tokenized import NO_REWARD, Environment, initial_weights
 from rollout import Rollout
 
@@ -30,7 +36,7 @@ class Run:
     policy: GPT
     reference: Any  # a model, or None at beta 0. With LoRA it is the policy with its adapters off
     sampler: Sampler
-    roll_out: Callable[[int, int], Rollout]  # (step, cursor). rollouts.py puts it together
+    rollouts: Rollouts  # when and where each step's rollout is drawn
     optimizer: Any = None  # train.py makes it
     step: int = 0  # rollouts trained on
     cursor: int = 0  # prompts drawn
@@ -40,7 +46,6 @@ class Run:
     skipped: int = 0  # and not taken, because the gradient was not finite
     skipped_in_a_row: int = 0
     rollout: Rollout | None = None  # one that is sampled, but not yet done with
-    overlap: Any = None  # with --sampler_ranks, the line to the sampling ranks
     first_weights: Any = None  # in bf16, a sample of those that the run started from
     saving: Thread | None = None  # on rank 0, it writes the last checkpoint
 
@@ -61,6 +66,48 @@ def start(cfg: C) -> tuple[C, torch.device, str]:
     return resumption.settle(replace(cfg, device=device.type)), device, backend
 
 
+def empty_model(config: GPTConfig, cfg: Config, device: torch.device, backend: str, role: str) -> GPT:
+    """The "policy", its "reference" or the "sampler". Only what is trained, or sharded with it, is kept in fp32."""
+    model = skeleton(config)
+    model.dtype = getattr(torch, cfg.dtype)
+    weights.use_backend(model, backend, device)
+    if cfg.compile:
+        compile_model(model)
+    sharded = cfg.is_sharded(parallel.world()) and role != "sampler"
+    if role != "policy" or (cfg.lora_rank and not sharded):
+        model.to(model.dtype)
+    if cfg.lora_rank:
+        lora.add_lora(model, cfg.lora_rank, cfg.lora_alpha or cfg.lora_rank, cfg.seed)
+    use_onednn(model, device)
+    if isinstance(model, MixtureGPT) and role == "policy":
+        model.replay = cfg.routing_replay or "sampler"
+    if role != "policy":
+        model.requires_grad_(False)
+    elif cfg.gradient_checkpointing:
+        for block in model.blocks:  # store only its input, and run it again in the backward pass
+            block.forward = partial(checkpoint, block.forward, **RECOMPUTE)
+    if sharded:
+        sharding.shard(model, device)
+    return weights.allocate(model, device, cfg.seed)
+
+
+def make_sampler(model: GPT, cfg: Config, env: Environment, trains: bool = False) -> Sampler:
+    assert cfg.slots, "memory.fit chooses it"
+    selfcheck.check_sampler(model)
+    sampler = Sampler(model, cfg.slots, stop=env.stop_texts, group=cfg.num_generations)
+    sampler.merges_lora = bool(cfg.lora_rank and cfg.merge_lora)
+    sampler.keeps_routes = trains and cfg.routing_replay != "old"  # under `none` too, to log how they change
+    if cfg.share_prompts:
+        sampler.make_slots = partial(shared_prompts.within_plan, cfg.slots, cfg.num_generations)
+    if model.device.type == "cuda" and memory.keeps_cache(cfg):
+        with out_of_memory("allocating the KV cache", "Lower --slots or --max_completion_length."):
+            sizes = cfg.slots, env.longest_prompt, cfg.max_completion_length, cfg.top_k, sampler.group
+            sampler.graphs = Graphs(sampler.make_slots(model, *sizes))
+    elif model.device.type == "cuda":
+        sampler.captures_anew = cfg.cuda_graphs
+    return sampler
+
+
 def load_model(
     cfg: Config, env: Environment, device: torch.device, backend: str, role: str, phases: tuple[str, ...]
 ) -> tuple[Config, GPT]:
@@ -74,11 +121,37 @@ def load_model(
         cfg = selfcheck.check_sharing(architecture, cfg, device, backend)
         fitted = memory.fit(cfg, *sizes) if cfg.share_prompts is False else fitted
     cfg = fitted
+    if cfg.compile:
+        _compile_on_a_probe(architecture, cfg, device, backend, "update" in phases)
     if role == "policy" and cfg.dtype == "bfloat16" and not cfg.lora_rank:
         initial = rounding.masters(initial, cfg.seed)
     with out_of_memory("loading the model", REMEDY):
-        model = weights.load(weights.empty_model(architecture, cfg, device, backend, role), initial)
+        model = weights.load(empty_model(architecture, cfg, device, backend, role), initial)
     return cfg, weights.load(model, lora.initial_weights(model, cfg.seed))
+
+
+def _compile_on_a_probe(config: GPTConfig, cfg: Config, device: torch.device, backend: str, trains: bool) -> None:
+    """torch tunes a kernel for the first batch that it meets. That must be the same in a fresh and in a resumed run."""
+    console.say("compiling, which takes a minute or so unless torch has the kernels in its cache")
+    small = replace(config, layers=2, context=256, tied=True, no_rope_layers=(1,) * bool(config.no_rope_layers))
+    if config.mixture:  # with one of each kind of block that the model has
+        small = replace(small, mixture=Mixture(4, 4, 128, dense_layers=(1,) * bool(config.mixture.dense_layers)))
+    policy, copy = (empty_model(small, replace(cfg, fsdp=False), device, backend, r) for r in ("policy", "sampler"))
+    weights.load(policy, [*weights.random_weights(small, seed=0), *lora.initial_weights(policy, seed=0)])
+    weights.copy_weights(policy, copy)
+    sampler = Sampler(copy if memory.needs_copy(cfg, parallel.world()) or not trains else policy, slots=10)
+    sampler.merges_lora = bool(cfg.lora_rank and cfg.merge_lora)
+    sampling = Sampling(8, (), cfg.temperature, cfg.top_k, cfg.top_p if cfg.top_k else 1.0)
+    prompts = [[i % config.n_ids for i in prompt] for prompt in selfcheck.PROMPTS]
+    samples = [s for group in sampler.generate(prompts, [[0, 1, 2, 3]] * 3, sampling) for s in group]
+    if trains:
+        logp, entropy, _ = policy.logprobs(samples, cfg.temperature, cfg.entropy_coef != 0)
+        (logp + entropy).sum().backward()
+        with torch.no_grad():
+            if cfg.minibatches * cfg.num_iterations > 1 or cfg.kl_in_reward:
+                policy.logprobs(samples, cfg.temperature)
+            if cfg.beta:
+                (lora.Base(policy) if cfg.lora_rank else copy).logprobs(samples, cfg.temperature)
 
 
 def make_run(cfg: Config, env: Environment, device: torch.device, backend: str, samples: bool = True) -> Run:
@@ -91,23 +164,22 @@ def make_run(cfg: Config, env: Environment, device: torch.device, backend: str, 
 
     def copy(role: str) -> GPT:
         with out_of_memory(f"making the {role}'s copy of the model", REMEDY):
-            empty = weights.empty_model(policy.config, cfg, device, policy.backend, role)
+            empty = empty_model(policy.config, cfg, device, policy.backend, role)
             return weights.load(empty, weights.read(policy))
 
     reference: Any = None
     if cfg.reference_model and env.reference:
         architecture, fixed = run_models.open_weights(cfg.reference_model, env.reference)
         with out_of_memory("loading --reference_model", "Add --fsdp, or choose a smaller one."):
-            empty = weights.empty_model(architecture, replace(cfg, lora_rank=0), device, policy.backend, "reference")
+            empty = empty_model(architecture, replace(cfg, lora_rank=0), device, policy.backend, "reference")
             reference = weights.load(empty, fixed)
     elif cfg.beta:
         reference = lora.Base(policy) if cfg.lora_rank else copy("reference")
     sampler = Sampler(policy, slots=1)
     if samples:
-        model = copy("sampler") if needs_copy(cfg, parallel.world()) else policy
-        sampler = make_sampler(model, cfg, env.longest_prompt, env.stop_texts, trains=True)
-    roll_out = partial(draw_rollout, sampler, env, cfg)
-    run = Run(cfg, env, policy, reference, sampler, Lag(roll_out, env) if cfg.sampler_lag else roll_out)
+        model = copy("sampler") if memory.needs_copy(cfg, parallel.world()) else policy
+        sampler = make_sampler(model, cfg, env, trains=True)
+    run = Run(cfg, env, policy, reference, sampler, (Lag if cfg.sampler_lag else Rollouts)(sampler, env))
     if cfg.dtype == "bfloat16" and not cfg.lora_rank:
         run.first_weights = rounding.sample_of(weights.read(policy))
     return run

@@ -11,7 +11,6 @@ import model as gpt
 from model import GPT, PREFILL_TOKENS, Layout, Slots
 from plain_grpo import interrupt
 from plain_grpo.engine import experts
-from plain_grpo.engine.library_model import LibraryModel
 from plain_grpo.sampling.shared_prompts import SharedSlots
 
 
@@ -26,7 +25,7 @@ def append(model: GPT, slots: Slots, replies: dict[int, list[int]]) -> None:
             batch[row] = slots.ids[row, start - 1 : start + len(reply) - 1].tolist()
         if batch and (sum(map(len, batch.values())) >= PREFILL_TOKENS or number == len(replies)):
             interrupt.poll()
-            if not isinstance(model, LibraryModel):  # that one sees that its cache is behind, and reads all again
+            if slots.cache.numel():  # a model with its own cache sees that it is behind, and reads all again
                 _read(model, slots, batch)
             for grown, ids in batch.items():
                 slots.length[grown] += len(ids)

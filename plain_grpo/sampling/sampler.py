@@ -1,5 +1,6 @@
 """model.generate on this device: with the right weights, in the fastest way there is, and ready to be stopped."""
 
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -8,17 +9,19 @@ import torch
 
 from model import GPT, Name, Sample, Sampling, Slots, allocate_slots, decode_eagerly, done_rows
 from plain_grpo import console, interrupt
-from plain_grpo.config import Config
-from plain_grpo.engine import library_model, sharding, weights
+from plain_grpo.engine import weights
 from plain_grpo.engine.cpu_kernels import prepacked
 from plain_grpo.engine.experts import with_routes
 from plain_grpo.errors import out_of_memory
-from plain_grpo.sampling import shared_prompts
 from plain_grpo.sampling.cuda_graphs import Graphs
 from plain_grpo.sampling.stop_texts import StopTexts
 
 REMEDY = "Lower --slots or --max_completion_length."
-_LONG_BUDGET = 2048  # tokens. Decoding that many takes far longer than capturing the graphs
+LONG_BUDGET = 2048  # tokens. Decoding that many takes far longer than capturing the graphs
+
+
+def plain_slots(model: GPT, rows: int, longest_prompt: int, N: int, top_k: int, group: int) -> Slots:
+    return allocate_slots(model, rows, longest_prompt, N, top_k)
 
 
 @dataclass
@@ -33,7 +36,8 @@ class Sampler:
     keeps_routes: bool = False  # whether a mixture's samples come with their routes
     captures_anew: bool = False  # whether each call has a cache and graphs of its own
     merges_lora: bool = False
-    group: int = 0  # with --share_prompts, the completions that the plan expects of each prompt
+    group: int = 1  # the completions that the memory plan expects of each prompt
+    make_slots: Callable[..., Slots] = plain_slots
 
     def generate(
         self, prompts: list[list[int]], seeds: list[list[int]], sampling: Sampling, ended_rows: Callable | None = None
@@ -53,14 +57,15 @@ class Sampler:
         def end_and_count(slots: Slots, running: list[Name]) -> list[int]:
             """A completion that is running counts by its share of the budget, since it may need all of that."""
             nonlocal done
-            if bar.is_due():
-                bar.show((done + int(slots.count[: len(running)].sum()) / sampling.max_new_tokens) / wanted)
+            if not bar.disable and time.time() > bar.last_print_t + bar.mininterval:  # a GPU must not wait for it
+                bar.n = done + int(slots.count[: len(running)].sum()) / sampling.max_new_tokens
+                bar.update(0)
             ended = (ended_rows or done_rows)(slots, running)
             done += len(ended)
             return ended
 
         try:
-            with out_of_memory("sampling", REMEDY), console.bar(f"sampling {wanted} completions") as bar:
+            with out_of_memory("sampling", REMEDY), console.bar(f"sampling {wanted} completions", wanted) as bar:
                 slots = self._slots_for(rows, max(map(len, prompts)), max(map(len, seeds)), sampling)
                 merged = self.graphs.merged if self.graphs else {}
                 with prepacked(self.model, rows, merged if self.merges_lora else None):
@@ -69,7 +74,7 @@ class Sampler:
         finally:
             if self.captures_anew:
                 self.graphs = None
-            if self.model.device.type == "cuda" and not self.graphs and sampling.max_new_tokens >= _LONG_BUDGET:
+            if self.model.device.type == "cuda" and not self.graphs and sampling.max_new_tokens >= LONG_BUDGET:
                 torch.cuda.empty_cache()  # or the update would split the cache's one large block, and pin it
         if stop:
             groups = [[stop.cut(s) for s in group] for group in groups]
@@ -80,25 +85,15 @@ class Sampler:
     def _slots_for(self, rows: int, longest_prompt: int, group: int, sampling: Sampling) -> Slots:
         N, top_k = sampling.max_new_tokens, sampling.top_k
         if not self.graphs:  # the cache lives only for this call, and the update gets its memory
-            slots = self.allocate(rows, longest_prompt, group, N, top_k)
+            slots = self.make_slots(self.model, rows, longest_prompt, N, top_k, group)
             if not self.captures_anew:
                 return slots
             self.graphs = Graphs(slots)
         elif longest_prompt + N > self.graphs.slots.room:  # an environment's reset has made a longer prompt
             self.graphs = None  # frees the old cache first
-            self.graphs = Graphs(self.allocate(self.slots, longest_prompt * 5 // 4, self.group, N, top_k))
+            self.graphs = Graphs(self.make_slots(self.model, self.slots, longest_prompt * 5 // 4, N, top_k, self.group))
         self.graphs.slots = with_routes(self.graphs.slots, self.model)  # the graphs hold that address too
         return self.graphs.slots
-
-    def allocate(self, rows: int, longest_prompt: int, group: int, N: int, top_k: int) -> Slots:
-        if not self.group:
-            return allocate_slots(self.model, rows, longest_prompt, N, top_k)
-        places = shared_prompts.places_for(self.slots, self.group)
-        if group == 1:  # as in a greedy evaluation. There is nothing to share, and the same memory holds fewer rows
-            fit = (places * longest_prompt + self.slots * N) // (longest_prompt + N)
-            return allocate_slots(self.model, min(rows, fit), longest_prompt, N, top_k)
-        places = min(places, shared_prompts.places_for(rows, group))
-        return shared_prompts.allocate(self.model, min(rows, places * group), places, group, longest_prompt, N, top_k)
 
     def follow(self, policy: GPT, step: int) -> None:
         """Take the policy's weights, which are those of `step`."""
@@ -115,32 +110,6 @@ class Sampler:
     def restore(self, policy: GPT, saved: weights.Weights) -> None:
         if self.model is not policy:
             weights.load(self.model, saved)
-
-
-def needs_copy(cfg: Config, ranks: int) -> bool:
-    lower_precision = cfg.dtype != "float32" and not cfg.lora_rank  # a frozen base is already in the low precision
-    return lower_precision or sharding.is_sharded(cfg, ranks) or cfg.sampler_refresh_every > 1 or cfg.sampler_lag > 0
-
-
-def keeps_cache(cfg: Config) -> bool:
-    """Graphs hold the cache's address, so it stays through the update. A long one goes, and its graphs with it."""
-    return cfg.cuda_graphs and cfg.max_completion_length < _LONG_BUDGET
-
-
-def make_sampler(model: GPT, cfg: Config, longest_prompt: int, stop: StopTexts | None, trains: bool = False) -> Sampler:
-    assert cfg.slots, "memory.fit chooses it"
-    if isinstance(model, library_model.LibraryModel):
-        library_model.check_sampler(model)
-    sampler = Sampler(model, cfg.slots, stop=stop, merges_lora=bool(cfg.lora_rank and cfg.merge_lora))
-    sampler.group = cfg.num_generations if cfg.share_prompts else 0
-    sampler.keeps_routes = trains and cfg.routing_replay != "old"  # under `none` too, to log how they change
-    if model.device.type != "cuda" or not cfg.cuda_graphs:
-        return sampler
-    if not keeps_cache(cfg):
-        return replace(sampler, captures_anew=True)
-    with out_of_memory("allocating the KV cache", REMEDY):
-        slots = sampler.allocate(cfg.slots, longest_prompt, sampler.group, cfg.max_completion_length, cfg.top_k)
-    return replace(sampler, graphs=Graphs(slots))
 
 
 @contextmanager

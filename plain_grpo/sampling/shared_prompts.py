@@ -14,18 +14,9 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
-from model import GPT, NEVER, Attend, GPTConfig, Name, Slots, allocate_slots
-from plain_grpo.config import Config
+from model import GPT, NEVER, Attend, Name, Slots, allocate_slots
 
 Part = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
-
-
-def pays(cfg: Config, c: GPTConfig, prompt: int, device: str) -> bool:
-    """Whether the reading that it saves in a layer outweighs its dozen more operations there."""
-    assert cfg.slots
-    itemsize = getattr(torch, cfg.dtype).itemsize
-    saved = cfg.slots * (1 - 1 / cfg.num_generations) * prompt * 2 * c.kv_heads * c.head_dim * itemsize
-    return saved > {"cpu": 6e6, "cuda": 100e6}.get(device, math.inf)
 
 
 def places_for(rows: int, group: int) -> int:
@@ -100,6 +91,15 @@ def allocate(model: GPT, S: int, P: int, G: int, max_prompt: int, N: int, top_k:
     own, for_prompts = allocate_slots(model, S, 1, N, top_k), allocate_slots(model, P, max_prompt, 0)
     places = Places(for_prompts.cache, for_prompts.length, G)
     return SharedSlots(**vars(replace(own, room=max_prompt + N)), seat=torch.zeros_like(own.count), places=places)
+
+
+def within_plan(most: int, G: int, model: GPT, rows: int, prompt: int, N: int, top_k: int, group: int) -> Slots:
+    """As `allocate_slots`, in the memory that was planned for `most` rows in groups of G."""
+    places = places_for(most, G)
+    if group == 1:  # as in a greedy evaluation. There is nothing to share, and the same memory holds fewer rows
+        return allocate_slots(model, min(rows, (places * prompt + most * N) // (prompt + N)), prompt, N, top_k)
+    places = min(places, places_for(rows, group))
+    return allocate(model, min(rows, places * group), places, group, prompt, N, top_k)
 
 
 def _part(lengths: Tensor, Q: int, cache: Tensor, backend: str) -> Part:

@@ -49,8 +49,4 @@ class StopTexts:
         if not self.found_in(s.ids):
             return s
         n = self.end(s.ids)
-        kept = None if s.kept is None else s.kept[:n]
-        routes = s.routes and s.routes.first(n)
-        return replace(
-            s, ids=s.ids[:n], finished=True, logp=s.logp[:n], entropy=s.entropy[:n], kept=kept, routes=routes
-        )
+        return replace(s.only(slice(n)), ids=s.ids[:n], finished=True, routes=s.routes and s.routes.first(n))

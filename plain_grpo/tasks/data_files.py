@@ -1,6 +1,6 @@
-"""Reads a file of problems (JSONL, a JSON array, CSV, TSV or Parquet) into rows. See docs/data_and_rewards.md.
+"""Reads a file of problems: JSONL, a JSON array, CSV, TSV or Parquet. See docs/data_and_rewards.md.
 
-A small reader for each format yields (place, record) pairs, and make_rows names the columns and checks the values.
+A small reader for each format yields (place, record) pairs, and rows.py names the columns and checks the values.
 The place is "FILE, line N", and every refusal starts with it.
 """
 
@@ -49,15 +49,15 @@ def read_rows(path: str | Path, answer_column: str | None = None) -> list[Row]:
     return answered(make_rows(records, str(path), answer_column))
 
 
-def read_records(path: Path, wanted: str, prompt_column: str | None = None, split_rules: int = 3) -> Records:
+def read_records(path: Path, wanted: str, prompt_column: str | None = None) -> Records:
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     try:
         if path.is_dir():
             raise UserError(f"{path} is a folder. Name a data file inside it.")
         if suffix in (".jsonl", ".ndjson", ".json"):
-            yield from read_json_records(path, read_text(path, True, split_rules))
+            yield from read_json_records(path, read_text(path, is_json=True))
         elif suffix in (".csv", ".tsv"):
-            yield from read_table(path, read_text(path, False, split_rules), wanted, prompt_column)
+            yield from read_table(path, read_text(path, is_json=False), wanted, prompt_column)
         elif suffix == ".parquet":
             yield from read_parquet(path)
         elif suffix in (".xlsx", ".xls", ".ods"):
@@ -94,12 +94,11 @@ def read_bytes(path: Path) -> bytes:
     return raw
 
 
-def read_text(path: Path, is_json: bool, split_rules: int) -> str:
-    """JSON is Unicode, by its standard. A table comes from a spreadsheet, which may write any code page."""
+def read_text(path: Path, is_json: bool) -> str:
     raw = read_bytes(path)
     if raw.startswith((b"PK\3\4", b"\x1f\x8b", b"PAR1", b"\xd0\xcf\x11\xe0")):
         raise UserError(f"{path} is a workbook, an archive or Parquet, not text. Export, unpack or rename it.")
-    encoding = json.detect_encoding(raw) if is_json and split_rules > 2 else table_encoding(raw, split_rules)
+    encoding = encoding_of(raw, is_json)
     try:
         text = raw.decode(encoding)
     except UnicodeDecodeError as error:
@@ -114,13 +113,15 @@ def read_text(path: Path, is_json: bool, split_rules: int) -> str:
     return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 
-def table_encoding(raw: bytes, split_rules: int) -> str:
+def encoding_of(raw: bytes, is_json: bool) -> str:
+    """JSON is Unicode, by its standard. A table comes from a spreadsheet, which may write any code page but KOI8."""
+    if is_json:
+        return json.detect_encoding(raw)
     import chardet  # here, so that what reads no table runs without it
 
-    known = None if split_rules > 2 else ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
     found = chardet.detect(
         raw, encoding_era=chardet.EncodingEra.MODERN_WEB, max_bytes=len(raw) + 1, prefer_superset=True,
-        include_encodings=known, exclude_encodings=["koi8-r", "koi8-u"],  # no spreadsheet writes these
+        exclude_encodings=["koi8-r", "koi8-u"],
     )  # fmt: skip
     return found["encoding"] or "utf-8"  # it names none for a text with control characters
 
@@ -278,11 +279,3 @@ def read_parquet(path: Path) -> Records:
         raise UserError(f"{path}: not readable as Parquet ({error}). Export or download it again.") from None
     for number, record in enumerate(records, 1):
         yield f"{path}, row {number}", padded(record)
-
-
-# ---------------------------------------------------------------------------------------------------------------------
-# Which cell of a record is the prompt, and which the answer: --prompt_column and --answer_column.
-
-
-# ---------------------------------------------------------------------------------------------------------------------
-# Chat messages as data sets store them: checking them, and bringing them into the form that templates expect.

@@ -18,7 +18,7 @@ from plain_grpo.config import Config, as_list
 from plain_grpo.console import say
 from plain_grpo.errors import UserError
 from plain_grpo.tasks import splits
-from plain_grpo.tasks.rows import FileRow, MissingColumn, rows_of
+from plain_grpo.tasks.rows import FileRow, MissingColumn, by_source, rows_of, source_of
 from plain_grpo.tasks.sources import check_exists, is_for_gsm8k
 from rollout import Group, Problem, Row, SampleAndScore, Task, shuffled_epochs, stream_seed
 
@@ -97,18 +97,6 @@ def _marked(rows: Iterable[Row], name: str, template: str) -> list[Row]:
         marked.append(copy := FileRow(row))
         vars(copy).update(getattr(row, "__dict__", {}), source=name, template=template)
     return marked
-
-
-def source_of(row: Row) -> str | None:
-    """None if the data is no mixture."""
-    return getattr(row, "source", None)
-
-
-def by_source(items: Iterable[Any], source: Callable[[Any], str | None] = source_of) -> dict[str | None, list]:
-    parts: dict[str | None, list] = {}
-    for item in items:
-        parts.setdefault(source(item), []).append(item)
-    return parts
 
 
 def sources_left(cfg: Config, of_each: list[str | None]) -> list[str]:

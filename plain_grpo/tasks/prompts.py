@@ -124,6 +124,12 @@ def make_problems(rows: list[Row], split: str, cfg: Config, tokenizer: Tokenizer
     return problems
 
 
+def _for_the_template(given: list[dict], row: Row, around: tuple, tokenizer: Tokenizer) -> list[dict]:
+    """`around` is the prompt template and the system prompt. Only the row's own text is kept from being tokens."""
+    escape = partial(as_a_message, tokenizer=tokenizer, reply=False)
+    return _conversation([for_template(message, tokenizer) for message in given], row, around[0], around[1], escape)
+
+
 def _problem(row: Row, template: str, cfg: Config, tokenizer: Tokenizer) -> Problem:
     """Without its ids, and with the breaks still in its text. Its `messages` keep them, for rendering it again."""
     prompt = row["prompt"]
@@ -131,11 +137,7 @@ def _problem(row: Row, template: str, cfg: Config, tokenizer: Tokenizer) -> Prob
     given = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
     messages, options, shown = _conversation(given, row, *around), template_options(row, tokenizer), []
     if tokenizer.chat:
-        if cfg.split_rules == 1 and any(message.get("tool_calls") for message in given):
-            shown = without_nulls(messages, in_arguments_too=True)  # a stored run knows its prompts by their text
-        else:
-            escape = partial(as_a_message, tokenizer=tokenizer, reply=False)
-            shown = _conversation([for_template(message, tokenizer) for message in given], row, *around, escape)
+        shown = _for_the_template(given, row, around, tokenizer)
         text = tokenizer.chat(shown, **options)
     elif isinstance(prompt, str):
         text = "\n\n".join(message["content"] for message in messages)
@@ -163,8 +165,6 @@ def problem_key(row: Row, cfg: Config) -> str:
 
     With an environment it is the whole row, since `reset` reads any column.
     """
-    if cfg.split_rules == 1:
-        return str(row["prompt"])
     prompt = row["prompt"]
     asked = prompt if isinstance(prompt, str) else " ".join(message["content"] for message in prompt)
     if not cfg.environment_factory:

@@ -24,11 +24,10 @@ from plain_grpo.tasks.answers import same_answer
 from plain_grpo.tasks.episodes import play
 from plain_grpo.tasks.graders.code_reward import own_solution
 from plain_grpo.tasks.graders.code_tests import has_tests
-from plain_grpo.tasks.graders.judges import OF_TEXT, judges_of
-from plain_grpo.tasks.mixture import source_of
-from plain_grpo.tasks.rows import cell_at
+from plain_grpo.tasks.graders.judges import judges_of
+from plain_grpo.tasks.rows import cell_at, source_of
 from plain_grpo.tasks.tokenized import NO_REWARD, Environment, load_environment
-from rewards import as_written, gold_answer, is_correct, text_of
+from rewards import NEED_AN_ANSWER, as_written, gold_answer, is_correct, text_of
 from rollout import (
     Completion,
     Problem,
@@ -90,7 +89,7 @@ def kind_of(problem: Problem, cfg: Config) -> str:
     judges = judges_of(problem.row, cfg.reward_funcs, problem.text)
     if has_tests(problem.row):
         return "code"
-    return "JSON" if (judges and not judges & OF_TEXT) or isinstance(problem.row.get("answer"), dict) else "text"
+    return "JSON" if (judges and not judges & NEED_AN_ANSWER) or isinstance(problem.row.get("answer"), dict) else "text"
 
 
 def answer_of(problem: Problem, cfg: Config) -> str:
@@ -168,8 +167,8 @@ def scored(problems: list[Problem], texts: list[dict[str, str]], cfg: Config, en
     ]
     seeds = [[stream_seed(cfg.seed, p)] * len(group) for p, group in enumerate(samples)]
     if env.partner:
-        groups, played = play.replay_one_turn(samples, env, cfg, problems)
-        play.score_episodes(groups, played, env, cfg, problems, seeds, 0)
+        groups, played = play.replay_one_turn(samples, env.partner, cfg, problems)
+        play.score_episodes(groups, played, env.partner, env.rewards, cfg, problems, seeds, 0)
     else:
         groups = [[completion(s, problem, env.tokenizer) for s in group] for problem, group in zip(problems, samples)]
         arguments = reward_arguments(groups, problems, seeds, TrainerState(0, cfg.max_steps))

@@ -234,3 +234,15 @@ def before_reply(conversation: Any) -> Any:
     """A conversation up to its last assistant turn, if it ends with one. That turn is the gold reply."""
     last = conversation[-1] if isinstance(conversation, list) and conversation else None
     return conversation[:-1] if isinstance(last, dict) and last.get("role") == "assistant" else conversation
+
+
+def source_of(row: Row) -> str | None:
+    """None if the data is no mixture."""
+    return getattr(row, "source", None)
+
+
+def by_source(items: Iterable[Any], source: Callable[[Any], str | None] = source_of) -> dict[str | None, list]:
+    parts: dict[str | None, list] = {}
+    for item in items:
+        parts.setdefault(source(item), []).append(item)
+    return parts

@@ -12,7 +12,6 @@ from plain_grpo.errors import UserError
 from plain_grpo.tasks import arithmetic
 from plain_grpo.tasks.prompts import for_template, template_options, with_bos, without_nulls
 from plain_grpo.tasks.rows import before_reply, cell_at, checked_message, refuse_printed, rows_of
-from plain_grpo.tasks.tokenized import Environment
 from plain_grpo.tasks.tokenizer import as_a_message, encode_apart, splice_messages, splice_text, without_breaks
 from rollout import Completion, Problem, Row, Task, Tokenizer
 
@@ -135,21 +134,23 @@ def episode_columns(c: Completion) -> dict[str, Any]:
     return {"episode": {"prompt_ids": c.prompt_ids, "ids": c.ids, "mask": c.mask.astype(int).tolist()}}
 
 
-def episode_example(problem: Problem, column: str, env: Environment, turn: _Turn) -> Completion | None:
+def episode_example(
+    problem: Problem, column: str, tokenizer: Tokenizer, calculator: bool, turn: _Turn
+) -> Completion | None:
     """None if the row's completion is a single turn."""
     value, recorded = cell_at(problem.row, column), problem.row.get("episode")
     if isinstance(recorded, dict) and {"prompt_ids", "ids", "mask"} <= recorded.keys():
-        if not env.tokenizer.decode(recorded["ids"]).startswith(str(value)):
+        if not tokenizer.decode(recorded["ids"]).startswith(str(value)):
             raise UserError(
                 f"the `episode` of {value!r:.200} does not spell it. It is another tokenizer's, or was edited."
             )
         return Completion(recorded["prompt_ids"], recorded["ids"], mask=np.array(recorded["mask"], bool))
     if isinstance(value, list) and len(value) > 1:
-        return _joined(*_of_messages(problem, value, env.tokenizer, turn))
-    if env.partner and env.partner.pauses_at:
+        return _joined(*_of_messages(problem, value, tokenizer, turn))
+    if calculator:
         reply = value[0] if isinstance(value, list) and value else {"content": value}
         if isinstance(text := reply.get("content"), str) and arithmetic.WHOLE_SUM.search(text):
-            return _joined(*_with_calculator(problem, text, env.tokenizer, turn))
+            return _joined(*_with_calculator(problem, text, tokenizer, turn))
     return None
 
 

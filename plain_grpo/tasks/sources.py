@@ -67,7 +67,7 @@ def read_split(
         wanted = (cfg.answer_column or "answer").strip().lower()
         cells, alone = cells_shown(str(cfg.prompt_template))
         in_header = cfg.prompt_column or (min(cells, key=lambda cell: cell == "answer") if alone else None)
-        return list(read_records(file, wanted, in_header, cfg.split_rules))
+        return list(read_records(file, wanted, in_header))
 
     name, config, split = _parts(source)
     path = Path(name)
@@ -76,7 +76,7 @@ def read_split(
             raise UserError(f"{name} is one file, and has no configs or splits. Name it alone.")
         return None, None if own else records(path)
     by_library = config or not path.is_dir() or _is_data_set(path)
-    splits: dict = _load_data_set(name, config) if by_library else _shards(path, cfg.split_rules)
+    splits: dict = _load_data_set(name, config) if by_library else _shards(path)
     if own:
         trained_on = split or ("train" if len(splits) > 1 else next(iter(splits)))
         split = next((s for s in _HELD_OUT if s in splits and s != trained_on), None)
@@ -103,7 +103,7 @@ def _saved_to_disk(folder: Path) -> bool:
     return (folder / "dataset_dict.json").exists() or ((folder / "state.json").exists() and any(folder.glob("*.arrow")))
 
 
-def _shards(folder: Path, split_rules: int) -> dict[str, list[Path]]:
+def _shards(folder: Path) -> dict[str, list[Path]]:
     """By the split that their names give, so that test rows are never trained on by accident."""
     splits: dict[str, list[Path]] = {}
     for file in sorted(folder.rglob("*"), key=lambda file: re.sub(r"\d+", lambda n: n[0].zfill(20), str(file))):
@@ -113,8 +113,7 @@ def _shards(folder: Path, split_rules: int) -> dict[str, list[Path]]:
             splits.setdefault((_SPLIT.findall(str(inside).lower()) or ["train"])[-1], []).append(file)
     if not splits:
         raise UserError(f"the folder {folder} holds no .jsonl, .json, .csv, .tsv or .parquet file.")
-    if split_rules > 1:  # a stored run keeps its split, doubtful or not
-        _refuse_doubtful(folder, [file.relative_to(folder) for files in splits.values() for file in files])
+    _refuse_doubtful(folder, [file.relative_to(folder) for files in splits.values() for file in files])
     return splits
 
 

@@ -1,28 +1,25 @@
-"""Your own data: --data, with --eval_data, its own test split or a held-out slice."""
+"""The task `file`: your own --data, divided into the rows to train on and those that are held out."""
 
 import copy
-import io
-from contextlib import redirect_stderr, redirect_stdout
-from dataclasses import fields, replace
+import hashlib
+import json
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from plain_grpo.config import Config, as_list
-from plain_grpo.config_files import run_settings
 from plain_grpo.console import say, warn
-from plain_grpo.engine import run_models
 from plain_grpo.errors import UserError
-from plain_grpo.tasks import mixture
-from plain_grpo.tasks.graders.judges import OF_TEXT, judges_of
 from plain_grpo.tasks.prompts import cells_shown, problem_key, shown_cells
-from plain_grpo.tasks.rows import answered, cell_at, make_rows
+from plain_grpo.tasks.rows import answered, by_source, cell_at, make_rows
 from plain_grpo.tasks.sources import check_exists, read_split
-from plain_grpo.tasks.tokenized import load_task
+from rewards import NEED_AN_ANSWER
 from rollout import Row, Task
 
+_JUDGE_BY = {"code": ("test_list", "entry_point", "input_output"), "json_schema": ("schema",)}  # in place of an answer
 _PUBLISHED_ANSWERS = ("reward_model.ground_truth", "final_answer", "messages.-1.content")  # verl, OlympiadBench, chats
+_slice_key = problem_key  # rows with the same one stay on one side of the held-out slice
 HOLD_OUT_SEED = 0  # not --seed: all runs on one file, and all stages of a pipeline, must hold out the same rows
 
 
@@ -42,16 +39,16 @@ def read(source: str, cfg: Config, held_out: bool = False) -> list[Row]:
 
 def _usable(rows: list[Row], cfg: Config) -> list[Row]:
     def judged_otherwise(row: Row) -> bool:
-        return bool(judges_of(row, cfg.reward_funcs) & {"code", "json_schema"})
+        return any(cell_at(row, column) for name in cfg.reward_funcs for column in _JUDGE_BY.get(name, ()))
 
-    needed = OF_TEXT & set(cfg.reward_funcs)
+    needed = NEED_AN_ANSWER & set(cfg.reward_funcs)
     for row in filter(judged_otherwise, rows if needed else []):
         row.setdefault("answer", None)
     return answered(rows, not needed, judged_otherwise) if cfg.reward_funcs else rows
 
 
 def _as_rows(records: list[tuple[str, Row]], source: str, cfg: Config) -> list[Row]:
-    needed, column = bool(OF_TEXT & set(cfg.reward_funcs)), cfg.answer_column
+    needed, column = bool(NEED_AN_ANSWER & set(cfg.reward_funcs)), cfg.answer_column
     if needed and records and not column and "answer" not in (key.strip().lower() for key in records[0][1]):
         first = records[0][1]
         replied = cell_at(first, "messages.-1.role") == "assistant"
@@ -108,7 +105,7 @@ def load(cfg: Config) -> Task:
 
 def hold_out(rows: list[Row], cfg: Config) -> tuple[list[Row], list[Row]]:
     """The rows to train on, and one row for each problem of a seeded slice. A repeated problem stays on one side."""
-    keys = [problem_key(row, cfg) for row in rows]
+    keys = [_slice_key(row, cfg) for row in rows]
     problems = list(dict.fromkeys(keys))
     size = cfg.eval_size or min(max(len(problems) // 10, 1), 256)
     if size >= len(problems):
@@ -124,18 +121,16 @@ def hold_out(rows: list[Row], cfg: Config) -> tuple[list[Row], list[Row]]:
 
 
 # ---------------------------------------------------------------------------------------------------------------------
-# What is checked of a task's rows before a run starts: odd answers, and that held-out rows are not trained on.
+# Keeping held-out rows out of training, whatever task they come from.
 
 
 def divide(task: Task, train: list[Row], test: list[Row], cfg: Config) -> tuple[list[Row], list[Row]]:
     """Of the task's rows, those to train on, and a slice to choose best/ by if `test` must not be used for that."""
     if not test or task.test is task.train:  # the toy task's few problems are all that there are
         return train, []
-    if cfg.split_rules == 1:  # a stored run keeps its split
-        if count := overlap(train, test, cfg):
-            warn(f"train and evaluation overlap: {count} of {len(test)} evaluation prompts are also trained on")
-        return train, []
-    keys, held_keys = _keys(train, test, cfg)
+    # A system message that all training rows share, or that the held-out rows lack, is not part of the problem.
+    system_matters = len(set(map(_system, train))) > 1 and any(map(_system, test))
+    keys, held_keys = ([_key(row, cfg, system_matters) for row in rows] for rows in (train, test))
     shared = set(keys) & set(held_keys)
     kept = [row for row, key in zip(train, keys) if key not in shared]
     if train and not kept:
@@ -147,61 +142,26 @@ def divide(task: Task, train: list[Row], test: list[Row], cfg: Config) -> tuple[
         warn(f"left out {len(train) - len(kept)} of {len(train)} training rows, which are also held out")
     if not (cfg.keep_best and isinstance(task, TaskWithTestSplit)):
         return kept, []
-    parts = [hold_out(rows, cfg) for rows in mixture.by_source(kept).values()]
+    parts = [hold_out(rows, cfg) for rows in by_source(kept).values()]
     kept, held = [row for rows, _ in parts for row in rows], [row for _, rows in parts for row in rows]
     say(f"--keep_best chooses by a seeded slice of {len(held)} training prompts. The test split is scored at the end")
     return kept, held
 
 
-def overlap(train: list[Row], test: list[Row], cfg: Config) -> int:
-    """How many rows of `test` are among those of `train`."""
-    keys, held_keys = _keys(train, test, cfg)
-    seen = set(keys)
-    return sum(key in seen for key in held_keys)
+def identities(rows: list[Row], cfg: Config) -> list[str]:
+    """What a run writes down of its rows, so that any later one can tell whether it has trained on them."""
+    system_matters = len(set(map(_system, rows))) > 1
+    return [hashlib.sha256(json.dumps(_key(row, cfg, system_matters)).encode()).hexdigest()[:16] for row in rows]
 
 
-def _keys(train: list[Row], test: list[Row], cfg: Config) -> tuple[list[str], list[str]]:
-    """The `problem_key` of each row, for comparing two sets that may have been given different instructions."""
-
-    def system(row: Row) -> str:
-        return "".join(m["content"] for m in _messages(row) if m["role"] == "system")
-
-    def key(row: Row) -> str:
-        if _messages(row) and not system_matters:
-            row = copy.copy(row)  # with its source's template
-            row["prompt"] = [m for m in row["prompt"] if m["role"] != "system"]
-        return problem_key(row, today)
-
-    today = replace(cfg, split_rules=3)
-    # A system message that all training rows share, or that the held-out rows lack, is not part of the problem.
-    system_matters = len(set(map(system, train))) > 1 and any(map(system, test))
-    return [key(row) for row in train], [key(row) for row in test]
+def _system(row: Row) -> str:
+    return (
+        "" if isinstance(row["prompt"], str) else "".join(m["content"] for m in row["prompt"] if m["role"] == "system")
+    )
 
 
-def _messages(row: Row) -> list[dict]:
-    return [] if isinstance(row["prompt"], str) else row["prompt"]
-
-
-def warn_of_earlier_training(model: str | None, test: list[Row], train: list[Row], split: str) -> None:
-    """Follow --model back through the runs that made it. `split` is the fingerprint of `train`."""
-    visited = set()
-    while test and model and (folder := run_models.run_of(model)) and folder.resolve() not in visited:
-        visited.add(folder.resolve())
-        run = run_settings(folder / "config.json")
-        model = run["model"]
-        cfg = replace(Config(**{f.name: run[f.name] for f in fields(Config) if f.name in run}), reward_funcs=[])
-        if not run["data"] or (run["fingerprint"]["split"] == split and not overlap(train, test, cfg)):
-            continue
-        try:
-            with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):  # that run has said it all
-                task = load_task(cfg)
-                trained_on, _ = divide(task, list(task.train), list(task.test), cfg)
-        except UserError:
-            say(
-                f"notice: {run['data']} cannot be read, so it is not known whether {folder} trained on held-out prompts"
-            )
-            continue
-        if count := overlap(trained_on, test, cfg):
-            warn(
-                f"{count} of {len(test)} evaluation prompts are not held out: they are in the training data of {folder}"
-            )
+def _key(row: Row, cfg: Config, system_matters: bool) -> str:
+    if not system_matters and not isinstance(row["prompt"], str):
+        row = copy.copy(row)  # with its source's template
+        row["prompt"] = [m for m in row["prompt"] if m["role"] != "system"]
+    return problem_key(row, cfg)

@@ -29,12 +29,9 @@ from plain_grpo.tasks.episodes.play import EPISODE_ARGUMENTS, Partner
 from plain_grpo.tasks.graders import judges
 from plain_grpo.tasks.graders.calls import guarded, load_rewards, name_the_verdict
 from plain_grpo.tasks.prompts import make_problems, notice_bare_columns, template_of
-from plain_grpo.tasks.rows import FileRow, checked_prompt, rows_of
+from plain_grpo.tasks.rows import FileRow, by_source, checked_prompt, rows_of, source_of
 from plain_grpo.tasks.tokenizer import load_tokenizer
-from plain_grpo.user_code import (
-    forget_edited_files,
-    import_file,
-)
+from plain_grpo.user_code import forget_edited_files, import_file
 from rollout import Problem, Reward, Row, Task, Tokenizer
 
 TASKS = {  # those that --task takes by name: the module that defines each
@@ -62,6 +59,7 @@ class Environment:
     reference: GPTConfig | None = None  # the architecture of --reference_model
     final_test: list[Problem] = field(default_factory=list)  # with --keep_best, a test split that only the end scores
     notes: dict[str, dict] = field(default_factory=dict)  # what --selection has noted of each prompt
+    split: dict[str, list[str]] = field(default_factory=dict)  # which rows are trained on, and which held out
     sources: list[str] = field(default_factory=list)  # in a mixture, the names of those that are trained on
 
     @property
@@ -105,11 +103,11 @@ def load_environment(cfg: Config, device: torch.device, task: Task | None = None
     env.rewards = rewards
     env.train = make_problems(train * trains, "training", cfg, env.tokenizer, env.architecture.context)
     env.test = make_problems(test, "evaluation", cfg, env.tokenizer, env.architecture.context)
-    env.sources = mixture.sources_left(cfg, [mixture.source_of(problem.row) for problem in env.train])
+    env.sources = mixture.sources_left(cfg, [source_of(problem.row) for problem in env.train])
     env.fingerprint = {
         "data": digest(p.row for p in env.train),
         "eval_data": digest(p.row for p in env.test),
-        "split": split_digest(all_train),  # this and eval_data are of the task as it loads, which commands check
+        "split": digest(row["prompt"] for row in all_train),  # of the task as it loads, whatever the template
         "chat_template": digest(p.text for p in env.train),
     }
     if for_best:
@@ -120,21 +118,22 @@ def load_environment(cfg: Config, device: torch.device, task: Task | None = None
     if cfg.reference_model and trains:
         env.reference = _reference_architecture(cfg, task, env)
         env.fingerprint["reference_model"] = run_models.digest(cfg.reference_model)
-    splits.warn_of_earlier_training(cfg.model, for_best + test, all_train, env.fingerprint["split"])
+    trained_on = train * trains * (task.test is not task.train)  # the toy's few problems are all that there are
+    env.split = {"train": splits.identities(trained_on, cfg), "held_out": splits.identities(for_best + test, cfg)}
     return env
 
 
 def _choose_templates(cfg: Config, train: list[Row], test: list[Row]) -> None:
     """One for each source. A source's held-out rows are asked as its training rows are."""
     apart = isinstance(cfg.data, list) and cfg.eval_data
-    sources = [*mixture.by_source(train).values(), *mixture.by_source(test).values()] if apart else []
-    sources = sources or list(mixture.by_source(train + test).values())
+    sources = [*by_source(train).values(), *by_source(test).values()] if apart else []
+    sources = sources or list(by_source(train + test).values())
     templates = []
     for rows in sources:
         if (template := template_of(rows[0], cfg)) == "auto":
             template = judges.template_for(rows, cfg)
             if template != "none":
-                of = f" of {name}" if (name := mixture.source_of(rows[0])) else ""
+                of = f" of {name}" if (name := source_of(rows[0])) else ""
                 say(f"the rewards read a marked answer, and the prompts{of} ask for none: --prompt_template {template}")
         for row in rows:
             if isinstance(row, FileRow):
@@ -210,6 +209,7 @@ def model_environment(cfg: Config, task: Task, columns: set[str] | None = None) 
         env.partner.threads = cfg.tool_threads
         if env.partner.schemas and tokenizer.chat:
             env.tokenizer = replace(tokenizer, chat=partial(tokenizer.chat, tools=env.partner.schemas))
+        env.partner.tokenizer, env.partner.context = env.tokenizer, env.architecture.context
     pauses_at = env.partner.pauses_at if env.partner else None
     stops = [text for text in cfg.stop if text not in (tokenizer.decode([i]) for i in tokenizer.stop_ids)]
     if stops or pauses_at:
@@ -222,11 +222,6 @@ def digest(values: Iterable) -> str:
     for value in values:
         sha.update(json.dumps(value, sort_keys=True, default=str).encode())
     return sha.hexdigest()
-
-
-def split_digest(train: Iterable[Row]) -> str:
-    """Of a task's training prompts, whatever the template and the model."""
-    return digest(row["prompt"] for row in _rows(train, "train"))
 
 
 def initial_weights(cfg: Config, env: Environment) -> tuple[GPTConfig, Weights]:

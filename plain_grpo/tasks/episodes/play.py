@@ -9,18 +9,16 @@ import re
 import sys
 from collections import defaultdict
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import groupby
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
 from model import GPT, Name, Sample, Sampling, Slots, done_rows
-from plain_grpo import interrupt, parallel
+from plain_grpo import console, interrupt, parallel
 from plain_grpo.config import Config
-from plain_grpo.engine.library_model import LibraryModel
 from plain_grpo.errors import UserError
 from plain_grpo.sampling import replies
 from plain_grpo.sampling.sampler import Sampler
@@ -30,10 +28,18 @@ from plain_grpo.tasks.prompts import template_options, with_bos, without_nulls
 from plain_grpo.tasks.tokenizer import as_plain_text, encode_apart, splice_messages, splice_text, without_breaks
 from plain_grpo.timed_calls import start_in_a_thread
 from plain_grpo.user_code import boundary, explain, restoring
-from rollout import Completion, Group, Problem, TrainerState, completion, reward_arguments, sampling_at, score
-
-if TYPE_CHECKING:
-    from plain_grpo.tasks.tokenized import Environment
+from rollout import (
+    Completion,
+    Group,
+    Problem,
+    Reward,
+    Tokenizer,
+    TrainerState,
+    completion,
+    reward_arguments,
+    sampling_at,
+    score,
+)
 
 T = TypeVar("T")
 Splice = list[int] | None  # None ends the episode
@@ -71,6 +77,20 @@ class Partner:
     pauses_at: re.Pattern | None = None  # where a turn ends in the middle of a sentence
     threads: bool = True  # whether slow replies are made side by side
     patience: float = 0  # how many more tool calls may fail in a row before a warning
+    tokenizer: Tokenizer = field(init=False)  # the model's, with the tools in its chat template
+    context: int = field(init=False)  # the model's
+
+
+@dataclass
+class PlayedCompletion(Completion):
+    turns: list[str] = field(default_factory=list)  # what the model wrote in each, without its tool calls
+    calls: int = 0  # of tools
+    failures: int = 0  # among those calls
+
+    @property
+    def own_text(self) -> str:
+        """Without what was spliced in, so that a tool's output is never taken for the model's answer."""
+        return "\n".join(self.turns)
 
 
 # ---------------------------------------------------------------------------------------------------------------------
@@ -79,21 +99,22 @@ class Partner:
 
 def play_and_score(
     sampler: Sampler,
-    env: "Environment",
+    partner: Partner,
+    rewards: list[Reward],
     cfg: Config,
     problems: list[Problem],
     seeds: list[list[int]],
     temperature: float,
     steps_done: int,
 ) -> list[Group]:
-    groups, episodes = play(sampler, env, problems, seeds, sampling_at(temperature, env.tokenizer, cfg))
-    score_episodes(groups, episodes, env, cfg, problems, seeds, steps_done)
+    groups, episodes = play(sampler, partner, problems, seeds, sampling_at(temperature, partner.tokenizer, cfg))
+    score_episodes(groups, episodes, partner, rewards, cfg, problems, seeds, steps_done)
     return groups
 
 
 def score_episodes(
-    groups: list[Group], episodes: list[Episode], env: "Environment", cfg: Config, problems: list[Problem],
-    seeds: list[list[int]], steps_done: int,
+    groups: list[Group], episodes: list[Episode], partner: Partner, rewards: list[Reward], cfg: Config,
+    problems: list[Problem], seeds: list[list[int]], steps_done: int,
 ) -> None:  # fmt: skip
     completions = [c for group in groups for c in group]
     prompts = [episode.problem.row["prompt"] for episode in episodes]  # with what an environment's reset has added
@@ -106,30 +127,29 @@ def score_episodes(
     )
     if cfg.environment_factory:
         arguments["environments"] = [episode.environment for episode in episodes]
-    score(completions, env.rewards, arguments, env.tokenizer)
+    score(completions, rewards, arguments, partner.tokenizer)
 
 
 def replay_one_turn(
-    samples: list[list[Sample]], env: "Environment", cfg: Config, problems: list[Problem]
+    samples: list[list[Sample]], partner: Partner, cfg: Config, problems: list[Problem]
 ) -> tuple[list[Group], list[Episode]]:
     """As `play`, if the model wrote these and got no reply. It is for --check_rewards."""
     groups: list[Group] = [[] for _ in problems]
     episodes: list[Episode] = []
     for group, problem, of_problem in zip(groups, problems, samples):
         for s in of_problem:
-            episodes.append(_begin(Episode(problem, len(episodes)), env, sampling_at(1.0, env.tokenizer, cfg)))
-            _record_turn(episodes[-1], s.ids, env)
-            group.append(_completion(episodes[-1], s, env))
+            episodes.append(_begin(Episode(problem, len(episodes)), partner, sampling_at(1.0, partner.tokenizer, cfg)))
+            _record_turn(episodes[-1], s.ids, partner)
+            group.append(_completion(episodes[-1], s, partner))
     return groups, episodes
 
 
 def play(
-    sampler: Sampler, env: "Environment", problems: list[Problem], seeds: list[list[int]], sampling: Sampling
+    sampler: Sampler, partner: Partner, problems: list[Problem], seeds: list[list[int]], sampling: Sampling
 ) -> tuple[list[Group], list[Episode]]:
     """For each problem, a group with one completion for each of its seeds. And their episodes, in one list."""
-    assert env.partner
     repeated = [problem for problem, of_group in zip(problems, seeds) for _ in of_group]
-    episodes = [_begin(Episode(problem, place), env, sampling) for place, problem in enumerate(repeated)]
+    episodes = [_begin(Episode(problem, place), partner, sampling) for place, problem in enumerate(repeated)]
 
     # An environment may give each episode another prompt. Neighbours with the same one still share its computation.
     pairs = zip(episodes, (seed for of_group in seeds for seed in of_group))
@@ -138,16 +158,16 @@ def play(
 
     def end_turn(name: Name, ids: list[int], finished: bool) -> Splice | Callable[[], Splice]:
         episode, _ = alike[name[0]][name[1]]
-        _record_turn(episode, ids, env)
+        _record_turn(episode, ids, partner)
         room = sampling.max_new_tokens - len(episode.ids)
-        return _respond(episode, env, room, stdout) if finished else None
+        return _respond(episode, partner, room, stdout) if finished else None
 
     prompts, alike_seeds = [same[0][0].problem.ids for same in alike], [[seed for _, seed in same] for same in alike]
     with restoring():
         sampled = sample_turns(sampler, prompts, alike_seeds, sampling, end_turn)
-    _warn_if_all_calls_fail(env.partner, episodes)
+    _warn_if_all_calls_fail(partner, episodes)
     samples = [s for same in sampled for s in same]
-    completions = iter([_completion(episode, s, env) for episode, s in zip(episodes, samples)])
+    completions = iter([_completion(episode, s, partner) for episode, s in zip(episodes, samples)])
     return [[next(completions) for _ in of_group] for of_group in seeds], episodes
 
 
@@ -163,23 +183,21 @@ def _warn_if_all_calls_fail(partner: Partner, episodes: list[Episode]) -> None:
         f"malformed call {e.malformed}" for e in episodes if e.malformed
     ]
     where = f" on rank {parallel.rank()}" if parallel.world() > 1 else ""
-    with suppress(OSError):
-        print(f"warning: every tool call{where} fails. The first of {calls}: {faults[0]!r:.1000}", file=sys.stderr)
+    console.warn_on_this_rank(f"every tool call{where} fails. The first of {calls}: {faults[0]!r:.1000}")
 
 
-def _begin(episode: Episode, env: "Environment", sampling: Sampling) -> Episode:
-    assert env.partner
-    problem, partner = episode.problem, env.partner
+def _begin(episode: Episode, partner: Partner, sampling: Sampling) -> Episode:
+    problem = episode.problem
     if partner.begin:
         interrupt.poll()
         observation = _blaming(partner, episode, partial(_in_this_thread, partner, partial(partner.begin, episode)))
         if observation:
-            room = env.architecture.context - sampling.max_new_tokens
-            episode.problem = _blaming(partner, episode, partial(_observed, problem, observation, env, room))
+            room = partner.context - sampling.max_new_tokens
+            episode.problem = _blaming(partner, episode, partial(_observed, problem, observation, partner, room))
     return episode
 
 
-def _observed(problem: Problem, observation: str, env: "Environment", room: int) -> Problem:
+def _observed(problem: Problem, observation: str, partner: Partner, room: int) -> Problem:
     """The problem with an environment's first observation at the end of its last message."""
 
     def extended(prompt: Any, more: str) -> Any:
@@ -187,7 +205,7 @@ def _observed(problem: Problem, observation: str, env: "Environment", room: int)
             return prompt + more
         return [*prompt[:-1], prompt[-1] | {"content": prompt[-1]["content"] + more}]
 
-    tokenizer, more = env.tokenizer, as_plain_text(observation, env.tokenizer)
+    tokenizer, more = partner.tokenizer, as_plain_text(observation, partner.tokenizer)
     text = problem.text + more
     if tokenizer.chat:
         text = tokenizer.chat(
@@ -204,17 +222,16 @@ def _observed(problem: Problem, observation: str, env: "Environment", room: int)
     )
 
 
-def _without_stop(ids: list[int], env: "Environment") -> str:
-    return env.tokenizer.decode(ids[:-1] if ids and ids[-1] in env.tokenizer.stop_ids else ids)
+def _without_stop(ids: list[int], partner: Partner) -> str:
+    return partner.tokenizer.decode(ids[:-1] if ids and ids[-1] in partner.tokenizer.stop_ids else ids)
 
 
-def _record_turn(episode: Episode, ids: list[int], env: "Environment") -> None:
-    assert env.partner
+def _record_turn(episode: Episode, ids: list[int], partner: Partner) -> None:
     if ids:
-        text = _without_stop(ids, env)
-        if env.partner.read_turn:
-            stop = env.tokenizer.decode(ids[-1:]) if ids[-1] in env.tokenizer.stop_ids else ""
-            turn = env.partner.read_turn(text, episode.problem.text + env.tokenizer.decode(episode.ids), stop)
+        text = _without_stop(ids, partner)
+        if partner.read_turn:
+            stop = partner.tokenizer.decode(ids[-1:]) if ids[-1] in partner.tokenizer.stop_ids else ""
+            turn = partner.read_turn(text, episode.problem.text + partner.tokenizer.decode(episode.ids), stop)
             episode.messages.append(turn.message)
             episode.turns.append(turn.text)
             episode.malformed = text if turn.malformed else ""
@@ -222,7 +239,7 @@ def _record_turn(episode: Episode, ids: list[int], env: "Environment") -> None:
             _say(episode, text)
             episode.turns.append(text)
     episode.ids += ids
-    episode.text = _without_stop(episode.ids, env)
+    episode.text = _without_stop(episode.ids, partner)
 
 
 def _say(episode: Episode, text: str) -> None:
@@ -232,14 +249,12 @@ def _say(episode: Episode, text: str) -> None:
     episode.messages[-1]["content"] += text
 
 
-def _respond(episode: Episode, env: "Environment", room: int, stdout: Any) -> Splice | Callable[[], Splice]:
-    assert env.partner
-    partner = env.partner
+def _respond(episode: Episode, partner: Partner, room: int, stdout: Any) -> Splice | Callable[[], Splice]:
     reply = partner.respond(episode)
     if not callable(reply):
-        return _splice(episode, reply, env, room)
+        return _splice(episode, reply, partner, room)
     if not partner.threads:
-        return _blaming(partner, episode, lambda: _splice(episode, _in_this_thread(partner, reply), env, room))
+        return _blaming(partner, episode, lambda: _splice(episode, _in_this_thread(partner, reply), partner, room))
 
     def work() -> Reply:
         if sys.stdout is not stdout:  # another episode's call has it, and would get what this one prints
@@ -249,7 +264,7 @@ def _respond(episode: Episode, env: "Environment", room: int, stdout: Any) -> Sp
         return reply()
 
     wait = start_in_a_thread(work)
-    return lambda: _blaming(partner, episode, lambda: _splice(episode, wait(), env, room))
+    return lambda: _blaming(partner, episode, lambda: _splice(episode, wait(), partner, room))
 
 
 def _in_this_thread(partner: Partner, work: Callable[[], T]) -> T:
@@ -269,15 +284,17 @@ def _blaming(partner: Partner, episode: Episode, work: Callable[[], T]) -> T:
         interrupt.fail(UserError(message + where))
 
 
-def _splice(episode: Episode, reply: Reply, env: "Environment", room: int) -> Splice:
+def _splice(episode: Episode, reply: Reply, partner: Partner, room: int) -> Splice:
     """As in TRL, a reply that does not fit in what is left of the budget is dropped. The episode is truncated."""
     if reply is None:
         return None
     if isinstance(reply, str):
-        ids = splice_text(reply, env.tokenizer)
+        ids = splice_text(reply, partner.tokenizer)
     else:
-        closed = episode.ids[-1] in env.tokenizer.stop_ids
-        ids = splice_messages(reply, env.tokenizer, template_options(episode.problem.row, env.tokenizer), closed)
+        closed = episode.ids[-1] in partner.tokenizer.stop_ids
+        ids = splice_messages(
+            reply, partner.tokenizer, template_options(episode.problem.row, partner.tokenizer), closed
+        )
     if len(ids) > room or not room:
         episode.cut_off = True
         return None
@@ -289,12 +306,11 @@ def _splice(episode: Episode, reply: Reply, env: "Environment", room: int) -> Sp
     return ids
 
 
-def _completion(episode: Episode, s: Sample, env: "Environment") -> Completion:
+def _completion(episode: Episode, s: Sample, partner: Partner) -> Completion:
     assert s.mask is not None and s.ids == episode.ids
-    c = completion(s, episode.problem, env.tokenizer)
-    c.text, c.turns, c.finished = episode.text, episode.turns, s.finished and not episode.cut_off
-    c.calls, c.failures = episode.calls, episode.failures
-    return c
+    c = replace(completion(s, episode.problem, partner.tokenizer), text=episode.text)
+    c.finished = s.finished and not episode.cut_off
+    return PlayedCompletion(**vars(c), turns=episode.turns, calls=episode.calls, failures=episode.failures)
 
 
 # ---------------------------------------------------------------------------------------------------------------------
@@ -342,7 +358,7 @@ class Turns:
             reply = self.end_turn(running[row], self._close_turn(slots, row, episode), episode.finished)
             if callable(reply):
                 episode.wait = reply
-            elif isinstance(self.model, LibraryModel):  # it reads every row again after a reply, so they wait for all
+            elif not slots.cache.numel():  # a model with its own cache reads all rows again after a reply, so all wait
                 episode.wait = partial(copy.copy, reply)
             else:
                 answers[row] = reply
@@ -379,5 +395,4 @@ class Turns:
     def masked(self, name: Name, s: Sample) -> Sample:
         episode = self._episodes[name]
         mask = np.array(episode.mask)
-        kept = None if s.kept is None else s.kept[mask]
-        return replace(s, finished=episode.finished, logp=s.logp[mask], entropy=s.entropy[mask], kept=kept, mask=mask)
+        return replace(s.only(mask), finished=episode.finished, mask=mask)

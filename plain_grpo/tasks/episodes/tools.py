@@ -15,9 +15,11 @@ from plain_grpo.tasks import arithmetic
 from plain_grpo.tasks.episodes import formats
 from plain_grpo.tasks.episodes.play import Episode, Partner, Reply
 from plain_grpo.tasks.rows import checked_message
-from plain_grpo.timed_calls import LoopBlocked, TimeLimit, awaited, call_within
+from plain_grpo.timed_calls import TimeLimit, awaited, call_within
 from plain_grpo.user_code import explain, find_function, missing_arguments, own_copy, to_close
 from rollout import Tokenizer, accepted
+
+NO_TOOLS = ("reset", "get_reward", "close")  # of an environment's public methods
 
 
 def load_tools(cfg: Config, tokenizer: Tokenizer, folder: Path | None) -> Partner:
@@ -76,7 +78,7 @@ def _answer(
                 raise ValueError(f"Tool {name} not found.")
             text = _text(call_within(partial(tools[name], **arguments), cfg.tool_timeout, cfg.tool_threads))
         except BaseException as error:  # such as SystemExit and CancelledError
-            if isinstance(error, LoopBlocked | KeyboardInterrupt) or interrupt.pending():  # not the call's own fault
+            if isinstance(error, KeyboardInterrupt) or interrupt.pending():  # not the call's own fault
                 raise
             if pool and isinstance(error, TimeLimit):
                 pool.spoilt.add(episode.place)
@@ -162,9 +164,7 @@ def _inspect(pool: _Pool) -> tuple[Partner, list[Callable]]:
     partner = Partner(f"the environment {pool.name}", lambda episode: None, pool.begin)
     if "get_reward" in public:
         partner.rewards[type(first).__name__] = _own_reward
-    # A run of the first rules showed `close` in its prompts, by which a resume knows it.
-    no_tools = ("reset", "get_reward") if pool.cfg.split_rules == 1 else ("reset", "get_reward", "close")
-    return partner, [getattr(first, method) for method in public if method not in no_tools]
+    return partner, [getattr(first, method) for method in public if method not in NO_TOOLS]
 
 
 def _own_reward(environments: list) -> list:

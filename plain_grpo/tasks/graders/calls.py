@@ -2,6 +2,7 @@
 
 import os
 import re
+import traceback
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -12,7 +13,7 @@ import torch
 from plain_grpo import console, interrupt
 from plain_grpo.checks import check_choice, suggest
 from plain_grpo.config import Config
-from plain_grpo.console import printable, warn
+from plain_grpo.console import warn
 from plain_grpo.engine.pretrained import hub_fault, locate
 from plain_grpo.errors import UserError
 from plain_grpo.tasks.answers import check_math_verify
@@ -121,17 +122,17 @@ def _call(reward: Reward, arguments: dict[str, Any]) -> list[float | Steps | Non
         return f"\n  prompt: {arguments['prompts'][i]!r:.1000}\n  completion: {texts[i]!r:.1000}"
 
     try:
-        with boundary(f"the reward {reward.name}"), console.estimated(f"scoring with {reward.name}", len(texts)):
+        with boundary(f"the reward {reward.name}"):
             values = invoke(reward.function, arguments)
     except (interrupt.Interrupted, interrupt.Failed, KeyboardInterrupt):
         raise
     except BaseException as error:  # sys.exit() too, which code that the model wrote may call
-        culprit = first_failing(reward.function, arguments, type(error))
-        where = f"on a batch that starts with:{sample(0)}" if culprit is None else f"on:{sample(culprit)}"
+        trace = "".join(traceback.format_exception(error, limit=-3))
+        where = f"on a batch that starts with:{sample(0)}\n{trace.rstrip()}"
         as_messages = isinstance(error, TypeError | AttributeError) and re.search(r"string indices|'str'", str(error))
         if as_messages and isinstance(arguments["completions"][0], str):
             where += "\nPrompts and completions are text here. If it expects chat messages, add --reward_inputs trl."
-        raise UserError(f"the reward {reward.name} raised {printable(explain(error))} {where}") from error
+        raise UserError(f"the reward {reward.name} raised {explain(error)} {where}") from error
     values = values.tolist() if hasattr(values, "tolist") else values
     if not isinstance(values, list | tuple) or len(values) != len(texts):
         got = f"{len(values)} values" if isinstance(values, list | tuple) else f"{values!r:.100}"
@@ -159,22 +160,6 @@ def check(value: Any, text: str, weight: float) -> float | Steps | None:
     if not all(int(offset) == offset and 0 <= offset <= len(text) for offset, _ in value):
         raise ValueError(value)
     return [(int(offset), number(reward)) for offset, reward in value]
-
-
-def first_failing(function: Callable, arguments: dict[str, Any], kind: type) -> int | None:
-    """The first completion on which the function fails in the same way by itself."""
-    for i in range(len(arguments["completions"])):
-        if interrupt.pending():  # the signal is then the cause, and there is no time to lose
-            break
-        try:
-            with boundary("the search for the sample on which a reward failed"):
-                invoke(function, {k: v[i : i + 1] if isinstance(v, list) else v for k, v in arguments.items()})
-        except (interrupt.Interrupted, interrupt.Failed, KeyboardInterrupt):
-            raise
-        except BaseException as error:
-            if isinstance(error, kind):
-                return i
-    return None
 
 
 # ---------------------------------------------------------------------------------------------------------------------

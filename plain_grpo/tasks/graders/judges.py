@@ -12,14 +12,13 @@ from plain_grpo.tasks import answers
 from plain_grpo.tasks.graders.code_tests import has_tests
 from plain_grpo.tasks.graders.json_rewards import is_json, schema_of
 from plain_grpo.tasks.rows import listed, place_of, rows_in
-from rewards import DEFAULT_WEIGHTS, MARKER, asked_for, gold_answer, single
+from rewards import DEFAULT_WEIGHTS, MARKER, NEED_AN_ANSWER, asked_for, gold_answer, single
 from rollout import Row, accepted
 
 _PLAIN_NUMBER = re.compile(r"-?\d+(?:[./]\d+)?")
 _WORDS = re.compile(r"[^\W\d]{3,}(?: [^\W\d]+)*\.?")
 _ROUNDED = re.compile(r"\d\.\d+E\+\d")  # as a spreadsheet shows a long number, whose last digits are then lost
-OF_TEXT = {"correct", "last_number", "math"}
-NEEDS = dict.fromkeys(OF_TEXT, "an `answer` that is text or a number")
+NEEDS = dict.fromkeys(NEED_AN_ANSWER, "an `answer` that is text or a number")
 NEEDS |= {"json_match": "an `answer`", "json_schema": "a `schema`", "code": "tests"}
 # Any other reward has 0. So one that looks only at the form comes behind a user's, whatever the order of the flag.
 AUTHORITY = dict.fromkeys((*NEEDS, "copy"), 2) | {"json_schema": 1} | dict.fromkeys((*DEFAULT_WEIGHTS, "random"), -1)
@@ -30,7 +29,7 @@ def judges_of(row: Row, chosen: Collection[str], prompt: str = "") -> set[str]:
     if "code" in chosen and has_tests(row):
         return {"code"}
     answer, by_schema = row.get("answer"), {"json_schema"} if schema_of(row) else set()
-    by_text = OF_TEXT.intersection(chosen) if not isinstance(single(answer), list | dict | None) else set()
+    by_text = NEED_AN_ANSWER.intersection(chosen) if not isinstance(single(answer), list | dict | None) else set()
     is_an_interval = isinstance(answer, str) and answer.startswith("[") and shows_a_marker(prompt)  # as [1, 2] may be
     wants_json = not by_text or by_schema or (is_json(answer) and not is_an_interval)
     by_answer = {"json_match"} if "json_match" in chosen and answer is not None and wants_json else by_text
@@ -64,7 +63,7 @@ def check_judged(rows: list[Row], chosen: Collection[str], cfg: Config) -> None:
                 f"{lost[0]}: no reward can judge this row, since {wants}. Add a reward for it, or remove it."
                 + f" There are {len(lost)} such rows:{listed(lost, 5)}" * (len(lost) > 1)
             )
-    for name in OF_TEXT.intersection(chosen):
+    for name in NEED_AN_ANSWER.intersection(chosen):
         if rows and not any(name in judges_of(row, [name]) for row in rows):
             raise UserError(f"the reward {name} needs {NEEDS[name]}, and no row has one. --answer_column names it.")
 
@@ -75,7 +74,7 @@ def template_for(rows: list[Row], cfg: Config) -> str:
     def lacks_a_marker(row: Row) -> bool:
         parts = [row["prompt"]] if isinstance(row["prompt"], str) else [m["content"] for m in row["prompt"]]
         judges = judges_of(row, cfg.reward_funcs)
-        needs_one = judges & {"correct", "math"} or (judges <= OF_TEXT and by_form)
+        needs_one = judges & {"correct", "math"} or (judges <= NEED_AN_ANSWER and by_form)
         return bool(needs_one) and not shows_a_marker("\n".join([*parts, cfg.system_prompt or ""]))
 
     by_form = {"format", "think_format"}.intersection(cfg.reward_funcs)
@@ -86,7 +85,9 @@ def template_for(rows: list[Row], cfg: Config) -> str:
 
 def show_odd_answers(rows: list[Row], cfg: Config) -> None:
     """A few odd answers are often placeholders, such as N/A, or a spreadsheet's rounding."""
-    judged = [(n, row) for n, row in enumerate(rows, 1) if judges_of(row, [*cfg.reward_funcs, "correct"]) & OF_TEXT]
+    judged = [
+        (n, row) for n, row in enumerate(rows, 1) if judges_of(row, [*cfg.reward_funcs, "correct"]) & NEED_AN_ANSWER
+    ]
     odd = [(place_of(row, n), gold_answer(row["answer"])) for n, row in judged if not _is_number(row["answer"])]
     if 2 * len(odd) >= len(judged):  # among formulas, only words stand out
         odd = [(place, text) for place, text in odd if _WORDS.fullmatch(text)]
