@@ -1,5 +1,5 @@
 # GSM8K on eight cards:  torchrun --standalone --nproc_per_node=8 train.py --config recipes/gsm8k_eight_cards.yaml
-# Source: gsm8k_one_card.yaml, with eight times the prompts. It has not been run on a GPU, so the settings are untuned.
+# Source: this project, with eight times its default prompts. It has not been run on a GPU, so the settings are untuned.
 task: gsm8k
 model: Qwen/Qwen2.5-0.5B-Instruct
 prompts_per_step: 256  # each card decodes 256 completions; the default of 32 prompts would give it only 32

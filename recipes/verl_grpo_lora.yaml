@@ -1,5 +1,6 @@
 # verl's GRPO-LoRA baseline on GSM8K:  python train.py --config recipes/verl_grpo_lora.yaml
 # Source: https://verl.readthedocs.io/en/latest/algo/baseline.html, which reports 54.3% on the test set.
+# verl's own run ended with 43% of its answers cut off at the length limit, so watch `truncated`.
 # It has not been run here. The prompt asks for verl's marker in other words, and `correct` also takes \boxed{}.
 task: gsm8k
 model: Qwen/Qwen2.5-0.5B-Instruct

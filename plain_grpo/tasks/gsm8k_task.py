@@ -28,7 +28,7 @@ def defaults(cfg: Config) -> dict[str, Any]:
         reward_funcs=["correct", "think_format" if cfg.prompt_template == "r1" else "format"],
         prompts_per_step=32,
         max_completion_length=512,
-        learning_rate=2e-6,
+        learning_rate=1e-6,
         max_steps=300,
     )
 
