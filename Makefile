@@ -19,6 +19,7 @@ lint: .venv/.tests
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy .
+	$(BIN)/lint-imports --no-cache
 
 # It installs nothing. It takes the first Python whose torch sees a GPU or, failing that, the first that has torch.
 gpu-check:

@@ -66,7 +66,7 @@ class GPTConfig:
     residual_scale: float = 1.0  # what a block adds to the stream,
     logit_scale: float = 1.0  # and the logits
     names: str = ""  # whose names its MLPs have in a Hugging Face folder, if they are not Llama's
-    mixture: Any = None  # the sizes of the experts that plain_grpo/engine/experts.py puts in place of the MLPs
+    moe: Any = None  # the sizes of the experts that plain_grpo/engine/experts.py puts in place of the MLPs
 
 
 @dataclass(frozen=True)
@@ -104,7 +104,8 @@ class Sample:
 
     def only(self, tokens: slice | np.ndarray) -> "Sample":
         """A copy in which every array, also one that you have added, is cut to these tokens."""
-        return replace(self, **{name: x[tokens] for name, x in vars(self).items() if isinstance(x, np.ndarray)})
+        arrays: dict = {name: x[tokens] for name, x in vars(self).items() if isinstance(x, np.ndarray)}
+        return replace(self, **arrays)
 
 
 # ---------------------------------------------------------------------------------------------------------------------

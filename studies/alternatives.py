@@ -20,7 +20,7 @@ from plain_grpo.commands.rejection_sample import accepted
 from plain_grpo.engine import weights
 from plain_grpo.logs.curves import new_figure
 from plain_grpo.logs.statistics import best_of_k, pass_at_k
-from plain_grpo.run.evaluation import sample_test
+from plain_grpo.run.rollouts import sample_test
 from plain_grpo.run.state import Run
 from rollout import Completion, Rollout, minibatches
 from studies.harness import Study, launch, new_run, summary
@@ -45,7 +45,7 @@ def gae(rewards: Tensor, values: Tensor, mask: Tensor, gamma: float = 1.0, lam: 
 
 
 def draw(run: Run) -> Rollout:
-    rollout = run.roll_out(run.cursor + 1, run.cursor)
+    rollout = train.draw_rollout(run, run.cursor + 1, run.cursor, run.env.notes)
     run.cursor, run.tokens = run.cursor + len(rollout.groups), run.tokens + sum(len(c.ids) for c in rollout.generated)
     return rollout
 
@@ -88,7 +88,7 @@ def dpo(run: Run, budget: int) -> int:
     """Offline: the starting model's samples, each wrong one paired with a right one of its group."""
     batches = []
     while run.tokens < budget:
-        best = [(max(group, key=lambda c: c.right), group) for group in draw(run).groups]
+        best = [(max(group, key=lambda c: bool(c.right)), group) for group in draw(run).groups]
         if pairs := [x for good, group in best for bad in group if good.right and not bad.right for x in (good, bad)]:
             batches.append((pairs, token_logprobs(run.policy, pairs)[0].sum(1).detach()))
     for pairs, ref in (batch for batch in batches for _ in range(2)):

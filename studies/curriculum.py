@@ -14,7 +14,7 @@ from model import GPTConfig
 from plain_grpo.commands import sft
 from plain_grpo.engine import weights
 from plain_grpo.logs.curves import new_figure
-from plain_grpo.run.evaluation import sample_test
+from plain_grpo.run.rollouts import sample_test
 from plain_grpo.run.state import Run
 from rollout import Completion, Task, Tokenizer
 from studies.harness import Study, band, launch, new_run, summary

@@ -15,7 +15,7 @@ import torch
 import train
 from plain_grpo import cli
 from plain_grpo.logs.curves import save_figure
-from plain_grpo.logs.metrics import step_metrics
+from plain_grpo.run.report import step_metrics
 from plain_grpo.run.state import Run, make_run, start
 from plain_grpo.tasks.tokenized import load_environment
 from rollout import Task

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from model import Sample
 from plain_grpo.logs.curves import new_figure
-from plain_grpo.run.evaluation import sample_test
+from plain_grpo.run.rollouts import sample_test
 from rollout import Completion, Reward
 from studies.harness import Rows, Study, curves, launch, new_run, steps_of
 from studies.scalar_head import ScalarHead
@@ -31,7 +31,7 @@ def fit(model: ScalarHead, labelled: list[Completion], steps: int, rng: random.R
     for _ in range(steps):
         batch = rng.sample(labelled, 64)
         F.binary_cross_entropy_with_logits(
-            judge(model, [*batch]), torch.tensor([float(c.right) for c in batch])
+            judge(model, [*batch]), torch.tensor([float(bool(c.right)) for c in batch])
         ).backward()
         optimizer.step()
         optimizer.zero_grad()

@@ -11,9 +11,9 @@ import torch
 import toy_copy_task
 import train
 from plain_grpo import cli
-from plain_grpo.engine.experts import Mixture
+from plain_grpo.engine.experts import MoE
 from plain_grpo.logs.curves import new_figure
-from plain_grpo.logs.metrics import step_metrics
+from plain_grpo.run.report import step_metrics
 from plain_grpo.run.state import Run
 from rollout import Rollout
 from studies.harness import Rows, Study, column, curves, launch, new_run, summary
@@ -44,7 +44,7 @@ def train_mixture(flags: dict, seed: int) -> Rows:
     task = toy_copy_task.load(cli.resolve({"task": "copy"}))
     assert task.architecture
     dense = replace(task.architecture, gpt2=False, qk_norm=True, qkv_bias=False, proj_bias=False, mlp_bias=False)
-    task.architecture = replace(dense, mixture=Mixture(experts=8, active=2, width=32))
+    task.architecture = replace(dense, moe=MoE(experts=8, active=2, width=32))
     run, rows = new_run(flags, seed, task), []
     while run.step < run.cfg.max_steps:
         rollout = train.step(run)

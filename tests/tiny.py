@@ -93,7 +93,7 @@ def edit_json(path, **changes):
 
 
 def ours(folder, dtype=torch.float32, backend="plain"):
-    checkpoint = pretrained.open_checkpoint(str(folder))
+    checkpoint = pretrained.open_files(str(folder))
     model = pretrained.skeleton(checkpoint.config).to_empty(device="cpu")
     model.dtype, model.backend = dtype, backend
     return weights.load(model, pretrained.read_weights(checkpoint))

@@ -31,13 +31,13 @@ import train
 from model import GPT, GPTConfig, Sample, Sampling, Vocabulary, allocate_slots, choose_backend
 from plain_grpo import cli, parallel
 from plain_grpo.commands import bench
-from plain_grpo.commands.bench_ours import timed_steps
-from plain_grpo.commands.bench_peers import run_generate
-from plain_grpo.commands.bench_workloads import Job, Workload, make_job, save_random_model
+from plain_grpo.commands.bench.ours import timed_steps
+from plain_grpo.commands.bench.peers import run_generate
+from plain_grpo.commands.bench.workloads import Job, Workload, make_job, save_random_model
 from plain_grpo.config import Config
 from plain_grpo.engine import pretrained, sharding, weights
 from plain_grpo.engine.compiling import compile_model
-from plain_grpo.engine.experts import Mixture, can_fuse, check_fused
+from plain_grpo.engine.experts import MoE, can_fuse, check_fused
 from plain_grpo.errors import UserError
 from plain_grpo.run import selfcheck
 from plain_grpo.run.report import step_metrics
@@ -97,12 +97,12 @@ def _kernels(report: _Report, config: GPTConfig, device: torch.device, backend: 
             probe = selfcheck.probe_model(config, torch.bfloat16, device)
             what = f"{name} attention, {'in a graph' if graphs else 'eager'}"
             report.check(what, partial(selfcheck.check, probe, name, graphs))
-    mixture = Mixture(4, 4, 128)
-    graphs = backend != "plain" and can_fuse(mixture, 128, device, torch.bfloat16)
-    probe = selfcheck.probe_model(replace(config, mixture=mixture), torch.bfloat16, device)
+    moe = MoE(4, 4, 128)
+    graphs = backend != "plain" and can_fuse(moe, 128, device, torch.bfloat16)
+    probe = selfcheck.probe_model(replace(config, moe=moe), torch.bfloat16, device)
     what = f"experts, {'fused in a graph' if graphs else 'eager'}"
     report.check(what, partial(selfcheck.check, probe, backend, graphs))
-    if can_fuse(mixture, 128, device, torch.bfloat16) or (device.type == "cpu" and hasattr(F, "grouped_mm")):
+    if can_fuse(moe, 128, device, torch.bfloat16) or (device.type == "cpu" and hasattr(F, "grouped_mm")):
         report.check("experts that get no token", partial(check_fused, device, torch.bfloat16))
     report.check("fp32 logits from bf16", partial(_logits_keep_their_precision, device))
 

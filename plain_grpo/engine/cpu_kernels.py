@@ -104,7 +104,7 @@ def _expert_product(x: Tensor, weight: Tensor) -> Tensor:
 
 def _packed_experts(experts: Experts, rows: int) -> Callable[[Tensor, Tensor], Tensor]:
     """In bf16, the experts and their packed copy together take no more than the experts in fp32."""
-    each = max(rows * experts.mixture.active // experts.mixture.experts, 2)
+    each = max(rows * experts.moe.active // experts.moe.experts, 2)
     by_address = {weight.data_ptr(): _packed(weight, each) for weight in (*experts.up, *experts.down)}
     return lambda x, weight: by_address[weight.data_ptr()](x)
 

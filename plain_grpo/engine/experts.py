@@ -34,7 +34,7 @@ _ROW_MULTIPLE = 32
 
 
 @dataclass(frozen=True)
-class Mixture:
+class MoE:
     experts: int  # E
     active: int  # k
     width: int  # I
@@ -44,12 +44,12 @@ class Mixture:
 
 
 def add_experts(model: GPT) -> None:
-    mixture = model.config.mixture
-    extend(model, MixtureGPT)
+    moe = model.config.moe
+    extend(model, MoEGPT)
     for layer, block in enumerate(model.blocks):
-        if layer not in mixture.dense_layers:
+        if layer not in moe.dense_layers:
             del block.up, block.down
-            block.experts = Experts(model.config.width, mixture)
+            block.experts = Experts(model.config.width, moe)
             extend(block, ExpertBlock)
 
 
@@ -61,22 +61,22 @@ class ExpertBlock(Block):
 
 
 class Experts(nn.Module):
-    def __init__(self, width: int, mixture: Mixture) -> None:
+    def __init__(self, width: int, moe: MoE) -> None:
         super().__init__()
-        self.mixture = mixture
-        self.router = nn.Parameter(torch.empty(mixture.experts, width))
-        self.up = nn.Parameter(torch.empty(mixture.experts, 2 * mixture.width, width))  # SwiGLU's gate and up
-        self.down = nn.Parameter(torch.empty(mixture.experts, width, mixture.width))
+        self.moe = moe
+        self.router = nn.Parameter(torch.empty(moe.experts, width))
+        self.up = nn.Parameter(torch.empty(moe.experts, 2 * moe.width, width))  # SwiGLU's gate and up
+        self.down = nn.Parameter(torch.empty(moe.experts, width, moe.width))
         self.fused = False  # one kernel for all experts, in place of a loop
         self.linear: Callable = F.linear  # while sampling on a CPU, a product that is faster with few rows
 
     def forward(self, x: Tensor, route: Callable[[Tensor], Tensor]) -> Tensor:
-        E, k = self.mixture.experts, self.mixture.active
+        E, k = self.moe.experts, self.moe.active
 
         # Only the choice is ever replayed. The gates come from the live logits, so the router still learns.
         logits = F.linear(x, self.router.to(x.dtype)).float()  # (T, E)
         taken = route(logits.topk(k).indices)  # (T, k)
-        gates = logits.gather(1, taken).softmax(-1) if self.mixture.renormalize else logits.softmax(-1).gather(1, taken)
+        gates = logits.gather(1, taken).softmax(-1) if self.moe.renormalize else logits.softmax(-1).gather(1, taken)
 
         experts, order = taken.flatten().sort(stable=True)  # (T k,)
         ends = torch.searchsorted(experts, torch.arange(E, device=x.device), right=True, out_int32=True)  # (E,)
@@ -105,16 +105,16 @@ class Experts(nn.Module):
         return self.linear(x, weight)
 
 
-def can_fuse(mixture: Mixture, width: int, device: torch.device, dtype: torch.dtype) -> bool:
+def can_fuse(moe: MoE, width: int, device: torch.device, dtype: torch.dtype) -> bool:
     """Anywhere else, torch's grouped product is a loop too."""
     has_kernel = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] in (9, 10)
-    return has_kernel and hasattr(F, "grouped_mm") and dtype == torch.bfloat16 and width % 8 == mixture.width % 8 == 0
+    return has_kernel and hasattr(F, "grouped_mm") and dtype == torch.bfloat16 and width % 8 == moe.width % 8 == 0
 
 
 def check_fused(device: torch.device, dtype: torch.dtype) -> None:
     """Hold the fused product against the loop where some experts get no token, for which it has been reported wrong."""
     counts, generator = torch.tensor([0, 40, 0, 0, 1, 150, 0]), torch.Generator().manual_seed(0)
-    experts, ends = Experts(128, Mixture(len(counts), 1, 64)), counts.cumsum(0).to(device, torch.int32)
+    experts, ends = Experts(128, MoE(len(counts), 1, 64)), counts.cumsum(0).to(device, torch.int32)
     nn.init.normal_(experts.up, generator=generator)
     experts.to(device, dtype)
     x, d_y = torch.randn(2, int(counts.sum()), 128, generator=generator).to(device, dtype)
@@ -149,7 +149,7 @@ class Routes:
 
 def with_routes(slots: Slots, model: GPT) -> Slots:
     """Slots in which this model can decode."""
-    if model.config.mixture and not hasattr(slots, "routes"):
+    if model.config.moe and not hasattr(slots, "routes"):
         vars(slots)["routes"] = _table(model, *slots.ids.shape)  # (S, N + 1, layers, k). It moves with its row
     return slots
 
@@ -166,12 +166,12 @@ def recording(slots: Any, places: tuple[Tensor, Tensor]) -> Route:
 
 def _table(model: GPT, *rows: int) -> Tensor:
     c = model.config
-    assert c.mixture
-    dtype = torch.uint8 if c.mixture.experts <= 256 else torch.int16
-    return torch.zeros(*rows, c.layers, c.mixture.active, dtype=dtype, device=model.device)
+    assert c.moe
+    dtype = torch.uint8 if c.moe.experts <= 256 else torch.int16
+    return torch.zeros(*rows, c.layers, c.moe.active, dtype=dtype, device=model.device)
 
 
-class MixtureGPT(GPT):
+class MoEGPT(GPT):
     replay: str | None = None  # the policy's is --routing_replay. Any other model leaves the samples' routes alone
     _route: Route | None = None
 
@@ -267,7 +267,7 @@ class MixtureGPT(GPT):
     def _changes(self, s: Sample, live: np.ndarray) -> float:
         """A route is one token's set of experts in one layer. Prompts are not counted: a split may repeat them."""
         differs = (np.sort(s.routes.own) != np.sort(live)).any(-1)  # (tokens, layers)
-        layers = self.config.layers - len(self.config.mixture.dense_layers)
+        layers = self.config.layers - len(self.config.moe.dense_layers)
         return float((differs if s.mask is None else differs[s.mask]).sum()) / layers
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from model import GPTConfig
-from plain_grpo.engine.experts import Mixture
+from plain_grpo.engine.experts import MoE
 from plain_grpo.errors import UserError
 
 
@@ -94,7 +94,7 @@ def _granite(hf: dict) -> GPTConfig:
 
 def _granite_moe(hf: dict) -> GPTConfig:
     experts, active = hf.get("num_local_experts", 8), hf.get("num_experts_per_tok", 2)
-    return replace(_granite(hf), mixture=Mixture(experts, active, hf["intermediate_size"], family="granitemoe"))
+    return replace(_granite(hf), moe=MoE(experts, active, hf["intermediate_size"], family="granitemoe"))
 
 
 def _granite_4(hf: dict) -> GPTConfig:
@@ -110,14 +110,14 @@ def _granite_4(hf: dict) -> GPTConfig:
 def _qwen3_moe(hf: dict) -> GPTConfig:
     c = replace(llama(hf, num_key_value_heads=4), qk_norm=True, mlp_bias=False)
     listed, step = hf.get("mlp_only_layers") or [], hf.get("decoder_sparse_step", 1)
-    mixture = Mixture(
+    moe = MoE(
         experts=hf.get("num_experts", hf.get("num_local_experts", 128)),
         active=hf.get("num_experts_per_tok", 8),
         width=hf.get("moe_intermediate_size", 768),
         renormalize=hf.get("norm_topk_prob", False),
         dense_layers=tuple(i for i in range(c.layers) if i in listed or (i + 1) % step),
     )
-    return replace(c, mixture=mixture if mixture.experts and len(mixture.dense_layers) < c.layers else None)
+    return replace(c, moe=moe if moe.experts and len(moe.dense_layers) < c.layers else None)
 
 
 FAMILIES: dict[str, Callable[[dict], GPTConfig]] = {  # by model_type
@@ -154,7 +154,7 @@ def scratch_config(c: GPTConfig) -> dict:
         hf |= dict(model_type="smollm3", no_rope_layers=has_rope, pad_token_id=None)
     if c.post_norm:
         hf |= dict(model_type="olmo2")
-    m = c.mixture
+    m = c.moe
     if {c.embed_scale, c.query_scale, c.residual_scale, c.logit_scale} != {1} or (m and m.family == "granitemoe"):
         hf |= dict(
             model_type="granite", embedding_multiplier=c.embed_scale, residual_multiplier=c.residual_scale,

@@ -25,7 +25,7 @@ def stacked_matrices(policy: GPT) -> dict[Tensor, int | list[int]]:
             if isinstance(module, Linear):
                 rows[module.weight] = stacked.get(name, module.out_features)
             elif isinstance(module, Experts):  # their router is left to AdamW
-                rows[module.up], rows[module.down] = module.mixture.width, c.width
+                rows[module.up], rows[module.down] = module.moe.width, c.width
     return {p: of_each for p, of_each in rows.items() if p.requires_grad}
 
 

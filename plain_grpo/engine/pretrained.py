@@ -63,7 +63,7 @@ Files = dict[str, tuple[Path, str]]  # for each tensor, its shard and its name t
 
 
 @dataclass
-class Checkpoint:
+class ModelFiles:
     folder: Path
     config: GPTConfig
     files: Files
@@ -189,8 +189,8 @@ def to_hf(name: str, tensor: Tensor, c: GPTConfig, fused_experts: bool = False) 
     if is_added(name):
         return {ADDED + name: tensor}
     module, kind = name.rsplit(".", 1)
-    if c.mixture and module.endswith(".experts"):
-        layer, theirs = f"model.layers.{module.split('.')[1]}", _EXPERT_NAMES[c.mixture.family][fused_experts][kind]
+    if c.moe and module.endswith(".experts"):
+        layer, theirs = f"model.layers.{module.split('.')[1]}", _EXPERT_NAMES[c.moe.family][fused_experts][kind]
         if "." in theirs:
             return {f"{layer}.{theirs}": tensor}
         return {  # each expert's matrices are tensors of their own
@@ -226,19 +226,19 @@ def list_tensors(model: str) -> tuple[Path, Files, dict[str, list[int]]]:
     return folder, files, shapes
 
 
-def open_checkpoint(model: str) -> Checkpoint:
+def open_files(model: str) -> ModelFiles:
     """Check that the weights' names and shapes are the ones that config.json promises."""
     config = read_config(locate(model))
     folder, files, shapes = list_tensors(model)
-    checkpoint = Checkpoint(folder, config, files)
+    opened = ModelFiles(folder, config, files)
     embed = f"{next(iter(hf_modules('embed', config)))}.weight"
     if config.tied and "lm_head.weight" in files and embed in files:
         if torch.equal(*_read(files, ["lm_head.weight", embed])):
             del shapes["lm_head.weight"]
         else:  # transformers also trusts the stored head over the config
-            checkpoint.config = replace(config, tied=False)
-    fused = checkpoint.fused_experts
-    for name, parameter in skeleton(checkpoint.config).named_parameters():
+            opened.config = replace(config, tied=False)
+    fused = opened.fused_experts
+    for name, parameter in skeleton(opened.config).named_parameters():
         for theirs, part in to_hf(name, parameter, config, fused).items():
             if theirs.startswith(ADDED) and theirs not in shapes:  # it starts as model.py initialises it
                 continue
@@ -249,7 +249,7 @@ def open_checkpoint(model: str) -> Checkpoint:
         raise UserError(
             f"{model} holds weights that a causal language model of its config has no place for: {extra[0]}."
         )
-    return checkpoint
+    return opened
 
 
 def open_weights(model: str, architecture: GPTConfig) -> tuple[GPTConfig, Iterator[tuple[str, Tensor]]]:
@@ -257,7 +257,7 @@ def open_weights(model: str, architecture: GPTConfig) -> tuple[GPTConfig, Iterat
         folder, files, _ = list_tensors(model)
         in_bf16 = all(tensor.dtype == torch.bfloat16 for tensor in _read(files, files))
         return library_model.open_weights(folder, architecture, torch.bfloat16 if in_bf16 else torch.float32)
-    opened = open_checkpoint(model)
+    opened = open_files(model)
     return replace(opened.config, n_ids=architecture.n_ids), read_weights(opened)
 
 
@@ -273,7 +273,7 @@ def build(config: GPTConfig) -> GPT:
     if isinstance(config, LibraryConfig):
         return LibraryModel(config)
     model = GPT(config)
-    if config.mixture:
+    if config.moe:
         add_experts(model)
     return model
 
@@ -284,15 +284,15 @@ def skeleton(config: GPTConfig) -> GPT:
         return build(config)
 
 
-def read_weights(checkpoint: Checkpoint) -> Iterator[tuple[str, Tensor]]:
+def read_weights(opened: ModelFiles) -> Iterator[tuple[str, Tensor]]:
     """Our weights in fp32, one at a time, so that the model is never whole in host memory."""
-    fused = checkpoint.fused_experts
-    for name, parameter in skeleton(checkpoint.config).named_parameters():
+    fused = opened.fused_experts
+    for name, parameter in skeleton(opened.config).named_parameters():
         tensor = torch.empty(parameter.shape)
-        parts = to_hf(name, tensor, checkpoint.config, fused)
-        if is_added(name) and ADDED + name not in checkpoint.files:
+        parts = to_hf(name, tensor, opened.config, fused)
+        if is_added(name) and ADDED + name not in opened.files:
             continue
-        for stored, part in zip(_read(checkpoint.files, parts), parts.values()):
+        for stored, part in zip(_read(opened.files, parts), parts.values()):
             part.copy_(stored)
         yield name, tensor
 

@@ -38,7 +38,7 @@ def use_backend(model: GPT, backend: str, device: torch.device) -> None:
     model.backend = backend
     for module in model.modules():
         if isinstance(module, Experts):
-            module.fused = backend != "plain" and can_fuse(module.mixture, model.config.width, device, model.dtype)
+            module.fused = backend != "plain" and can_fuse(module.moe, model.config.width, device, model.dtype)
 
 
 def allocate(model: GPT, device: torch.device, seed: int = 0) -> GPT:

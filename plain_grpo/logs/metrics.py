@@ -95,7 +95,7 @@ def rollout_metrics(rollout: Rollout, env: Environment, cfg: Config) -> dict[str
         "clip_ratio/low": low,
         "clip_ratio/high": high,
         "logp_gap": ratio("logp_gap", "tokens"),
-        **({"routes_changed": ratio("routes_changed", "tokens")} if env.architecture.mixture else {}),
+        **({"routes_changed": ratio("routes_changed", "tokens")} if env.architecture.moe else {}),
         "policy_version": rollout.policy_version,
         "loss": mean(update.get("loss", 0.0) for update in rollout.updates),
         "grad_norm": rollout.updates[0]["grad_norm"],

@@ -19,7 +19,7 @@ from plain_grpo.run import checkpoint, exports, overlap, resumption
 from plain_grpo.run.folder import claim
 from plain_grpo.run.report import Report, open_report
 from plain_grpo.run.state import Run, make_run, start
-from plain_grpo.selection import all_retired
+from plain_grpo.selection import all_retired, find_selection
 from plain_grpo.tasks.tokenized import Environment
 
 _SLOW_DISK = 0.1  # GB a second
@@ -29,6 +29,8 @@ def start_training(cfg: Config) -> tuple[Config, torch.device, str]:
     """What is cheap to check is checked before any weight is loaded."""
     check_training(cfg)
     check_installed(cfg.report_to)
+    if cfg.selection:
+        find_selection(cfg.selection)  # so that a wrong name shows now
     cfg, device, backend = start(cfg)
     if cfg.sampler_ranks >= parallel.world():
         raise UserError(
@@ -62,7 +64,7 @@ def open_run(
         raise UserError("--keep_best needs held-out problems, and there are none. Pass --eval_data.")
     if cfg.eval_every and not env.test:
         console.say("notice: there are no held-out problems, so nothing is evaluated")
-    if cfg.lora_rank and env.architecture.mixture:
+    if cfg.lora_rank and env.architecture.moe:
         console.say("notice: LoRA adapts the attention and any dense MLPs. The experts and their routers stay frozen")
     resumption.warn_of_earlier_training(cfg.model, env.split["held_out"])
     alone = nullcontext(partial(make_run, cfg, env, device, backend, samples))

@@ -41,7 +41,7 @@ def layer_bytes(cfg: Config, c: GPTConfig, length: int, flash: bool = True) -> f
     numbers = 2 * c.width * (1 + c.post_norm) + 3 * q + keys + (2 * q + kv) * c.qk_norm
     if cfg.device == "cpu" and low == 2:  # there the attention runs in fp32
         numbers += 2 * q + keys
-    if m := c.mixture:  # for each of a token's experts: SwiGLU's parts and, if the weights learn, their inputs
+    if m := c.moe:  # for each of a token's experts: SwiGLU's parts and, if the weights learn, their inputs
         experts = m.active * (4 * m.width if cfg.lora_rank else 5 * m.width + c.width)
         if cfg.device == "cpu" and low == 2 and not cfg.lora_rank:  # a busy expert keeps a padded copy of its inputs
             experts += m.active * (m.width + c.width)
@@ -103,8 +103,8 @@ def plan(
     packed = low * (base - head) + 4 * head - (low * experts if low == 4 else 0)  # fp32 experts are not packed
     if cfg.device != "cpu":  # there, the only such copy is the one with the adapters merged in
         packed = low * (sum(blocks) - experts) * bool(cfg.lora_rank and cfg.merge_lora)
-    if c.mixture:  # one byte for each of a token's experts, beside its keys and values
-        cache += c.layers * c.mixture.active
+    if c.moe:  # one byte for each of a token's experts, beside its keys and values
+        cache += c.layers * c.moe.active
     moments = {"adamw": 2, "sgd": bool(cfg.momentum), "muon": 2 - sum(blocks) / base}[cfg.optimizer]
     parts = {
         "weights": (frozen + 4 * trained) / shards,

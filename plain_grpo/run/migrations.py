@@ -62,7 +62,7 @@ def to_store(cfg: Config) -> dict[str, Any]:
 
 def trained_on(run: dict[str, Any]) -> list[str]:
     """What split.json would say of a run that wrote none. It raises a UserError if the data is gone."""
-    cfg = Config(**{f.name: run[f.name] for f in fields(Config) if f.name in run} | {"reward_funcs": []})
+    cfg = Config(**{f.name: run[f.name] for f in fields(Config) if f.name in run and f.name != "reward_funcs"})
     with ExitStack() as undo, redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):  # it has said it all
         follow(run, undo)
         task = load_task(cfg)

@@ -17,7 +17,7 @@ from plain_grpo import console, parallel
 from plain_grpo.config import Config
 from plain_grpo.engine import library_model, lora, weights
 from plain_grpo.engine.cpu_kernels import prepacked
-from plain_grpo.engine.experts import Mixture, can_fuse, check_fused, with_routes
+from plain_grpo.engine.experts import MoE, can_fuse, check_fused, with_routes
 from plain_grpo.engine.pretrained import skeleton
 from plain_grpo.errors import UserError
 from plain_grpo.sampling import shared_prompts
@@ -31,8 +31,8 @@ PROMPTS = [[1 + (7 * i + n) % 250 for i in range(n)] for n in (1, 19, 150)]
 def probe_model(config: GPTConfig, dtype: torch.dtype, device: torch.device, width: int = 128) -> GPT:
     """Two layers with the real model's heads."""
     small = replace(config, layers=2, width=width, mlp_width=width, vocab_size=256, n_ids=256, context=256)
-    if config.mixture:  # every token takes every expert, or rounding would send the two paths different ways
-        small = replace(small, mixture=Mixture(experts=4, active=4, width=width))
+    if config.moe:  # every token takes every expert, or rounding would send the two paths different ways
+        small = replace(small, moe=MoE(experts=4, active=4, width=width))
     model = weights.allocate(skeleton(small), device)
     model.dtype = dtype
     return weights.load(model, weights.random_weights(small, seed=0))
@@ -165,7 +165,7 @@ def check_gpu(
         what, slower = f"{backend} attention", BACKENDS[BACKENDS.index(backend) + 1]
         try:
             check(model, backend, False)
-            if config.mixture and can_fuse(config.mixture, config.width, device, dtype):
+            if config.moe and can_fuse(config.moe, config.width, device, dtype):
                 what, slower = "the experts' fused product", "plain"  # only that backend loops over the experts
                 check_fused(device, dtype)
             break
@@ -174,7 +174,7 @@ def check_gpu(
             message = f"{what} FAILED ITS SELF-CHECK: {error!r}\nWARNING: falling back to the {slower} kernels"
             print(f"\nWARNING: {message}\n", file=sys.stderr)
             backend = slower
-    if graphs and config.mixture and not (backend != "plain" and can_fuse(config.mixture, config.width, device, dtype)):
+    if graphs and config.moe and not (backend != "plain" and can_fuse(config.moe, config.width, device, dtype)):
         console.say(
             "notice: a CUDA graph can hold experts only in bfloat16, at compute capability 9 or 10 and with torch 2.10 "
             "or later, so decoding is eager"

@@ -15,7 +15,7 @@ from plain_grpo.config import C, Config
 from plain_grpo.engine import lora, rounding, run_models, sharding, weights
 from plain_grpo.engine.compiling import compile_model
 from plain_grpo.engine.cpu_kernels import use_onednn
-from plain_grpo.engine.experts import Mixture, MixtureGPT
+from plain_grpo.engine.experts import MoE, MoEGPT
 from plain_grpo.engine.pretrained import skeleton
 from plain_grpo.errors import UserError, out_of_memory
 from plain_grpo.run import memory, resumption, selfcheck
@@ -79,7 +79,7 @@ def empty_model(config: GPTConfig, cfg: Config, device: torch.device, backend: s
     if cfg.lora_rank:
         lora.add_lora(model, cfg.lora_rank, cfg.lora_alpha or cfg.lora_rank, cfg.seed)
     use_onednn(model, device)
-    if isinstance(model, MixtureGPT) and role == "policy":
+    if isinstance(model, MoEGPT) and role == "policy":
         model.replay = cfg.routing_replay or "sampler"
     if role != "policy":
         model.requires_grad_(False)
@@ -134,8 +134,8 @@ def _compile_on_a_probe(config: GPTConfig, cfg: Config, device: torch.device, ba
     """torch tunes a kernel for the first batch that it meets. That must be the same in a fresh and in a resumed run."""
     console.say("compiling, which takes a minute or so unless torch has the kernels in its cache")
     small = replace(config, layers=2, context=256, tied=True, no_rope_layers=(1,) * bool(config.no_rope_layers))
-    if config.mixture:  # with one of each kind of block that the model has
-        small = replace(small, mixture=Mixture(4, 4, 128, dense_layers=(1,) * bool(config.mixture.dense_layers)))
+    if config.moe:  # with one of each kind of block that the model has
+        small = replace(small, moe=MoE(4, 4, 128, dense_layers=(1,) * bool(config.moe.dense_layers)))
     policy, copy = (empty_model(small, replace(cfg, fsdp=False), device, backend, r) for r in ("policy", "sampler"))
     weights.load(policy, [*weights.random_weights(small, seed=0), *lora.initial_weights(policy, seed=0)])
     weights.copy_weights(policy, copy)

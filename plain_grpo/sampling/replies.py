@@ -62,5 +62,5 @@ def _read(model: GPT, slots: Slots, batch: dict[int, list[int]]) -> None:
         v = torch.cat([v, *(part[layer, 1].transpose(0, 1) for part in cached)])
         return packed(layer, q, k, v)
 
-    route = experts.recording(slots, (rows, slots.count[rows] + offsets)) if model.config.mixture else None
+    route = experts.recording(slots, (rows, slots.count[rows] + offsets)) if model.config.moe else None
     model(ids, layout.positions(), attend, readout=lambda hidden: hidden, route=route)

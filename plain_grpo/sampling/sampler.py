@@ -78,7 +78,7 @@ class Sampler:
                 torch.cuda.empty_cache()  # or the update would split the cache's one large block, and pin it
         if stop:
             groups = [[stop.cut(s) for s in group] for group in groups]
-        if self.model.config.mixture and not self.keeps_routes:
+        if self.model.config.moe and not self.keeps_routes:
             groups = [[replace(s, routes=None) for s in group] for group in groups]
         return groups
 

@@ -22,7 +22,6 @@ from plain_grpo.engine.weights import Weights, random_weights
 from plain_grpo.errors import UserError
 from plain_grpo.parallel import rank, world
 from plain_grpo.sampling.stop_texts import StopTexts
-from plain_grpo.selection import find_selection
 from plain_grpo.tasks import mixture, splits
 from plain_grpo.tasks.episodes import tools
 from plain_grpo.tasks.episodes.play import EPISODE_ARGUMENTS, Partner
@@ -94,8 +93,6 @@ def load_environment(cfg: Config, device: torch.device, task: Task | None = None
     env = model_environment(cfg, task, columns)
     if env.partner:
         rewards += [guarded(Reward(name, function)) for name, function in env.partner.rewards.items()]
-    if cfg.selection:
-        find_selection(cfg.selection)  # so that a wrong name shows now
     if cfg.environment_factory and cfg.eval_every and not rewards:
         raise UserError(NO_REWARD)
     if cfg.accuracy_reward is not None and rewards:

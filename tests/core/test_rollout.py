@@ -8,7 +8,7 @@ from pytest import approx
 import tiny
 import train
 from model import token_logprobs
-from plain_grpo.logs.metrics import step_metrics
+from plain_grpo.run.report import step_metrics
 from rollout import Completion, Reward, is_tied, token_at
 
 
@@ -29,7 +29,7 @@ def test_completions_differ_across_a_group_prompts_steps_and_seeds(text_flags):
     drawn = []
     for seed, step in [(0, 1), (0, 2), (1, 1)]:
         run = tiny.make_run(**text_flags, seed=seed, temperature=100.0)
-        drawn += [tuple(c.ids) for c in run.roll_out(step, 0).completions]
+        drawn += [tuple(c.ids) for c in train.draw_rollout(run, step, 0, run.env.notes).completions]
     assert len(set(drawn)) == 36 and len({ids[0] for ids in drawn}) > 28
 
 

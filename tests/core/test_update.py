@@ -144,9 +144,9 @@ def test_the_sampler_and_the_trainer_agree_after_updates(checkpoint, text_flags)
 @pytest.mark.parametrize("flags", [{}, dict(dtype="bfloat16"), dict(lora_rank=4), dict(lora_rank=4, dtype="bfloat16")])
 def test_the_sampler_follows_one_huge_update(text_flags, flags):
     run = tiny.make_run(**text_flags | flags | dict(learning_rate=0.1))
-    before = run.roll_out(9, 0).completions
+    before = train.draw_rollout(run, 9, 0, run.env.notes).completions
     train.step(run)
-    after = run.roll_out(9, 0).completions
+    after = train.draw_rollout(run, 9, 0, run.env.notes).completions
     gap = lambda batch: (  # noqa: E731
         token_logprobs(run.policy, batch)[0][:, 0] - torch.tensor([c.logp[0] for c in batch])
     )

@@ -68,7 +68,7 @@ TEACHERS = {
 def test_value_and_gradient_are_autograds_on_any_split(student, teacher, flags, text_flags, tmp_path, monkeypatch):
     folders = [str(tiny.save_checkpoint(tmp_path / name, **kind)) for name, kind in dict(a=student, b=teacher).items()]
     run = tiny.make_run(**text_flags | EXACT | flags | dict(model=folders[0], reference_model=folders[1]))
-    batch = run.roll_out(1, 0).completions
+    batch = train.draw_rollout(run, 1, 0, run.env.notes).completions
     for i, c in enumerate(batch):
         c.advantage = np.full(c.length, i % 3 - 1, np.float32)
     hf = tiny.theirs(folders[0])
@@ -109,7 +109,7 @@ def test_no_more_than_a_chunk_of_logits_is_ever_made(text_flags, monkeypatch):
 def test_in_an_episode_only_the_models_own_tokens_count(text_flags, checkpoints):
     flags = dict(interaction=lambda turn: "+" * turn, stop=list("abcdefghijklmnopqrstuv"), max_completion_length=40)
     run = tiny.make_run(**text_flags | EXACT | flags | dict(reference_model=str(checkpoints["qwen2"])))
-    c = next(c for c in run.roll_out(1, 0).completions if not c.mask.all())
+    c = next(c for c in train.draw_rollout(run, 1, 0, run.env.notes).completions if not c.mask.all())
     own, whole = (
         exact_kl.logprobs_and_kl(run.policy, run.reference, [s], 0.8)[3][0]
         for s in (c, gpt.Sample(c.prompt_ids, c.ids))

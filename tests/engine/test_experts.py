@@ -20,9 +20,9 @@ import train
 from model import token_logprobs
 from plain_grpo import interrupt
 from plain_grpo.engine import cpu_kernels, pretrained, weights
-from plain_grpo.engine.experts import Experts, Mixture
-from plain_grpo.logs.metrics import step_metrics
+from plain_grpo.engine.experts import Experts, MoE
 from plain_grpo.run import memory, selfcheck
+from plain_grpo.run.report import step_metrics
 from plain_grpo.sampling import cuda_graphs, sampler
 
 
@@ -61,7 +61,7 @@ def fuse(model):
 
 
 def prepared(run):
-    batch = run.roll_out(1, 0)
+    batch = train.draw_rollout(run, 1, 0, run.env.notes)
     rollout.assign_advantages(batch, run.env.rewards, run.cfg)
     train.record_old_and_ref(batch, run.policy, run.reference, run.cfg)
     return [c for c in batch.completions if c.advantage.any()]
@@ -85,7 +85,7 @@ def move_routers(policy, hf):
 def test_the_gradient_after_the_routers_have_moved_twice(flags, mode, more):
     """Once between sampling and the old pass, and once before the update, so that the three modes all differ."""
     run, hf = tiny.make_run(**flags, **more, routing_replay=mode, num_iterations=2), tiny.theirs(flags["model"])
-    policy, batch = run.policy, run.roll_out(1, 0)
+    policy, batch = run.policy, train.draw_rollout(run, 1, 0, run.env.notes)
     rollout.assign_advantages(batch, run.env.rewards, run.cfg)
     completions = [c for c in batch.completions if c.advantage.any()]
     sampled = [their_pass(hf, c)[1] for c in completions]
@@ -157,7 +157,7 @@ def test_the_self_check_finds_a_product_that_is_wrong_only_for_an_empty_expert(f
 
 def test_the_cost_follows_the_active_experts():
     def flops(count):
-        experts = Experts(32, Mixture(count, 2, 16))
+        experts = Experts(32, MoE(count, 2, 16))
         torch.nn.init.normal_(experts.router)
         with FlopCounterMode(display=False) as counter:
             experts(torch.randn(50, 32), lambda chosen: chosen)
@@ -202,7 +202,7 @@ def test_packed_experts_in_bf16_equal_the_plain_ones(flags, monkeypatch):
 
 def test_padding_in_bf16_leaves_few_shapes_and_the_same_values_and_gradients():
     torch.manual_seed(0)
-    experts, shapes = Experts(16, Mixture(experts=4, active=2, width=8)).bfloat16(), set()
+    experts, shapes = Experts(16, MoE(experts=4, active=2, width=8)).bfloat16(), set()
     experts.linear = lambda x, weight: shapes.add(len(x)) or torch.nn.functional.linear(x, weight)
     torch.nn.init.normal_(experts.up)
     for sizes in ([65, 0, 96, 127], [70, 97, 128, 90]):
@@ -226,7 +226,7 @@ def test_the_sampler_in_fp32_gives_onednn_few_numbers_of_rows(flags, monkeypatch
     monkeypatch.setattr(cpu_kernels, "linear", lambda weight, x: shapes.add(len(x)) or by_onednn(weight, x))
     with cpu_kernels.prepacked(model, 4):
         for rows in range(1, 201):
-            got = experts._product("up", x[:rows], torch.full((experts.mixture.experts,), rows))
+            got = experts._product("up", x[:rows], torch.full((experts.moe.experts,), rows))
             tiny.assert_near(got, x[:rows] @ experts.up[0].T)
     assert shapes == {*range(8, 32), *range(32, 225, 32)}
 
@@ -279,7 +279,7 @@ def test_on_policy_no_route_changes_and_evaluation_keeps_none(flags):
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("lora_rank", [0, 2])
 def test_the_plan_counts_what_a_mixture_keeps_for_backward(lora_rank, dtype):
-    config = gpt.GPTConfig(64, 64, 512, 2, 128, 4, 2, 32, 64, mixture=Mixture(16, 4, 96))
+    config = gpt.GPTConfig(64, 64, 512, 2, 128, 4, 2, 32, 64, moe=MoE(16, 4, 96))
     cfg = replace(train.Config(), device="cpu", dtype=dtype, lora_rank=lora_rank, max_completion_length=120)
     model = weights.empty_model(config, cfg, torch.device("cpu"), "plain", "policy")
     weights.load(model, weights.random_weights(config, 0)).to(model.dtype)  # so that no cast of a weight is counted

@@ -76,7 +76,7 @@ def test_other_settings_and_keys_that_a_file_lacks(family, changes, tmp_path):
 @pytest.mark.parametrize("family", ["qwen3_moe", "granitemoe"])
 def test_experts_as_transformers_holds_them(family, checkpoints, tmp_path):
     tiny.theirs(checkpoints[family]).save_pretrained(tmp_path, save_original_format=False)
-    assert pretrained.open_checkpoint(str(tmp_path)).fused_experts
+    assert pretrained.open_files(str(tmp_path)).fused_experts
     assert_same_logits(tiny.ours(tmp_path), checkpoints[family])
 
 
@@ -90,4 +90,4 @@ def test_experts_as_transformers_holds_them(family, checkpoints, tmp_path):
 def test_refusals_name_the_cause(family, changes, named, tmp_path):
     tiny.edit_json(tiny.save_checkpoint(tmp_path, family) / "config.json", **changes)
     with pytest.raises(UserError, match=named):
-        pretrained.open_checkpoint(str(tmp_path))
+        pretrained.open_files(str(tmp_path))

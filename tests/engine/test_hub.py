@@ -107,7 +107,7 @@ def test_weights_that_are_not_cached_when_the_hub_fails(hub):
     as_a_new_process()
     hub.state = "down"
     with pytest.raises(UserError, match=r"model\.safetensors of some/model is not cached, and the hub failed: .*Bad"):
-        pretrained.open_checkpoint(NAME)
+        pretrained.open_files(NAME)
 
 
 def test_a_file_that_fails_to_come_is_not_taken_for_absent(hub):

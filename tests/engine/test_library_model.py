@@ -177,7 +177,7 @@ def test_a_step_is_that_of_our_own_gpt(feature, text_flags):
 def test_an_episode_that_waits_for_its_reply_keeps_its_state(family, folders, text_flags):
     tiny.user_file("r.py", REPLY)
     run = tiny.make_run(**text_flags | FEATURES["episodes"] | dict(model=str(folders(family))))
-    completions, hf = run.roll_out(1, 0).generated, tiny.theirs(folders(family))
+    completions, hf = train.draw_rollout(run, 1, 0, run.env.notes).generated, tiny.theirs(folders(family))
     assert len({len(c.turns) for c in completions}) > 1
     for c in completions:
         logits = hf(torch.tensor([c.prompt_ids + c.ids])).logits[0, len(c.prompt_ids) - 1 : -1, : tiny.N_IDS]

@@ -5,6 +5,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import tiny
+import train
 from model import Sampling
 from plain_grpo.engine import pretrained, weights
 from plain_grpo.errors import UserError
@@ -80,14 +81,14 @@ def test_other_shapes_and_files(family, changes, tmp_path):
 def test_refusals_name_the_cause(changes, named, tmp_path):
     tiny.edit_json(tiny.save_checkpoint(tmp_path) / "config.json", **changes)
     with pytest.raises(UserError, match=named):
-        pretrained.open_checkpoint(str(tmp_path))
+        pretrained.open_files(str(tmp_path))
 
 
 def test_a_cut_file_is_refused(tmp_path):
     path = tiny.save_checkpoint(tmp_path) / "model.safetensors"
     path.write_bytes(path.read_bytes()[:5000])
     with pytest.raises(UserError, match="cannot read the weights"):
-        pretrained.open_checkpoint(str(tmp_path))
+        pretrained.open_files(str(tmp_path))
 
 
 @pytest.mark.parametrize("factor, tied", [(1, True), (2, False)])
@@ -147,7 +148,7 @@ def test_the_real_granite_4_has_the_greedy_text_of_transformers_and_calls_tools(
         model=GRANITE_4, data=rows, tools=["tools.py:multiply"], reward_funcs=["last_number"], eval_every=0,
         prompts_per_step=1, num_generations=2, max_completion_length=100, top_k=1,
     )  # fmt: skip
-    c = run.roll_out(1, 0).generated[0]
+    c = train.draw_rollout(run, 1, 0, run.env.notes).generated[0]
     assert c.calls and not c.failures and "<tool_response>\n7006652" in c.text and c.right
     first_turn = c.ids[: c.mask.tolist().index(False)]
     del run

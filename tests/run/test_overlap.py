@@ -44,7 +44,7 @@ def test_step_k_learns_what_the_weights_of_step_k_minus_2_drew():
     history = [[(name, w.clone()) for name, w in weights.read(plain.policy)]]
     for k in range(1, 6):
         weights.load(drawer.policy, history[max(k - 2, 0)])
-        expected = drawer.roll_out(k, plain.cursor)
+        expected = train.draw_rollout(drawer, k, plain.cursor, drawer.env.notes)
         rollout.assign_advantages(expected, plain.env.rewards, plain.cfg)
         train.record_old_and_ref(expected, plain.policy, plain.reference, plain.cfg)
         plain.rollout = expected

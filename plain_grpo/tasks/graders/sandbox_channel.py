@@ -32,6 +32,7 @@ def name_of(kind: type) -> str:
 
 def plain(value: Any) -> Any:
     """What an object is without its own methods: a namedtuple as a tuple, a subclass of int as an int."""
+    kind: Any
     for kind in (int, float, bytes, list, tuple, set, frozenset, dict):
         if isinstance(value, kind):
             return kind(value)

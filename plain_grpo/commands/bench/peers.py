@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from plain_grpo.commands.bench_ours import Steps, fixed_reward
-from plain_grpo.commands.bench_workloads import Job
+from plain_grpo.commands.bench.ours import Steps, fixed_reward
+from plain_grpo.commands.bench.workloads import Job
 from plain_grpo.parallel import now
 
 

@@ -25,12 +25,13 @@ from typing import Any
 
 import torch
 
+import plain_grpo.commands.bench.ours
 from plain_grpo import cli
 from plain_grpo.checks import check_choice
-from plain_grpo.commands import bench_ours, bench_waiting
-from plain_grpo.commands.bench_ours import Steps
-from plain_grpo.commands.bench_peers import run_generate, run_trl
-from plain_grpo.commands.bench_workloads import REPLY_TOKENS, WORKLOADS, Job, make_job, save_random_model
+from plain_grpo.commands.bench import waiting
+from plain_grpo.commands.bench.ours import Steps
+from plain_grpo.commands.bench.peers import run_generate, run_trl
+from plain_grpo.commands.bench.workloads import REPLY_TOKENS, WORKLOADS, Job, make_job, save_random_model
 from plain_grpo.engine import pretrained
 from plain_grpo.errors import UserError
 from plain_grpo.parallel import now
@@ -45,7 +46,7 @@ PEERS = {"trl": run_trl, "generate": run_generate}
 class Flags:
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"  # a hub id, a folder, or `random`
     data: str | None = None  # a folder with GSM8K's files; unset, they are downloaded
-    workloads: list[str] = field(default_factory=lambda: ["gsm8k"])  # of plain_grpo/commands/bench_workloads.py
+    workloads: list[str] = field(default_factory=lambda: ["gsm8k"])  # of plain_grpo/commands/bench/workloads.py
     peers: list[str] = field(default_factory=lambda: ["trl"])  # trl, generate or none
     device: str = "auto"  # auto is cuda where there is one, else cpu
     dtype: str = "auto"  # auto is bfloat16 on a GPU that has it
@@ -59,7 +60,10 @@ def run_ours(job: Job, checkout: Path, scratch: Path) -> Steps:
     """After one small step, which loads the libraries and does any compiling."""
     file = scratch / "job.json"
     file.write_text(json.dumps([job.small().arguments(), job.arguments()]))
-    line, env = [sys.executable, "-P", bench_ours.__file__, str(file)], os.environ | {"PYTHONPATH": str(checkout)}
+    line, env = (
+        [sys.executable, "-P", plain_grpo.commands.bench.ours.__file__, str(file)],
+        os.environ | {"PYTHONPATH": str(checkout)},
+    )
     done = subprocess.run(line, env=env, capture_output=True, text=True)
     if done.returncode:
         raise UserError(f"the side `{job.side}` failed:\n{done.stderr[-3000:]}")
@@ -176,15 +180,13 @@ def bench(flags: Flags, scratch: Path) -> None:
     first_card = ("0" if cards is None else cards).split(",")[0]
     os.environ["CUDA_VISIBLE_DEVICES"] = first_card  # TRL would spread over all that it sees
     cfg, _, _ = start(cli.resolve(dict(task="file", model=flags.model, device=flags.device, dtype=flags.dtype)))
-    model = str(
-        save_random_model(scratch) if flags.model == "random" else pretrained.open_checkpoint(flags.model).folder
-    )
+    model = str(save_random_model(scratch) if flags.model == "random" else pretrained.open_files(flags.model).folder)
     rates = apart(machine_rates, cfg.device, cfg.dtype)
     where = torch.cuda.get_device_name() if cfg.device == "cuda" else f"{torch.get_num_threads()} threads"
     print(f"torch {torch.__version__}, {where}: {rates[0] / 1e9:.0f} GFLOP/s in a product, {rates[1] / 1e9:.0f} GB/s")
     for name in flags.workloads:
         if name == "waiting_reward":
-            bench_waiting.compare(model, cfg.device, cfg.dtype, cards)
+            waiting.compare(model, cfg.device, cfg.dtype, cards)
             continue
         jobs = sides(make_job(WORKLOADS[name], model, flags.data, cfg.device, cfg.dtype), flags, peers)
         results: dict[str, list[Steps]] = {job.side: [] for job in jobs}
@@ -197,7 +199,3 @@ def bench(flags: Flags, scratch: Path) -> None:
 def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         cli.run_command(lambda: bench(Flags(**cli.parse(None, __doc__, Flags)), Path(scratch)))
-
-
-if __name__ == "__main__":
-    main()

@@ -20,7 +20,7 @@ from model import token_logprobs
 from plain_grpo import interrupt
 from plain_grpo.commands import sft
 from plain_grpo.errors import UserError
-from plain_grpo.logs.metrics import step_metrics
+from plain_grpo.run.report import step_metrics
 from plain_grpo.sampling import cuda_graphs
 from plain_grpo.tasks.arithmetic import calculate
 
@@ -48,7 +48,7 @@ def flags(text_flags):
 
 
 def played(run):
-    batch = run.roll_out(1, 0)
+    batch = train.draw_rollout(run, 1, 0, run.env.notes)
     return batch, batch.completions
 
 

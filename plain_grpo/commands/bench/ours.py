@@ -41,7 +41,8 @@ def _measure(run: Any, rollout: Any) -> dict[str, float]:
     c, blocks = run.sampler.model.config, list(run.sampler.model.blocks.parameters())
     stored, head = sum(p.numel() for p in blocks), c.vocab_size * c.width
     experts = sum(p.numel() for p in blocks if p.ndim == 3)
-    active = stored - (experts * (1 - c.mixture.active / c.mixture.experts) if c.mixture else 0)  # for one token
+    moe = getattr(c, "moe", None)  # another checkout's operations are not shown, so its name for this does not matter
+    active = stored - (experts * (1 - moe.active / moe.experts) if moe else 0)  # for one token
 
     def flops(groups: list[list]) -> float:
         """The products of one pass that no trainer can avoid: each prompt once, and each token once."""

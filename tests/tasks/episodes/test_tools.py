@@ -12,6 +12,7 @@ import pytest
 import model as gpt
 import scripted
 import tiny
+import train
 from plain_grpo import timed_calls
 from plain_grpo.commands import evaluate, sft
 from plain_grpo.errors import UserError
@@ -76,7 +77,7 @@ def play(folder, tokenizer, texts, monkeypatch, **flags):
     row = {"prompt": PROMPT, "answer": 1} | flags.pop("row", {})
     common = dict(model=str(folder), data=tiny.write_lines("d.jsonl", [row]), reward_funcs=["random"], eval_every=0)
     run = tiny.make_run(**common | dict(prompts_per_step=1, num_generations=2, max_completion_length=400) | flags)
-    return run.roll_out(1, 0).completions, run, steps
+    return train.draw_rollout(run, 1, 0, run.env.notes).completions, run, steps
 
 
 def by_trl(folder, tokenizer, texts, settings, **partner):
@@ -402,7 +403,7 @@ def test_no_call_ends_the_run(one_qwen, function, flags, expected, monkeypatch):
 
 def test_a_warning_when_every_call_fails(one_qwen, monkeypatch, capsys):
     _, run, _ = play(*one_qwen, [TWO_CALLS[1], "Done."], monkeypatch, tools=[divide])
-    run.roll_out(2, 1)
+    train.draw_rollout(run, 2, 1, run.env.notes)
     (warning,) = [line for line in capsys.readouterr().err.splitlines() if "every tool call" in line]
     assert "divide raised ZeroDivisionError: division by zero" in warning and "test_tools.py" in warning
     play(*one_qwen, TWO_CALLS, monkeypatch, tools=[multiply, divide])
@@ -532,7 +533,7 @@ def test_an_environment_whose_call_ran_out_of_time_is_not_reused(one_qwen, held,
     add.__doc__, held.add = Counter.add.__doc__, add
     flags = dict(environment_factory=held, tool_timeout=0.5)
     _, run, _ = play(*one_qwen, [call("add", '{"n": 2}'), "Done."], monkeypatch, **flags)
-    run.roll_out(2, 1)
+    train.draw_rollout(run, 2, 1, run.env.notes)
     assert [e.closed for e in held.made] == [1, 1, 0, 0]
 
 
@@ -550,7 +551,9 @@ def test_reused_environments_give_the_same_episodes_for_any_slots(one_qwen, monk
     texts, results = [call("add", '{"n": 2}'), call("add", '{"n": 3}'), "Five."], []
     for slots in (1, 4):
         first, run, _ = play(*one_qwen, texts, monkeypatch, environment_factory=Counter, num_generations=4, slots=slots)
-        results += [(c.ids, c.rewards["Counter"]) for c in first + run.roll_out(2, 1).completions]
+        results += [
+            (c.ids, c.rewards["Counter"]) for c in first + train.draw_rollout(run, 2, 1, run.env.notes).completions
+        ]
     assert results == [(results[0][0], 5)] * 16
 
 

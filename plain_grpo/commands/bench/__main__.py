@@ -1,0 +1,4 @@
+from plain_grpo.commands.bench import main
+
+if __name__ == "__main__":
+    main()
