@@ -128,10 +128,12 @@ def _download(model: str, *names: str) -> Path:
     fault, folder = hub_fault(model), None
     for name in names:
         try:
-            with suppress(errors.LocalEntryNotFoundError if fault else errors.RemoteEntryNotFoundError):
-                folder = Path(hf_hub_download(model, name, local_files_only=bool(fault))).parent
+            folder = Path(hf_hub_download(model, name, local_files_only=bool(fault))).parent
         except Exception as error:
-            raise UserError(f"{name} of {model} could not be fetched from the hub: {error}") from error
+            # A mirror may mark an absent file with a bare status. Any other failure must not lose a chat template.
+            status = getattr(getattr(error.__cause__ or error, "response", None), "status_code", None)
+            if not (isinstance(error, errors.EntryNotFoundError) and (fault or status in (403, 404))):
+                raise UserError(f"{name} of {model} could not be fetched from the hub: {error}") from error
     if folder is None:
         cause = f"is not cached, and the hub failed: {fault}" if fault else "is not on the hub."
         raise UserError(f"{names[0]} of {model} {cause}")

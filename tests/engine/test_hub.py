@@ -33,6 +33,8 @@ class Hub(BaseHTTPRequestHandler):
             status, headers = 401, {"X-Error-Code": "GatedRepo", "X-Error-Message": "Accept its licence first."}
         elif hub.state == "down" or file.name == hub.state:
             status = 400
+        elif not file.exists() and hub.state in (403, 404):  # as a mirror may say it
+            status, headers = hub.state, {}
         elif not file.exists():
             status, headers["X-Error-Code"] = 404, "EntryNotFound"
         else:
@@ -77,8 +79,9 @@ def assert_loads(hub):
     assert load_tokenizer(pretrained.locate(NAME)).chat([{"role": "user", "content": "x"}]) == "[u]x[a]"
 
 
-@pytest.mark.parametrize("shard", ["1GB", "20KB"])
-def test_a_hub_that_lists_no_files(hub, shard):
+@pytest.mark.parametrize("shard, state", [("1GB", "up"), ("20KB", "up"), ("20KB", 404), ("1GB", 403)])
+def test_a_hub_that_lists_no_files(hub, shard, state):
+    hub.state = state
     tiny.save_checkpoint(hub.folder, shard=shard)
     assert not list(pretrained.locate(NAME).glob("*.safetensors")), "the weights wait until they are needed"
     assert_loads(hub)
