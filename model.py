@@ -459,13 +459,14 @@ def sdpa_by_blocks(q: Tensor, k: Tensor, v: Tensor, masks: list[Tensor]) -> Tens
     dtype = q.dtype
     if q.is_cpu:  # its kernel is faster in fp32 than in bf16, above all in the backward pass
         q, k, v = (x.to(torch.promote_types(dtype, torch.float32)) for x in (q, k, v))
-    else:  # on a GPU, enable_gqa with a mask takes the slow kernel that stores all scores
+    gqa = q.is_cpu and torch.__version__ >= "2.9"
+    if not gqa:  # anywhere else, enable_gqa with a mask takes the slow kernel that stores all scores
         k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
     queries, keys = zip(*(mask.shape for mask in masks))
     out = []
     for *qkv, mask in zip(q.split(queries), k.split(keys), v.split(keys), masks):
         q, k, v = (x.transpose(0, 1)[None] for x in qkv)  # (1, heads, tokens, D)
-        out.append(sdpa(q, k, v, mask, enable_gqa=q.is_cpu)[0].transpose(0, 1))
+        out.append(sdpa(q, k, v, mask, enable_gqa=gqa)[0].transpose(0, 1))
     return torch.cat(out).to(dtype)
 
 
