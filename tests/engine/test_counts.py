@@ -27,7 +27,9 @@ class Counted(TorchDispatchMode):
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         kwargs = kwargs or {}
-        result, name = op(*args, **kwargs), op.overloadpacket.__name__
+        name = op.overloadpacket.__name__
+        # torch 2.8 has this product for a card, and not for the meta device.
+        result = aten.mm(*args[:2]).to(args[2]) if op is aten.mm.dtype else op(*args, **kwargs)
         if op.is_view or "empty" in name or name == "_unsafe_view":
             return result
         self.names[name] += 1

@@ -52,7 +52,16 @@ def their_pass(hf, c, forced=None):
     return logp, chosen
 
 
+GROUPED_MM = getattr(torch.nn.functional, "grouped_mm", None)
+
+
+def needs_grouped_mm():
+    if not GROUPED_MM:
+        pytest.skip("before torch 2.10, a run loops over the experts")
+
+
 def fuse(model):
+    needs_grouped_mm()
     for module in model.modules():
         if isinstance(module, Experts):
             module.fused = True
@@ -119,17 +128,17 @@ def test_an_expert_that_gets_no_token(flags, fused):
     assert (model.blocks[0].experts.up.grad.flatten(1) == 0).all(1).sum() >= 2
 
 
-def shifts_after_an_empty_group(x, weights, offs, right=torch.nn.functional.grouped_mm):
+def shifts_after_an_empty_group(x, weights, offs):
     empty = offs.diff(prepend=offs.new_zeros(1)) == 0
-    return right(x, weights[torch.arange(len(offs)) - empty.cumsum(0)], offs=offs)
+    return GROUPED_MM(x, weights[torch.arange(len(offs)) - empty.cumsum(0)], offs=offs)
 
 
-def leaves_in_an_empty_groups_gradient(rubbish, right=torch.nn.functional.grouped_mm):
+def leaves_in_an_empty_groups_gradient(rubbish):
     def grouped_mm(x, weights, offs):
         empty = offs.diff(prepend=offs.new_zeros(1)) == 0
         if weights.requires_grad:
             weights.register_hook(lambda gradient: gradient.masked_fill(empty[:, None, None], rubbish))
-        return right(x, weights, offs=offs)
+        return GROUPED_MM(x, weights, offs=offs)
 
     return grouped_mm
 
@@ -142,6 +151,7 @@ def test_the_self_check_finds_a_product_that_is_wrong_only_for_an_empty_expert(f
         config = replace(pretrained.read_config(pretrained.locate(flags["model"])), head_dim=64)
         return selfcheck.check_gpu(config, torch.bfloat16, torch.device("cpu"), "flash", graphs=False)[0]
 
+    needs_grouped_mm()
     monkeypatch.setitem(sys.modules, "flash_attn", flash_stand_in)
     for module in (selfcheck, weights):
         monkeypatch.setattr(module, "can_fuse", lambda *args: True)

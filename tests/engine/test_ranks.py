@@ -16,6 +16,7 @@ from safetensors.torch import load_file
 import grpo
 import on_ranks
 import tiny
+from plain_grpo import parallel
 from plain_grpo.run import checkpoint
 
 TOY = dict(task="copy", prompts_per_step=3, num_generations=8, eval_generations=4, learning_rate=1e-4)
@@ -37,6 +38,7 @@ UNEVEN = (
 )  # fmt: skip
 IDLE = [f"{name}, idle" for name in ("plain", "lora", "a teacher", "episodes", "experts", "old routes", "live routes")]
 SHARDED_TOO = [*UNEVEN, *IDLE, "a whole run"]
+REFUSED = [] if hasattr(torch.optim, "Muon") else ["muon", "muon, fsdp"]
 
 
 @pytest.fixture(scope="module")
@@ -76,6 +78,7 @@ def cases(checkpoints, tmp_path_factory):
     )  # fmt: skip
     cases |= {f"{name}, fsdp": cases[name] | {"fsdp": True} for name in SHARDED_TOO} | {"out of order": {}}
     cases["a whole run, fsdp"]["output_dir"] = "sharded"
+    cases = {name: flags for name, flags in cases.items() if name not in REFUSED}
     (folder / "cases.json").write_text(json.dumps(cases))
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PYTHONPATH", str(tiny.ROOT))
@@ -85,10 +88,16 @@ def cases(checkpoints, tmp_path_factory):
     return {name: (flags, ranks[0][name], ranks[1][name]) for name, flags in cases.items()}
 
 
+def case(name, cases):
+    if name in REFUSED:
+        pytest.skip("Muon needs torch 2.9")
+    return cases[name]
+
+
 @pytest.mark.xdist_group("ranks")
 @pytest.mark.parametrize("name", [*PRESETS, *UNEVEN, *(f"{name}, fsdp" for name in UNEVEN)])
 def test_two_ranks_equal_one_process(name, cases):
-    flags, first, second = cases[name]
+    flags, first, second = case(name, cases)
     alone = on_ranks.two_steps(flags)
     assert first["samples"] == second["samples"] == alone["samples"] and first["eval"] == alone["eval"]
     assert torch.equal(first["weights"], second["weights"])
@@ -109,7 +118,7 @@ def test_two_ranks_equal_one_process(name, cases):
 @pytest.mark.parametrize("name", [*PRESETS, *SHARDED_TOO, *(f"{name}, fsdp" for name in SHARDED_TOO)])
 def test_all_ranks_issue_the_same_collectives_in_the_same_order(name, cases):
     """Each by its kind, group, shapes and dtypes. NCCL needs that across groups too, where gloo does not."""
-    _, first, second = cases[name]
+    _, first, second = case(name, cases)
     assert first["collectives"] == second["collectives"]
     assert any("all_reduce" in kind for kind, *_ in first["collectives"])
     if "idle" in name or "one completion" in name:
@@ -122,6 +131,17 @@ def test_all_ranks_issue_the_same_collectives_in_the_same_order(name, cases):
 def test_another_order_would_show(cases):
     _, first, second = cases["out of order"]
     assert first["collectives"] == second["collectives"][::-1] != second["collectives"]
+
+
+def test_every_group_of_gloo_has_one_worker():
+    """Two can corrupt the heap, though too seldom for a test to wait for it."""
+    cpu, dist = torch.device("cpu"), torch.distributed
+    parallel.join(cpu, store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        groups = dist.group.WORLD, dist.new_group([0]), dist.new_group([0], backend=parallel.GLOO)
+        assert [group._get_backend(cpu).options._threads for group in groups] == [1, 1, 1]
+    finally:
+        dist.destroy_process_group()
 
 
 def assert_same_run(a, b):
