@@ -1,7 +1,9 @@
 """The wheel works outside the checkout, and the manual names only what exists."""
 
 import ast
+import os
 import re
+import shutil
 import subprocess
 import sys
 import tomllib
@@ -43,6 +45,44 @@ def test_every_package_that_the_source_imports_is_declared():
     others = {module.split(".")[0] for module in modules} - ours - sys.stdlib_module_names
     providers = packages_distributions()  # yaml comes from PyYAML. An extra that is not installed goes by its own name
     assert {module for module in others if not declared & set(map(name_of, providers.get(module, [module])))} == set()
+
+
+def make_toy(tmp_path, python):
+    for name in ("Makefile", "requirements.txt", "pyproject.toml"):
+        shutil.copy(tiny.ROOT / name, tmp_path)
+    line = ["make", "--no-print-directory", "toy", f"PYTHON={python}"]
+    done = subprocess.run(line, capture_output=True, text=True, env={"PATH": os.environ["PATH"]})
+    assert done.returncode
+    return done.stderr
+
+
+def python_that(path, first):
+    """This Python, which runs the code `first` as it starts."""
+    (path.parent / "site").mkdir(parents=True)
+    (path.parent / "site" / "sitecustomize.py").write_text(first)
+    path.write_text(f'#!/bin/sh\nPYTHONPATH="{path.parent}/site" exec "{sys.executable}" "$@"\n')
+    path.chmod(0o755)
+    return path
+
+
+IS_OLD = "import sys; sys.version_info = (3, 9, 6)"
+
+
+@pytest.mark.parametrize("missing", [False, True])
+def test_make_asks_for_a_newer_python_in_one_line_and_leaves_nothing(missing, tmp_path):
+    (line,) = make_toy(tmp_path, "nowhere" if missing else python_that(tmp_path / "python", IS_OLD)).splitlines()
+    assert "Python 3.11" in line and "PYTHON=" in line and not (tmp_path / ".venv").exists()
+
+
+def test_make_does_not_reuse_a_venv_of_an_old_python(tmp_path):
+    python_that(tmp_path / ".venv" / "bin" / "python", IS_OLD)
+    assert "Delete .venv" in make_toy(tmp_path, sys.executable)
+
+
+def test_a_venv_that_is_half_made_is_removed(tmp_path):
+    """As by Debian's Python without the package python3-venv."""
+    make_toy(tmp_path, python_that(tmp_path / "python", "import venv; venv.EnvBuilder._setup_pip = None"))
+    assert not (tmp_path / ".venv").exists()
 
 
 def anchors(page):
