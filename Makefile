@@ -22,8 +22,8 @@ test-slow: .venv/.tests
 
 # The tests that lean most on torch and transformers, on the oldest of each that requirements.txt allows. That venv
 # takes 7 GB on Linux, so it is temporary unless OLDEST names a folder for it. OLDEST_TESTS= runs all the fast tests.
-OLDEST_TESTS ?= tests/episodes/test_tools.py tests/run/test_optimizers.py \
-    $(patsubst %,tests/engine/test_%.py,counts experts families hub library_model pretrained ranks)
+OLDEST_TESTS ?= tests/tasks/episodes/test_tools.py tests/run/test_optimizers.py tests/run/test_ranks.py \
+    $(patsubst %,tests/engine/test_%.py,counts experts families hub library_model pretrained)
 test-oldest:
 	set -e; scratch=$$(mktemp -d); trap 'rm -rf "$$scratch"' EXIT; trap 'exit 1' INT TERM; venv=$(or $(OLDEST),$$scratch); \
 	test -x $$venv/bin/python || $(PYTHON) -m venv $$venv; \
