@@ -15,7 +15,7 @@ prompts_per_step: 12
 num_generations: 5
 max_completion_length: 160
 overlong_buffer: 0.3  # a cut-off text can still hold a right function, so nothing else checks the length
-learning_rate: 2e-6  # at 1e-5, the answers grow sixfold in three steps
+learning_rate: 2e-6  # low, since with a batch this small a higher rate lets the answers' length run away
 max_steps: 45  # about one and a half passes over the 374 problems
 save_every: 5
 log_samples: -1
