@@ -13,7 +13,7 @@ the names of its parameters, and each arrives as a list with one entry for each 
 
 A completion's reward is the weighted sum of the functions that are chosen. One of them is also the verdict, which
 decides what the log counts as right: the one that --accuracy_reward names, or else one that judges answers, such as
-`correct`, or else your own.
+`correct`, or else your own, and last one that looks only at the form.
 """
 
 import re

@@ -50,9 +50,7 @@ class RolloutSettings(grpo.Objective):
 # ---------------------------------------------------------------------------------------------------------------------
 # What a step starts from. toy_copy_task.py is an example.
 
-Row = dict[
-    str, Any
-]  # one problem: its "prompt", as text or as chat messages, and other columns, which reach the rewards
+Row = dict[str, Any]  # one problem: its "prompt", as text or chat messages, and other columns, which reach the rewards
 
 
 @dataclass

@@ -69,7 +69,7 @@ def step(run: Run) -> Rollout:
     this_step = run.step + 1  # run.step counts the steps that are finished
 
     # 1. Sample and score, by `draw_rollout` below. `take` just calls it, unless --sampler_lag runs it a step early.
-    rollout = run.rollouts.take(partial(draw_rollout, run), this_step, run.cursor, run.rollout)
+    rollout = run.rollout_source.take(partial(draw_rollout, run), this_step, run.cursor, run.rollout)
 
     if run.rollout is None:  # it is, unless the run was stopped during part 3 and has been resumed
         rollout.seconds["sample"] = lap()
@@ -306,9 +306,7 @@ def my_turns(batches: list[list[Completion]], cfg: Config, what: str) -> Iterato
     """The numbers of the micro-batches that this rank runs. `what` names the work on a progress bar."""
     mine = range(parallel.rank(), len(batches), parallel.world())
     for i in console.over(mine, len(mine), what):
-        if cfg.is_sharded(
-            parallel.world()
-        ):  # with --fsdp the ranks pass weights around, so they run in step, even if idle
+        if cfg.is_sharded(parallel.world()):  # with --fsdp the ranks pass weights around, so all run, even if idle
             interrupt.agree()
             yield i
         elif batches[i]:

@@ -1,8 +1,11 @@
-"""All that a first reading can skip. The algorithm is in the files beside this folder, starting with train.py.
+"""All that a first reading can skip. It builds on the files in the root, and each line imports only from those below.
 
-This package builds on those files, and imports point only leftward:
-
-    grpo.py, model.py  <  rewards.py, rollout.py  <  toy_copy_task.py  <  plain_grpo/  <  train.py  <  commands/
-
-The one exception is tasks/answers.py, from which rewards.py takes the comparison of two answers.
+commands/                      every command but training
+run/                           a run around its steps: memory, evaluation, checkpoints, exports
+logs/                          metrics, curves and the page
+cli, config_files, selection   from flags and recipes to a Config; --selection
+tasks/                         data, prompts and rewards; tasks/graders/ and tasks/episodes/
+sampling/                      the sampler, around model.generate
+engine/                        what is done to a model: loading, LoRA, experts, sharding, compiling
+the other files                the settings and their checks, ranks, signals, printing, and a user's own code
 """

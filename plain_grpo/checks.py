@@ -1,7 +1,6 @@
 """What is wrong with a set of settings (refused), and what in the objective is merely idle (a notice)."""
 
 import difflib
-import math
 from collections.abc import Collection, Iterable
 from dataclasses import asdict
 from datetime import date
@@ -40,8 +39,8 @@ def check_values(settings: dict) -> None:
                 _check_date(value)
             if not isinstance(value, int | float):
                 continue
-            if not math.isfinite(value):
-                raise UserError(f"--{name} must be a finite number, not {value}.")
+            if not abs(value) < 1e300:
+                raise UserError(f"--{name} must be a finite number, not {value!s:.20}.")
             if name in tagged("positive") and value <= 0:
                 raise UserError(f"--{name} must be above 0, not {value}.")
             if value < 0 and name not in tagged("signed"):

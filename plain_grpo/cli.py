@@ -22,6 +22,7 @@ from plain_grpo.errors import UserError
 from plain_grpo.interrupt import Interrupted
 from plain_grpo.tasks import sources
 from plain_grpo.tasks.tokenized import TASKS, task_module
+from plain_grpo.timed_calls import TimeLimit
 from plain_grpo.user_code import closing_environments
 from rewards import DEFAULT_WEIGHTS
 
@@ -169,10 +170,15 @@ def run_command(command: Callable[[], object]) -> None:
         with closing_environments():
             command()
         parallel.finish()
+        if TimeLimit.ever_raised:
+            sys.stdout.flush()
+            os._exit(0)
     except Interrupted as stop:
         console.say(str(stop))
         parallel.finish()
-        if stop.abandoned:  # a reward's threads or children may still hang, and Python would wait for them
+        if (
+            stop.abandoned or TimeLimit.ever_raised
+        ):  # a reward's threads or children may still hang, and Python would wait for them
             os._exit(stop.exit_code)
         sys.exit(stop.exit_code)
     except KeyboardInterrupt:

@@ -71,7 +71,7 @@ class Config(RolloutSettings):
     # --- rewards
     reward_funcs: OfTask[File[list[str]]] = field(default_factory=list)  # built-in names, file.py:f, module:f, a reward model, or none
     reward_weights: OfTask[Signed[list[float] | None]] = None  # unset, 1 each, but 0.2 for format, think_format and language
-    accuracy_reward: OfTask[str | None] = None  # decides what is right, by being above 0.5; unset, the first judge of answers
+    accuracy_reward: OfTask[str | None] = None  # decides what is right, by being above 0.5; unset, the reward that judges the row
     reward_inputs: OfTask[str] = "plain"  # trl passes the answer in its stored type, and messages wherever there is a chat
     code_timeout: OfTask[Positive[float]] = 10.0  # seconds of CPU time that the reward `code` gives a program
     code_sandbox: OfTask[OfCommand[str]] = "bubblewrap"  # none runs the model's code unconfined, for those who are in a container already

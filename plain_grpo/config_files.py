@@ -19,7 +19,7 @@ import grpo
 from plain_grpo.checks import suggest
 from plain_grpo.config import CHOICES, tagged
 from plain_grpo.errors import UserError
-from plain_grpo.files import RUN_MARK, located, stored_settings
+from plain_grpo.files import RUN_MARK, TOO_DEEP, located, stored_settings
 from plain_grpo.selection import SELECTIONS
 from plain_grpo.tasks.graders.calls import NAMED_REWARDS
 from plain_grpo.tasks.prompts import TEMPLATES
@@ -161,7 +161,7 @@ NULL_IS_ZERO = ("top_k", "warmup_ratio", "max_grad_norm")  # as in TRL
 _TRUTH = dict(true=True, yes=True, on=True, false=False, no=False, off=False)
 _WANTED = {
     bool: "true or false", int: "a whole number", float: "a number", str: "text, in quotes if it starts with a brace",
-    dict: """a mapping without aliases, such as '{"enable_thinking": false}'""",
+    dict: """a mapping of up to 32 levels, without aliases, such as '{"enable_thinking": false}'""",
 }  # fmt: skip
 MAX_YAML_SIZE = 100_000  # bytes
 
@@ -169,7 +169,7 @@ MAX_YAML_SIZE = 100_000  # bytes
 def unknown_setting(name: str, known: Collection[str], dashes: str = "--") -> str:
     """What to say after "it is not a flag"."""
     nearest = suggest(f"--{name}", [f"--{option}" for option in known]).replace("--", dashes)
-    return nearest or " If it is a name from TRL or verl, docs/trl_and_verl.md says what takes its place."
+    return f"{nearest} If it is a name from TRL or verl, docs/trl_and_verl.md says what takes its place."
 
 
 def read_start(path: Path) -> bytes:
@@ -186,7 +186,9 @@ def read_yaml(content: bytes, path: Path, types: dict[str, Any]) -> dict[str, An
         raise UserError(f"--config {path} has more than {MAX_YAML_SIZE:,} characters.")
     try:
         root = yaml.compose(content, yaml.SafeLoader)
-    except (yaml.YAMLError, RecursionError) as error:
+    except RecursionError:
+        raise UserError(f"--config {path} {TOO_DEEP}.") from None
+    except yaml.YAMLError as error:
         raise UserError(f"--config {path} is not valid YAML: {error}\nText with signs in it needs 'quotes'.") from None
     if not isinstance(root, yaml.MappingNode):
         raise UserError(f"--config {path} must hold lines of `name: value`.")
@@ -241,12 +243,13 @@ def _value(node: yaml.Node, declared: Any, name: str) -> Any:
                 return json.loads(json.dumps(yaml.safe_load(text), default=str))
     if not isinstance(node, yaml.ScalarNode):
         raise ArgumentTypeError(f"must be {_WANTED[kind]}")
+    is_a_list = several and list[kind] in (declared, *typing.get_args(declared)[:1])  # type: ignore[valid-type]
     if kind is str:
-        _check_text(node, name, may_be_null=optional or several)
-    if node.tag.endswith(":null") and (optional or several):
+        _check_text(node, name, may_be_null=optional or is_a_list)
+    if node.tag.endswith(":null") and (optional or is_a_list):
         return None if optional else []
     value = from_text(kind, optional, node.value)
-    return [value] if several and value is not None and str not in typing.get_args(declared)[:-1] else value
+    return [value] if is_a_list and value is not None else value
 
 
 def _check_text(node: yaml.ScalarNode, name: str, may_be_null: bool) -> None:

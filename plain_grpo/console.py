@@ -64,12 +64,13 @@ class _Bar(tqdm):
 
     monitor_interval = 0  # no thread of its own
 
-    def display(self, msg: str | None = None, pos: int | None = None) -> None:
+    def display(self, msg: str | None = None, pos: int | None = None) -> bool:
         with suppress(OSError):
             if os.isatty(2):
-                super().display(msg, pos)
-            elif msg is None:
+                return super().display(msg, pos)
+            if msg is None:
                 print(self, file=self.fp, flush=True)
+        return False
 
 
 def bar(what: str, total: float, items: Iterable | None = None) -> tqdm:

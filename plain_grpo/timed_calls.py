@@ -18,7 +18,11 @@ _ONE_LOOP = threading.Lock()
 
 
 class TimeLimit(Exception):
-    pass
+    ever_raised = False  # such a call may still be running, in a thread for which Python would wait at its exit
+
+    def __init__(self, seconds: float) -> None:
+        super().__init__(f"no result within {seconds:g} s")
+        TimeLimit.ever_raised = True
 
 
 def _in_a_thread(work: Callable[[], Any]) -> tuple[futures.Future, threading.Thread]:
@@ -55,7 +59,7 @@ def call_within(function: Callable[[], Any], seconds: float, in_a_thread: bool) 
     future, thread = _in_a_thread(function)
     if not futures.wait([future], min(seconds, threading.TIMEOUT_MAX)).done:
         _unwind(thread)
-        raise TimeLimit(f"no result within {seconds:g} s")
+        raise TimeLimit(seconds)
     return awaited(future.result(), seconds)
 
 
@@ -93,7 +97,7 @@ def awaited(result: Any, seconds: float = math.inf) -> Any:
     try:
         value, error = future.result(min(seconds, threading.TIMEOUT_MAX))
     except TimeoutError:
-        raise TimeLimit(f"no result within {seconds:g} s") from None
+        raise TimeLimit(seconds) from None
     finally:
         future.cancel()
     if error:

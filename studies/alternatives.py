@@ -164,7 +164,7 @@ def experiment(variant: tuple[str, int], seed: int) -> dict[str, float]:
     weights.load(run.policy, weights.read(start.policy))  # a fresh optimizer for every method
     models = METHODS[method](run, budget)
     groups = sample_test(run.sampler, run.env, run.cfg, n=min(200, budget // 50), temperature=1.0)
-    right = [[c.right for c in group] for group in groups]
+    right = [[bool(c.right) for c in group] for group in groups]
     confidence = [[float(c.logp.mean()) for c in group] for group in groups]
     return {
         **{f"pass@{k}": float(np.mean([pass_at_k(len(r), sum(r), k) for r in right])) for k in (1, G)},

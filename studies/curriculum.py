@@ -46,7 +46,9 @@ def reversing() -> Task:
 
 
 def accuracy(run: Run) -> float:
-    return float(np.mean([c.right for group in sample_test(run.sampler, run.env, run.cfg, 2, 1.0) for c in group]))
+    return float(
+        np.mean([bool(c.right) for group in sample_test(run.sampler, run.env, run.cfg, 2, 1.0) for c in group])
+    )
 
 
 @cache

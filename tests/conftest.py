@@ -1,5 +1,6 @@
 import os
 import shutil
+from contextlib import ExitStack
 
 import pytest
 import torch
@@ -7,7 +8,9 @@ import torch
 import tiny
 from plain_grpo.errors import UserError
 from plain_grpo.logs import curves
+from plain_grpo.run import migrations
 from plain_grpo.tasks.graders import sandbox
+from plain_grpo.timed_calls import TimeLimit
 
 
 @pytest.fixture(autouse=True)
@@ -17,12 +20,20 @@ def isolated(tmp_path, monkeypatch, request):
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(tiny.ROOT), str(tiny.ROOT / "tests")]))
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     torch.set_num_threads(1)
+    monkeypatch.setattr(TimeLimit, "ever_raised", False)  # or a command in a later test would end this process
     if not request.node.get_closest_marker("gpu"):
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     elif not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
     if "with_curves" not in request.fixturenames:  # drawing takes longer than most tests' runs
         monkeypatch.setattr(curves, "draw_runs", lambda *args: None)
+
+
+@pytest.fixture
+def rules():
+    """Call it with a number, to have the rest of the test follow a stored run's `split_rules`."""
+    with ExitStack() as undo:
+        yield lambda number: migrations.follow({"split_rules": number}, undo)
 
 
 @pytest.fixture

@@ -53,7 +53,7 @@ OBJECTIVE = dict(surrogate="reinforce", aggregation="token_mean", beta=0.0, num_
 
 def make_examples(env: Environment, cfg: SFTConfig) -> list[Completion]:
     """Each row's conversation as the chat template renders it, with the reply and its stop token as the target."""
-    examples, left_out, calculator = [], Counter[str](), cfg.interaction == "calculator"
+    examples, left_out, calculator = [], Counter[str](), bool(env.partner and env.partner.pauses_at)
 
     def turn(problem: Problem, reply: dict) -> tuple[list[int], list[int]]:
         reply = sft_targets.shown_reply(reply, env.tokenizer)

@@ -1,4 +1,4 @@
-"""What is done to a model: loading it, LoRA, experts, sharding, prepacking, compiling, graphs and the self-check."""
+"""What is done to a model: loading it, LoRA, experts, sharding, compiling, the exact KL, Muon and faster products."""
 
 from functools import cache
 from typing import Any

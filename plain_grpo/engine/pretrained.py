@@ -1,4 +1,4 @@
-"""Hugging Face checkpoints in and out: their config.json, and their names for our weights."""
+"""Hugging Face models in and out: their config.json, and their names for our weights."""
 
 import hashlib
 import json

@@ -45,8 +45,8 @@ def judged(groups: list[Group]) -> list[Group]:
 
     A reward that grades one completion judges none: its 0s and 1s alone would be a skewed sample.
     """
-    graders = {c.verdict for group in groups for c in group if is_graded(c)}
-    return [[c for c in group if c.right is not None and c.verdict not in graders] for group in groups]
+    on_a_scale = {c.verdict for group in groups for c in group if is_graded(c)}
+    return [[c for c in group if c.right is not None and c.verdict not in on_a_scale] for group in groups]
 
 
 def rollout_metrics(rollout: Rollout, env: Environment, cfg: Config) -> dict[str, Any]:

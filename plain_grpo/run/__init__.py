@@ -1,1 +1,1 @@
-"""What a run keeps and shows: its state, its folder, checkpoints, logs and curves."""
+"""A run around its steps: putting it together, planning its memory, evaluating, saving, resuming and exporting."""

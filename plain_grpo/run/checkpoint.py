@@ -117,7 +117,7 @@ def _texts(run: Run, folder: Path) -> dict[str, str]:
     if run.rollout:
         texts["rollout.json"] = json.dumps(asdict(run.rollout), default=_for_json)
     begun = run.step + (run.rollout is not None)
-    if ahead := {step: asdict(rollout) for step, rollout in run.rollouts.ahead.items() if step > begun}:
+    if ahead := {step: asdict(rollout) for step, rollout in run.rollout_source.ahead.items() if step > begun}:
         texts["ahead.json"] = json.dumps(ahead, default=_for_json)
     keep_code(run.cfg, folder, run.env.fingerprint)
     state = dict(format=FORMAT, settings=migrations.to_store(run.cfg), fingerprint=run.env.fingerprint)
@@ -245,7 +245,9 @@ def load(run: Run, path: Path) -> dict[str, int]:
     stale = path / "sampler.safetensors"
     run.sampler.restore(policy, read_file(stale) if stale.exists() else weights.read(policy))
     if (path / "ahead.json").exists():
-        run.rollouts.ahead.update({int(step): _rollout(data) for step, data in read_json(path / "ahead.json").items()})
+        run.rollout_source.ahead.update(
+            {int(step): _rollout(data) for step, data in read_json(path / "ahead.json").items()}
+        )
     if (path / "rollout.json").exists():
         run.rollout = _rollout(read_json(path / "rollout.json"))
     console.say(f"resumed from {path}")

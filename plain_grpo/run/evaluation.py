@@ -86,7 +86,7 @@ def interval(name: str, values: Sequence[float | None]) -> statistics.Interval:
 def evaluate_run(run: Run, folder: Path | None = None) -> dict[str, Any]:
     """The evaluation line of metrics.jsonl. The run's `folder` gets the completions, and the best model."""
     cfg, env = run.cfg, run.env
-    groups = run.rollouts.sample_test(run.policy, cfg, run.step)
+    groups = run.rollout_source.sample_test(run.policy, cfg, run.step)
     groups, final = groups[: len(env.test)], groups[len(env.test) :]
     row = {"step": run.step} | _summary("eval", groups, env, cfg)
     if cfg.only_distils:

@@ -20,7 +20,7 @@ from plain_grpo.files import read_json, read_log
 from plain_grpo.tasks import data_files, prompts, sources, splits
 from plain_grpo.tasks.episodes import tools
 from plain_grpo.tasks.tokenized import load_task
-from rollout import NAMED, Reward, Row, Tokenizer, by_authority
+from rollout import NAMED, Reward, Row, Task, Tokenizer, by_authority
 
 RULES = 3  # those in force. `follow` sets it back
 _UNICODE = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
@@ -35,10 +35,12 @@ def follow(run: dict[str, Any], until: ExitStack = user_code.to_close) -> None:
         changes += [
             (sources, "_refuse_doubtful", lambda folder, files: None),
             (splits, "_slice_key", lambda row, cfg: str(row["prompt"])),
-            (splits, "divide", lambda task, train, test, cfg: (train, [])),
+            (splits, "divide", _undivided),
             (prompts, "_for_the_template", _with_calls_as_stored),
             (tools, "NO_TOOLS", ("reset", "get_reward")),
         ]
+    if changes:
+        console.say("notice: an earlier release made this run. It keeps its rows, and CHANGELOG.md's changes apply")
     until.enter_context(patch.dict(globals(), RULES=rules))
     for module, name, replacement in changes:
         until.enter_context(patch.object(module, name, replacement))
@@ -48,6 +50,13 @@ def _unicode_or_western(raw: bytes, is_json: bool) -> str:
     import chardet
 
     return chardet.detect(raw, max_bytes=len(raw) + 1, include_encodings=[*_UNICODE, "cp1252"])["encoding"] or "utf-8"
+
+
+def _undivided(task: Task, train: list[Row], test: list[Row], cfg: Config) -> tuple[list[Row], list[Row]]:
+    trained_on = set(splits.identities(train, cfg)) if task.test is not task.train else set()
+    if count := sum(row in trained_on for row in splits.identities(test, cfg)):
+        console.warn(f"train and evaluation overlap: {count} of {len(test)} evaluation prompts are also trained on")
+    return train, []
 
 
 def _with_calls_as_stored(given: list[dict], row: Row, around: tuple, tokenizer: Tokenizer) -> list[dict]:

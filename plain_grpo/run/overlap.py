@@ -29,7 +29,7 @@ from plain_grpo.config import Config
 from plain_grpo.engine import weights
 from plain_grpo.errors import UserError
 from plain_grpo.run import memory
-from plain_grpo.run.rollouts import Draw, Lag, Rollouts
+from plain_grpo.run.rollouts import Draw, Lag, RolloutSource
 from plain_grpo.run.state import Run, load_model, make_run, make_sampler
 from plain_grpo.sampling.sampler import Sampler
 from plain_grpo.tasks.tokenized import NO_REWARD, Environment
@@ -174,7 +174,7 @@ def leading(cfg: Config, env: Environment, device: torch.device, backend: str) -
             raise UserError(NO_REWARD)
         run = make_run(cfg, env, device, backend, samples=False)
         run.sampler = remote = _Remote(run.policy, slots=0, link=link)
-        run.rollouts = _Overlapped(remote, env, remote.ahead)
+        run.rollout_source = _Overlapped(remote, env, remote.ahead)
         run.cfg = replace(run.cfg, slots=link.receive(may_stop=False)[1])  # the sampling ranks chose them
         return run
 
@@ -303,7 +303,7 @@ def _serve(link: _Link, cfg: Config, env: Environment, backend: str, draw_rollou
     with parallel.speaking():
         cfg, model = load_model(cfg, env, link.device, backend, "sampler", ("sample",))
     sampler = make_sampler(model, cfg, env, trains=True)
-    run = Run(cfg, env, model, None, sampler, Rollouts(sampler, env), step=cfg.max_steps)
+    run = Run(cfg, env, model, None, sampler, RolloutSource(sampler, env), step=cfg.max_steps)
     link.send("ready", cfg.slots)
     parameters = dict(model.named_parameters())
 
@@ -326,7 +326,9 @@ def _serve(link: _Link, cfg: Config, env: Environment, backend: str, draw_rollou
                     link.send("rollout", *_draw(run, draw_rollout, *content))
                 else:
                     sampler.version, last_step = content  # a selection may end the run early
-                    link.send("groups", run.rollouts.sample_test(model, replace(cfg, max_steps=last_step), content[0]))
+                    link.send(
+                        "groups", run.rollout_source.sample_test(model, replace(cfg, max_steps=last_step), content[0])
+                    )
             except _STOPS as error:
                 stop = error
                 if kind:
@@ -339,6 +341,6 @@ def _serve(link: _Link, cfg: Config, env: Environment, backend: str, draw_rollou
 
 def _draw(run: Run, draw_rollout: Callable, step: int, cursor: int, notes: dict, version: int) -> tuple:
     run.sampler.version, lap = version, parallel.stopwatch()
-    rollout = run.rollouts.draw(partial(draw_rollout, run), step, cursor, notes)
+    rollout = run.rollout_source.draw(partial(draw_rollout, run), step, cursor, notes)
     rollout.seconds["sample"] = lap()
     return rollout, max(parallel.gather(memory.measured_peak(run.policy.device)))

@@ -1,4 +1,4 @@
-"""What a person sees of a run: the logs, the progress line, samples, warnings and curves. Rank 0 alone writes."""
+"""Reporting on a run as it goes: it writes the logs, prints progress and warnings, and asks for curves, on rank 0."""
 
 import time
 from collections import deque
@@ -136,7 +136,7 @@ def step_metrics(run: Run, rollout: Rollout) -> dict[str, Any]:
     row = {"step": run.step} | rollout_metrics(rollout, run.env, run.cfg)
     row |= {"skipped_updates": run.skipped, "total_tokens": run.tokens, "time/total": run.seconds}
     row["peak_memory_gb"] = max(parallel.gather(memory.measured_peak(run.policy.device))) / memory.GB
-    return finite(row | run.rollouts.measured(row))
+    return finite(row | run.rollout_source.measured(row))
 
 
 def log_step(report: Report, row: dict[str, Any], rollout: Rollout) -> None:

@@ -47,7 +47,7 @@ def sample_test(
 
 
 @dataclass
-class Rollouts:
+class RolloutSource:
     """The usual way: a step draws its own rollout. The rest of a run does not tell this from `Lag` or overlap.py's."""
 
     sampler: Sampler
@@ -73,7 +73,7 @@ class Rollouts:
         return {"time/reward": drawn.reward_seconds} if drawn else {}
 
 
-class Lag(Rollouts):
+class Lag(RolloutSource):
     """--sampler_lag 1: the next step's rollout is drawn before this step's update, so by older weights.
 
         step k:   draw rollout k + 1 with weights k - 1,   learn rollout k,   hand weights k to the sampler

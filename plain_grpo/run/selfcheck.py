@@ -194,7 +194,9 @@ def _for_the_library(c: library_model.LibraryConfig, cfg: Config) -> Config:
         if getattr(cfg, flag) not in (None, False, "none"):
             raise UserError(f"--{flag} needs our own GPT, and this model runs through transformers, since {c.why}")
     if cfg.optimizer == "muon":
-        raise UserError("--optimizer muon must know which weights hold several matrices, so it needs our own GPT.")
+        raise UserError(
+            "--optimizer muon must know which weights hold several matrices, and cannot through transformers."
+        )
     console.say(
         f"notice: this model runs through transformers, since {c.why} That is slower: completions are sampled in waves "
         "of --slots, the update computes a prompt again for each completion, and there is no flash-attn, no CUDA graph "

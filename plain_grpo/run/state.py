@@ -19,7 +19,7 @@ from plain_grpo.engine.experts import MoE, MoEGPT
 from plain_grpo.engine.pretrained import skeleton
 from plain_grpo.errors import UserError, out_of_memory
 from plain_grpo.run import memory, resumption, selfcheck
-from plain_grpo.run.rollouts import Lag, Rollouts
+from plain_grpo.run.rollouts import Lag, RolloutSource
 from plain_grpo.sampling import shared_prompts
 from plain_grpo.sampling.cuda_graphs import Graphs
 from plain_grpo.sampling.sampler import Sampler
@@ -36,7 +36,7 @@ class Run:
     policy: GPT
     reference: Any  # a model, or None at beta 0. With LoRA it is the policy with its adapters off
     sampler: Sampler
-    rollouts: Rollouts  # when and where each step's rollout is drawn
+    rollout_source: RolloutSource  # when and where each step's rollout is drawn
     optimizer: Any = None  # train.py makes it
     step: int = 0  # rollouts trained on
     cursor: int = 0  # prompts drawn
@@ -179,7 +179,7 @@ def make_run(cfg: Config, env: Environment, device: torch.device, backend: str, 
     if samples:
         model = copy("sampler") if memory.needs_copy(cfg, parallel.world()) else policy
         sampler = make_sampler(model, cfg, env, trains=True)
-    run = Run(cfg, env, policy, reference, sampler, (Lag if cfg.sampler_lag else Rollouts)(sampler, env))
+    run = Run(cfg, env, policy, reference, sampler, (Lag if cfg.sampler_lag else RolloutSource)(sampler, env))
     if cfg.dtype == "bfloat16" and not cfg.lora_rank:
         run.first_weights = rounding.sample_of(weights.read(policy))
     return run

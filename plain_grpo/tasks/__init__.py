@@ -1,1 +1,1 @@
-"""From files to prompts and rewards: reading data, tokenizers, comparing answers, users' code and episodes."""
+"""From files to prompts and rewards. tokenized.py joins the parts, and splits.py and gsm8k.py hold two tasks."""

@@ -46,6 +46,8 @@ NO_REWARD = (
 
 @dataclass
 class Environment:
+    """All that a run learns from. It is not the object that --environment_factory makes for an episode."""
+
     train: list[Problem]
     test: list[Problem]
     rewards: list[Reward]
@@ -115,7 +117,7 @@ def load_environment(cfg: Config, device: torch.device, task: Task | None = None
     if cfg.reference_model and trains:
         env.reference = _reference_architecture(cfg, task, env)
         env.fingerprint["reference_model"] = run_models.digest(cfg.reference_model)
-    trained_on = train * trains * (task.test is not task.train)  # the toy's few problems are all that there are
+    trained_on = train if trains and task.test is not task.train else []  # the toy is tested on all of its rows
     env.split = {"train": splits.identities(trained_on, cfg), "held_out": splits.identities(for_best + test, cfg)}
     return env
 

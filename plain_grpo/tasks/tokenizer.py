@@ -1,4 +1,4 @@
-"""Text to ids and back, exactly as a checkpoint's tokenizer.json defines them."""
+"""Text to ids and back, exactly as a model's tokenizer.json defines them."""
 
 import re
 from collections.abc import Sequence

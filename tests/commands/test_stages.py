@@ -44,9 +44,9 @@ def test_the_sft_gradient_is_transformers_with_the_prompt_masked(flags, monkeypa
         torch.testing.assert_close(got[name], p.grad, atol=1e-6, rtol=1e-4)
 
 
-def test_sft_resumes_and_each_stage_feeds_the_next(flags, tmp_path):
+def test_sft_resumes_and_each_stage_feeds_the_next(flags, tmp_path, rules):
     flags |= dict(learning_rate=0.01, eval_data=flags["data"], reward_funcs=["last_number"])
-    flags["split_rules"] = 1  # under which the rows that it is scored on are trained on too
+    rules(1)  # under which the rows that it is scored on are trained on too
     sft.fine_tune(flags | dict(num_train_epochs=60.0, output_dir="sft"))
     for epochs in (25.0, 60.0):
         sft.fine_tune(flags | dict(num_train_epochs=epochs, output_dir="split", resume=True))
@@ -71,7 +71,7 @@ def test_sft_drops_long_completions_with_a_count_and_names_a_missing_column(flag
 
 def test_only_finished_right_and_distinct_samples_are_accepted():
     cases = [("a", True, 1, 1.0), ("a ", True, 1, 1.0), ("b", False, 1, 1.0), ("c", True, 0, 0.2), ("d", True, 1, 1.2)]
-    group = [Completion([1], [1], done, text=text, rewards={"r": r}, score=score) for text, done, r, score in cases]
+    group = [Completion([1], [1], done, text=text, right=bool(r), score=score) for text, done, r, score in cases]
     assert [[c.text for c in accepted(group, keep)] for keep in (0, 1)] == [["d", "a"], ["d"]]
 
 

@@ -1,4 +1,3 @@
-import inspect
 import json
 import re
 from random import Random
@@ -8,6 +7,7 @@ import pytest
 import tiny
 from plain_grpo.tasks.graders.calls import NAMED_REWARDS
 from rewards import DEFAULT_WEIGHTS, extract_answer, is_correct
+from rollout import accepted
 
 
 def reward(name, completion, **given):
@@ -15,7 +15,7 @@ def reward(name, completion, **given):
     function = NAMED_REWARDS[name]
     row = dict(prompts="How many?", rendered_prompts="How many?", answer="18", finished=True, random_seeds=0) | given
     results = [
-        function(**{key: [(row | {"completions": form})[key]] for key in inspect.signature(function).parameters})
+        function(**accepted(function, {key: [value] for key, value in (row | {"completions": form}).items()}))
         for form in (completion, [{"role": "assistant", "content": completion}])
     ]
     assert results[0] == results[1] and len(results[0]) == 1

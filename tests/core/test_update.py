@@ -14,7 +14,7 @@ import tiny
 import train
 from model import token_logprobs
 from plain_grpo.config import Config
-from plain_grpo.engine import pretrained
+from plain_grpo.engine import cpu_kernels, pretrained
 from plain_grpo.errors import UserError
 from rollout import Completion, Rollout, microbatches, minibatches, packed_size
 
@@ -74,9 +74,8 @@ def test_equals_a_padded_batch_through_transformers(checkpoint, settings, monkey
 @pytest.mark.parametrize("by_onednn", [False, True])
 @pytest.mark.parametrize("k", [0, 4])
 def test_the_chunked_head_equals_autograd(k, by_onednn, monkeypatch):
-    if by_onednn:
-        monkeypatch.setattr(gpt, "ON_INTEL", False)
-        monkeypatch.setattr(gpt, "ONEDNN_WEIGHTS", 0)
+    monkeypatch.setattr(cpu_kernels, "MIN_HEAD_WEIGHTS", 0)
+    vocabulary = gpt.Vocabulary(10, cpu_kernels._head_matmul if by_onednn else torch.matmul)
     monkeypatch.setattr(gpt, "CHUNK", 4 * 16)
     torch.manual_seed(0)
     hidden, weight, upstream = (
@@ -86,7 +85,7 @@ def test_the_chunked_head_equals_autograd(k, by_onednn, monkeypatch):
     )
     order = torch.rand(9, 10).argsort(1)
     ids, kept = order[:, 0], order[:, :k].masked_fill(torch.arange(k) > torch.arange(9)[:, None], -1)
-    got = gpt.ChunkedHead.apply(hidden, weight, gpt.Targets(ids, kept.int(), 0.7, gpt.Vocabulary(10), True))
+    got = gpt.ChunkedHead.apply(hidden, weight, gpt.Targets(ids, kept.int(), 0.7, vocabulary, True))
     logits = (hidden @ weight.T)[:, :10] / 0.7
     allowed = (kept[..., None] == torch.arange(10)).any(1) | (k == 0)
     picked = logits.where(allowed, -math.inf).log_softmax(1)[range(9), ids]

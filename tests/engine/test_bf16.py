@@ -9,6 +9,7 @@ from pytest import approx
 import tiny
 import train
 from plain_grpo.engine import cpu_kernels, lora, rounding
+from plain_grpo.run.state import move_seen
 
 
 @pytest.fixture(scope="module")
@@ -54,7 +55,7 @@ def test_full_training(flags):
         train.step(run)
     seen = share(vector(run.policy) - first, vector(run.sampler.model) - checkpoint)
     print(seen)
-    assert 0.8 < seen < 1.2 and train.move_seen(run)["eval/move_seen"] == approx(seen, abs=0.15)
+    assert 0.8 < seen < 1.2 and move_seen(run)["eval/move_seen"] == approx(seen, abs=0.15)
 
 
 def test_without_the_dither_the_log_shows_the_loss(flags, monkeypatch):
@@ -73,7 +74,7 @@ def test_merged_adapters(flags):
     move = torch.cat([m.lora.matrix(m.lora.a, m.lora.b).detach().flatten() for m in linears])
     seen = torch.cat([(lora.merged_weight(m, torch.bfloat16).float() - m.weight).flatten() for m in linears])
     print(share(move, seen))
-    assert 0.8 < share(move, seen) < 1.2 and train.move_seen(run)["eval/move_seen"] == approx(1, abs=0.2)
+    assert 0.8 < share(move, seen) < 1.2 and move_seen(run)["eval/move_seen"] == approx(1, abs=0.2)
 
 
 @pytest.mark.parametrize("packed", [False, True])

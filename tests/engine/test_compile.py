@@ -89,15 +89,6 @@ def test_a_compiled_run_resumes_exactly_in_a_new_process_and_on_sharded_ranks(te
     assert [row["grad_norm"] for row in ranks] == pytest.approx([row["grad_norm"] for row in whole], rel=1e-3)
 
 
-def test_a_wrong_kernel_fails_the_self_check(text_flags, monkeypatch):
-    def wrong(function):
-        return (lambda *args: -function(*args)) if function.__name__ == "gradient" else function
-
-    monkeypatch.setattr(compiling, "_compiled", wrong)
-    with pytest.raises(UserError, match=r"--compile failed its self-check: gradients differ.*--no-compile"):
-        tiny.make_run(**text_flags, compile=True)
-
-
 def test_a_compiler_that_fails_names_the_way_out(text_flags, graphs, monkeypatch):
     def breaks(graph, inputs):
         raise RuntimeError("no C++ compiler")

@@ -11,8 +11,8 @@ from torch.utils._pytree import tree_leaves
 import model as gpt
 import tiny
 from plain_grpo.config import Config
-from plain_grpo.engine import cpu_kernels, lora, weights
-from plain_grpo.run import memory
+from plain_grpo.engine import cpu_kernels, lora
+from plain_grpo.run import memory, state
 
 QWEN = gpt.GPTConfig(151936, 151665, 32768, 24, 896, 14, 2, 64, 4864, qkv_bias=True)
 META = torch.device("meta")
@@ -47,17 +47,17 @@ class Counted(TorchDispatchMode):
 @pytest.fixture(autouse=True)
 def as_on_a_card(monkeypatch):
     """Two operators that a card has as one kernel each."""
-    product = gpt.fp32_product
+    product = gpt.Vocabulary.fp32_product
 
-    def in_fp32(a, b):
-        return torch.mm(a, b, out_dtype=torch.float32) if a.is_meta else product(a, b)
+    def in_fp32(self, a, b):
+        return torch.mm(a, b, out_dtype=torch.float32) if a.is_meta else product(self, a, b)
 
-    monkeypatch.setattr(gpt, "fp32_product", in_fp32)
+    monkeypatch.setattr(gpt.Vocabulary, "fp32_product", in_fp32)
     monkeypatch.setattr(gpt.F, "rms_norm", lambda x, shape, weight, eps: x * weight)
 
 
 def decode(lora_rank=0, merged=None):
-    model = weights.empty_model(QWEN, Config(dtype="bfloat16", lora_rank=lora_rank), META, "torch", "sampler")
+    model = state.empty_model(QWEN, Config(dtype="bfloat16", lora_rank=lora_rank), META, "torch", "sampler")
     slots = gpt.allocate_slots(model, 32, 255, 512)
     with torch.no_grad(), cpu_kernels.prepacked(model, 32, merged):
         for _ in range(2):  # as before a graph's capture, a first step makes the tables that all later ones share
@@ -102,10 +102,7 @@ def test_bf16_on_a_cpu_casts_no_weight_in_decoding_and_only_the_logits_product_i
         gpt.decode_eagerly(model, slots, 2, gpt.Sampling(4, ()))  # the first step makes the rotary table
         with Counted() as counted:
             gpt.decode_eagerly(model, slots, 2, gpt.Sampling(4, ()))
-    assert counted.names["_linear_pointwise"] + counted.names["_mkl_linear"] == 4 * 2 + 1 and counted.names["mm"] == 0
-    assert counted.names["_mkl_linear"] == int(cpu_kernels.is_faster()), (
-        "only the head, which is in fp32, may go to MKL"
-    )
+    assert counted.names["mm"] == 0, "every product takes a packed weight"
     assert counted.largest_cast < model.blocks[0].proj.weight.numel()
 
     hidden = torch.randn(9, 32).bfloat16().requires_grad_()

@@ -5,16 +5,15 @@ from pathlib import Path
 import pytest
 import torch
 
-import model as gpt
 import tiny
 import train
 from plain_grpo.engine import cpu_kernels
 
 
 def everywhere(monkeypatch, intel=False):
-    monkeypatch.setattr(gpt, "ON_INTEL", intel)
-    for module, name in ((cpu_kernels, "MIN_WEIGHTS"), (cpu_kernels, "MIN_WEIGHTS"), (gpt, "ONEDNN_WEIGHTS")):
-        monkeypatch.setattr(module, name, 0)
+    monkeypatch.setattr(cpu_kernels, "ON_INTEL", intel)
+    for name in ("MIN_WEIGHTS", "MIN_HEAD_WEIGHTS"):
+        monkeypatch.setattr(cpu_kernels, name, 0)
 
 
 @pytest.mark.parametrize(
@@ -37,7 +36,7 @@ def test_the_gradient_is_the_same(flags, text_flags, checkpoints, monkeypatch):
     other.policy.load_state_dict(run.policy.state_dict())
     assert any(isinstance(module, cpu_kernels.OneDNNLinear) for module in other.policy.modules())
     train.backward(other.policy, batch, other.cfg)
-    monkeypatch.setattr(gpt, "ONEDNN_WEIGHTS", 2**30)
+    monkeypatch.setattr(cpu_kernels, "MIN_HEAD_WEIGHTS", 2**30)
     train.backward(run.policy, batch, run.cfg)
     tiny.assert_near(tiny.gradient(other.policy), tiny.gradient(run.policy))
 

@@ -95,11 +95,10 @@ def test_loras_reference_is_the_base(text_flags):
 
 
 def test_no_more_than_a_chunk_of_logits_is_ever_made(text_flags, monkeypatch):
-    run, rows, product = tiny.make_run(**text_flags | EXACT), [], gpt.fp32_product
+    run, rows, product = tiny.make_run(**text_flags | EXACT), [], gpt.Vocabulary.fp32_product
     batch = train.step(run).completions
     monkeypatch.setattr(gpt, "CHUNK", 5 * tiny.VOCAB)
-    for module in (gpt, exact_kl):
-        monkeypatch.setattr(module, "fp32_product", lambda a, b: rows.append(len(a)) or product(a, b))
+    monkeypatch.setattr(gpt.Vocabulary, "fp32_product", lambda self, a, b: rows.append(len(a)) or product(self, a, b))
     saved = []
     with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x.shape) or x, lambda x: x):
         train.backward(run.policy, batch, run.cfg, run.reference)

@@ -23,6 +23,7 @@ from plain_grpo.engine import cpu_kernels, pretrained, weights
 from plain_grpo.engine.experts import Experts, MoE
 from plain_grpo.run import memory, selfcheck
 from plain_grpo.run.report import step_metrics
+from plain_grpo.run.state import empty_model
 from plain_grpo.sampling import cuda_graphs, sampler
 
 
@@ -291,7 +292,7 @@ def test_on_policy_no_route_changes_and_evaluation_keeps_none(flags):
 def test_the_plan_counts_what_a_mixture_keeps_for_backward(lora_rank, dtype):
     config = gpt.GPTConfig(64, 64, 512, 2, 128, 4, 2, 32, 64, moe=MoE(16, 4, 96))
     cfg = replace(train.Config(), device="cpu", dtype=dtype, lora_rank=lora_rank, max_completion_length=120)
-    model = weights.empty_model(config, cfg, torch.device("cpu"), "plain", "policy")
+    model = empty_model(config, cfg, torch.device("cpu"), "plain", "policy")
     weights.load(model, weights.random_weights(config, 0)).to(model.dtype)  # so that no cast of a weight is counted
     own, kept = {p.untyped_storage().data_ptr() for p in model.parameters()}, {}
 

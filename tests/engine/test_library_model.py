@@ -283,5 +283,6 @@ def test_the_start_up_check_notices_a_model_that_looks_ahead(text_flags, tmp_pat
 @pytest.mark.slow
 def test_the_real_smollm2_draws_the_same_samples_either_way(smol, text_flags):
     flags = text_flags | dict(model=smol, max_completion_length=32)
-    own, theirs = (tiny.make_run(**flags, model_impl=i).roll_out(1, 0).generated for i in ("own", "transformers"))
+    runs = (tiny.make_run(**flags, model_impl=impl) for impl in ("own", "transformers"))
+    own, theirs = (train.draw_rollout(run, 1, 0, {}).generated for run in runs)
     assert [c.ids for c in own] == [c.ids for c in theirs]

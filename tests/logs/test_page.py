@@ -208,7 +208,7 @@ def test_the_page_is_written_after_an_evaluation_while_the_run_goes_on(monkeypat
         return group
 
     monkeypatch.setitem(SELECTIONS, "waits", waits_for_the_page)
-    monkeypatch.setattr(drawing, "draw", lambda folder: (seen.append("the end"), draw(folder)))
+    monkeypatch.setattr(drawing, "draw", lambda *args: (seen.append("the end"), draw(*args)))
     tiny.train("run", selection="waits", max_steps=1)
     assert '"split":"held-out"' in seen[0] and seen.index("the end") == len(seen) - 1
 

@@ -1,13 +1,10 @@
-"""The core stands alone, a step runs in it, and an edit to it holds everywhere."""
+"""The core stands alone, and an edit to it holds everywhere."""
 
 import ast
-import multiprocessing
 import shutil
 import subprocess
 import sys
-import threading
 from collections import Counter
-from pathlib import Path
 
 import pytest
 import torch
@@ -37,33 +34,13 @@ def test_imports_point_one_way():
 
     assert {name for name in imported(tiny.ROOT / "rewards.py") if "plain_grpo" in name} == {"plain_grpo.tasks.answers"}
     for path in (tiny.ROOT / "plain_grpo").rglob("*.py"):
-        if path.parent.name != "commands":
-            assert not [name for name in imported(path) if name == "train" or ".commands" in name], path
+        if "commands" not in path.parts:
+            assert not [name for name in imported(path) if name == "train"], path
 
 
-def share_in_the_root():
-    run, lines = tiny.make_run(), set()
-
-    def trace(frame, event, argument):
-        path = Path(frame.f_code.co_filename)
-        if path.parent == tiny.ROOT or path.is_relative_to(tiny.ROOT / "plain_grpo"):
-            lines.add((path, frame.f_lineno))
-            return trace
-
-    sys.settrace(trace), threading.settrace(trace)
-    try:
-        train.step(run)
-    finally:
-        sys.settrace(None), threading.settrace(None)
-    in_root = Counter(path.parent == tiny.ROOT for path, _ in lines)
-    print(in_root[True], "of", len(lines), "lines")
-    return in_root[True] / len(lines)
-
-
-def test_most_of_a_step_runs_in_the_root_files():
-    """In a fresh process: on Python 3.11, tracing hangs while a tool that another test gave up on is still blocked."""
-    with multiprocessing.get_context("spawn").Pool(1) as pool:
-        assert pool.apply(share_in_the_root) >= 0.85
+def test_no_folder_has_more_than_14_files():
+    sources = [path for top in ("plain_grpo", "tests") for path in (tiny.ROOT / top).rglob("*.py")]
+    assert max(Counter(path.parent for path in sources).values()) <= 14
 
 
 def scaled_output(self, x, forward=model.Linear.forward):

@@ -11,7 +11,8 @@ from plain_grpo import cli
 from plain_grpo.engine import pretrained
 from plain_grpo.errors import UserError
 
-OPTIMIZERS = [dict(optimizer="adamw"), dict(optimizer="sgd"), dict(optimizer="muon")]
+HAS_MUON = pytest.mark.skipif(not hasattr(torch.optim, "Muon"), reason="Muon needs torch 2.9")
+OPTIMIZERS = [dict(optimizer="adamw"), dict(optimizer="sgd"), pytest.param(dict(optimizer="muon"), marks=HAS_MUON)]
 
 
 @pytest.mark.slow
@@ -41,6 +42,7 @@ def test_sgd_steps_down_the_gradient(text_flags):
     torch.testing.assert_close(list(run.policy.parameters()), [p - 0.5 for p in before])
 
 
+@HAS_MUON
 @pytest.mark.parametrize("family", ["qwen2", "qwen3", "qwen3_moe"])
 def test_muon_is_torchs_on_the_checkpoints_separate_matrices(family, text_flags, checkpoints):
     flags = dict(model=str(checkpoints[family]), optimizer="muon", weight_decay=0.1, max_grad_norm=0)
@@ -73,10 +75,16 @@ def test_muon_is_torchs_on_the_checkpoints_separate_matrices(family, text_flags,
         tiny.assert_near(x - start[name], theirs[name] - start[name], 1e-4)
 
 
+def test_muon_is_refused_on_a_torch_without_it(monkeypatch):
+    monkeypatch.delattr(torch.optim, "Muon", raising=False)
+    with pytest.raises(UserError, match=r"needs torch 2\.9"):
+        tiny.train("run", optimizer="muon")
+
+
 @pytest.mark.parametrize(
     "flags, message",
     [(dict(optimizer="muon", lora_rank=2), "muon .* --lora_rank"),
-     (dict(optimizer="muon", model_impl="transformers"), "muon .* through transformers"),
+     pytest.param(dict(optimizer="muon", model_impl="transformers"), "muon .* through transformers", marks=HAS_MUON),
      (dict(optimizer="sgd"), "sgd needs a --learning_rate"), (dict(momentum=1.0), "--momentum must be below 1")],
 )  # fmt: skip
 def test_refusals(flags, message, text_flags):

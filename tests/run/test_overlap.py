@@ -78,8 +78,8 @@ def test_refusals(flags, message, tmp_path):
 
 
 def test_the_notice_and_the_hint():
-    assert any("--tis_cap 2" in line for line in notices(cli.resolve(dict(sampler_ranks=1, tis_cap=None)), 1))
-    assert not any("tis_cap" in line for line in notices(cli.resolve(dict(sampler_lag=1)), 1))
+    assert any("--tis_cap 2" in line for line in notices(cli.resolve(dict(sampler_ranks=1, tis_cap=None))))
+    assert not any("tis_cap" in line for line in notices(cli.resolve(dict(sampler_lag=1))))
     for trainers, samplers, hint in ((5, 0, "Raise"), (0, 5, "Lower"), (1, 0, None)):
         row = {"time/step": 10, "time/trainers_waited": trainers, "time/samplers_waited": samplers}
         found = report._imbalance(report.Report(Path(), Config(sampler_ranks=2), recent=deque([row])))

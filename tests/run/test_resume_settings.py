@@ -88,16 +88,12 @@ def test_a_released_run_keeps_its_settings_and_says_that_fixes_apply(capsys):
     from released.freeze import small_run
 
     shutil.copytree(tiny.ROOT / "tests" / "released" / "5017691" / "stopped", RUN)
-    line = "--output_dir run --resume --reward_funcs format --reward_funcs copy random"  # then, the last one held
-    cfg = resolved(line)
+    cfg = resolved("--output_dir run --resume")
     assert (cfg.sampler_refresh_every, cfg.tis_cap, cfg.reward_funcs) == (3, None, ["copy", "random"])
     small_run(RUN)
-    assert "apply from step 3 on" in capsys.readouterr().out
-    small_run(RUN, max_steps=6)
-    assert "earlier release" not in capsys.readouterr().out
-    assert resolved(line).reward_funcs == ["copy", "random"]
-    tiny.edit_json(RUN / "config.json", split_rules=2)
-    assert resolved(line).reward_funcs == ["format", "copy", "random"]
+    assert "an earlier release made this run" in capsys.readouterr().out
+    tiny.train("new", max_steps=1)
+    assert [json.loads(Path(run, "config.json").read_text())["split_rules"] for run in (RUN, "new")] == [1, 3]
 
 
 def test_a_stale_sampler_is_corrected_unless_that_was_turned_off():
@@ -235,6 +231,8 @@ OPTIMIZERS = {
     ),
     "odd": Odd,
 }
+if not hasattr(torch.optim, "Muon"):  # it came with torch 2.9
+    del OPTIMIZERS["muon"]
 SWAPPED = dict(eval_every=0, warmup_steps=0, save_every=1, learning_rate=0.01, task="copy")
 
 
@@ -276,7 +274,7 @@ parallel.finish()
 
 @pytest.mark.slow
 def test_any_optimizer_resumes_on_sharded_ranks_and_then_on_one(tmp_path, monkeypatch):
-    names = ["momentum", "muon", "odd"]
+    names = [name for name in ("momentum", "muon", "odd") if name in OPTIMIZERS]
     tiny.command(str(tmp_path / tiny.user_file("sharded.py", SHARDED)), *names, ranks=2)
     for name in names:
         assert tiny.results(Path(name)) == tiny.results(Path(f"{name}_whole"))

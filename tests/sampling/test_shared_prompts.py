@@ -16,7 +16,6 @@ from plain_grpo.engine.pretrained import skeleton
 from plain_grpo.errors import UserError
 from plain_grpo.run import memory
 from plain_grpo.sampling import shared_prompts
-from plain_grpo.sampling.sampler import Sampler
 
 PROMPTS = [[5], [9, 8, 7, 6, 5, 4, 3], list(range(20, 60)), [7, 7], list(range(90, 101))]
 SMOL = GPTConfig(49152, 49152, 32768, 30, 576, 9, 3, 64, 1536)
@@ -56,8 +55,8 @@ def test_a_step_is_the_same(family, more, text_flags, checkpoints):
 
 
 def test_a_resume_is_exact(text_flags, tmp_path, monkeypatch):
-    monkeypatch.setattr(shared_prompts, "pays", lambda *args: True)
-    assert tiny.train(tmp_path / "whole", **text_flags).sampler.group == 4
+    monkeypatch.setattr(memory, "shares_prompts", lambda cfg, *_: cfg.share_prompts is not False)
+    assert tiny.train(tmp_path / "whole", **text_flags).cfg.share_prompts
     with monkeypatch.context() as patch, pytest.raises(interrupt.Interrupted):
         tiny.signal_at_update(patch, 1, signal.SIGTERM)
         tiny.train(tmp_path / "stopped", **text_flags)
@@ -70,12 +69,13 @@ def test_a_prompt_of_8000_tokens_takes_at_most_a_quarter_of_the_cache(rows):
     cfg = Config(device="cpu", dtype="float32", slots=rows, microbatch_tokens=1, max_completion_length=256)
     planned, model = memory.plan(cfg, SMOL, 8000, 1)["KV cache"], skeleton(SMOL)
     assert planned <= gpt.allocate_slots(model, rows, 8000, 256).cache.nbytes / 4
-    sampler = Sampler(model, rows, group=8)
-    slots = sampler.allocate(rows, 8000, 8, 256, 0)
+    slots = shared_prompts.within_plan(rows, 8, model, rows, 8000, 256, 0, 8)
     assert len(slots.done) == rows and slots.cache.nbytes + slots.places.cache.nbytes == pytest.approx(
         planned, rel=0.01
     )
-    assert sampler.allocate(rows, 8000, 1, 256, 0).cache.nbytes <= planned, "a greedy evaluation fits there too"
+    assert shared_prompts.within_plan(rows, 8, model, rows, 8000, 256, 0, 1).cache.nbytes <= planned, (
+        "a greedy evaluation fits there too"
+    )
 
 
 def test_the_plan_shares_only_where_it_pays():
@@ -93,7 +93,7 @@ def test_an_edit_to_the_attention_turns_it_off(text_flags, monkeypatch, capsys):
             return lambda layer, q, k, v: plain(*args)(layer, 1.5 * q, k, v)
 
         monkeypatch.setattr(gpt, name, sharper)
-    monkeypatch.setattr(shared_prompts, "pays", lambda *args: True)
-    assert not tiny.make_run(**text_flags).sampler.group and "--share_prompts is off" in capsys.readouterr().out
+    monkeypatch.setattr(memory, "shares_prompts", lambda cfg, *_: cfg.share_prompts is not False)
+    assert not tiny.make_run(**text_flags).cfg.share_prompts and "--share_prompts is off" in capsys.readouterr().out
     with pytest.raises(UserError, match="does not follow the edit"):
         tiny.make_run(**text_flags, share_prompts=True)

@@ -68,10 +68,10 @@ def test_refusals_come_before_anything_is_written(line, message, tmp_path):
 @pytest.mark.parametrize(
     "line, message",
     [("--num_iterations 1", "--epsilon_high: with one update"), ("--beta 0 --kl_in reward", "--kl_in: --beta is 0"),
-     ("--surrogate cispo", "does not clip"), ("--cispo_cap 2", "not cispo"), ("--fsdp", "one process")],
+     ("--surrogate cispo", "does not clip"), ("--cispo_cap 2", "not cispo")],
 )  # fmt: skip
 def test_a_setting_without_effect_gets_one_line(line, message):
-    (notice,) = notices(resolved(line), ranks=1)
+    (notice,) = notices(resolved(line))
     assert message in notice and "\n" not in notice
 
 
@@ -79,12 +79,12 @@ def test_a_setting_without_effect_gets_one_line(line, message):
 def test_presets_pass_their_own_checks(name):
     ratio_free = grpo.PRESETS[name].get("surrogate") == "reinforce"
     check_training(cfg := resolved(f"--algo {name} --num_iterations {1 if ratio_free else 2}"))
-    assert notices(cfg, ranks=1) == []
+    assert notices(cfg) == []
 
 
 @pytest.mark.parametrize("line", ["--algo rloo", "--algo remax --num_iterations 1 --minibatches 2"])
 def test_reinforce_off_policy_gets_a_notice(line):
-    assert any("only the first update" in notice for notice in notices(resolved(line), ranks=1))
+    assert any("only the first update" in notice for notice in notices(resolved(line)))
 
 
 def test_help_is_grouped_and_shows_every_flag_with_its_default(capsys):
@@ -121,3 +121,11 @@ def test_a_repeated_flag_drops_nothing_unsaid(capsys):
     assert (cfg.reward_funcs, cfg.reward_weights, cfg.stop) == (["copy", "random"], [1, 1], ["a", "b", "c"])
     assert resolved("--seed 1 --seed 1").seed == 1 and not capsys.readouterr().out
     assert resolved("--seed 1 --seed 2").seed == 2 and "--seed is given 2 times" in capsys.readouterr().out
+
+
+def test_the_help_starts_with_the_objective_and_describes_every_flag(capsys):
+    with pytest.raises(SystemExit):
+        cli.parse(["--help"], None)
+    flags = [line.split()[0] for line in capsys.readouterr().out.splitlines() if line.startswith("  --")]
+    assert flags[:3] == ["--algo", "--loss_type", "--baseline"] and flags.index("--beta") < flags.index("--model")
+    assert all(comment for _, comment in cli.comments(Config).values())

@@ -38,19 +38,16 @@ def test_values_are_read_by_the_type_of_their_setting():
     "text, message",
     [("seed: 1\nlerning_rate: 1", "line 2.*Did you mean learning_rate"), ("max_steps: 1.5", "a whole number"),
      ("seed: 1\nseed: 2", "set twice"), ("- seed", "name: value"), ("seed: [", "not valid YAML"),
-     ("save_steps: 5\nuse_vllm: true", "(?s)save_every.*not needed"), ("prompt_template: {question}", "quotes")],
+     ("save_steps: 5\nuse_vllm: true", "(?s)line 2.*trl_and_verl.md"), ("prompt_template: {question}", "quotes")],
 )  # fmt: skip
 def test_faults_in_a_file_are_named(text, message):
     with pytest.raises(UserError, match=message):
         from_yaml(text)
 
 
-@pytest.mark.parametrize(
-    "flag, advice",
-    [("save_steps", "--save_every"), ("gradient_accumulation_steps", "--prompts_per_step"), ("dual", "")],
-)
-def test_no_far_fetched_guess(flag, advice):
-    with pytest.raises(UserError, match=advice or "not a flag") as caught:
+@pytest.mark.parametrize("flag", ["save_steps", "gradient_accumulation_steps", "dual"])
+def test_no_far_fetched_guess(flag):
+    with pytest.raises(UserError, match="not a flag") as caught:
         cli.parse([f"--{flag}", "1"], None)
     assert "Did you mean" not in str(caught.value)
 
@@ -93,6 +90,7 @@ def test_each_recipe_runs_shrunk_and_repeats_from_its_config(recipe, checkpoints
         config=str(recipe), model=str(checkpoints["qwen2"]), data="sums", eval_data="sums/test.jsonl", max_steps=2,
         prompts_per_step=4, max_completion_length=6, eval_generations=1, device="cpu", output_dir="run",
         reward_funcs=[*own.reward_funcs, "random"], mask_truncated_completions=False,  # so that there is a gradient
+        accuracy_reward="random",  # and so that dynamic sampling keeps a group
     )  # fmt: skip
     if own.reference_model:
         teacher = tiny.save_checkpoint(tmp_path / "teacher", "qwen2", num_hidden_layers=3)
@@ -197,8 +195,8 @@ DEEP = '{"a": ' * 5000 + "1" + "}" * 5000
 
 @pytest.mark.parametrize(
     "text, message",
-    [(BOMB + "chat_template_kwargs: {a: *a19}", "100,000 characters"), ("stop: &a [*a]", "32 levels"),
-     (f"seed: &a {'1' * 9000}\nstop: [{'*a, ' * 20}]", "100,000 characters"), ("#" * 100_001, "100,000 characters"),
+    [(BOMB + "chat_template_kwargs: {a: *a19}", "without aliases"), ("stop: &a [*a]", "must be text"),
+     (f"seed: {'1' * 400}", "a finite number"), ("#" * 100_001, "100,000 characters"),
      ("stop: " + "[" * 5000, "32 levels"), (f"chat_template_kwargs: {DEEP}", "32 levels"),
      (f'{{"plain_grpo_format": 1, "stop": {DEEP}}}', "32 levels"),
      (f'{{"plain_grpo_format": 1, "stop": {"[" * 600}{"]" * 600}}}', "32 levels")],

@@ -78,11 +78,13 @@ def test_every_completion_gets_its_own_values(text_flags, tmp_path):
 
 
 @pytest.mark.parametrize("leave", ["sys.exit()", "sys.exit(3)", "raise GeneratorExit"])
-def test_leaving_names_the_function_and_the_sample(leave, tmp_path):
+def test_leaving_names_the_function_and_shows_its_traceback(leave, tmp_path):
     source = f"import sys\ndef leaves(prompts):\n    if '3' in prompts: {leave}\n    return [0] * len(prompts)"
     with pytest.raises(BaseException) as caught:
         tiny.train(tmp_path / "run", reward_funcs=[tiny.user_file("leaves.py", source) + ":leaves"])
-    assert caught.errisinstance(UserError) and caught.match(r"(?s)reward leaves raised.*leaves.py:3.*prompt: '3'")
+    assert caught.errisinstance(UserError) and caught.match(
+        r"(?s)reward leaves raised.*leaves.py:3.*prompt: .*Traceback"
+    )
 
 
 @pytest.mark.parametrize("name", ["rewards", "config", "data", "task", "model", "helpers"])

@@ -141,7 +141,7 @@ def test_the_date_in_a_real_template(name, with_template):
 def test_for_rl_a_conversation_stops_before_its_gold_reply(with_template):
     tokenizer = with_template("qwen2_5")
     rows = [{"messages": [USER, {"role": "assistant", "content": "#### 1"}]}]
-    assert first_prompt(rows, reward_funcs=["correct"]) == tokenizer.apply_chat_template([USER], **ASKING)
+    assert first_prompt(rows, reward_funcs=["last_number"]) == tokenizer.apply_chat_template([USER], **ASKING)
 
 
 def test_after_sft_transformers_stops_where_the_model_has_learnt_to(with_template, trained_on):

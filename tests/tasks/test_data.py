@@ -71,9 +71,10 @@ def test_a_table_is_read_in_any_code_page_and_json_in_none(read, capsys, encodin
 
 
 @pytest.mark.parametrize("name, text", [("d.csv", "prompt\nДва\n"), ("d.jsonl", '{"prompt": "Два"}')])
-def test_a_stored_run_keeps_the_text_that_it_had(tmp_path, name, text):
+def test_a_stored_run_keeps_the_text_that_it_had(tmp_path, name, text, rules):
+    rules(2)
     (tmp_path / name).write_bytes(text.encode("cp1251"))
-    assert [row for _, row in read_records(tmp_path / name, "answer", split_rules=2)] == [{"prompt": "Äâà"}]
+    assert [row for _, row in read_records(tmp_path / name, "answer")] == [{"prompt": "Äâà"}]
 
 
 @pytest.mark.parametrize("encoding", UNICODE)

@@ -12,6 +12,7 @@ from plain_grpo import cli
 from plain_grpo.commands.evaluate import evaluate
 from plain_grpo.commands.rejection_sample import rejection_sample
 from plain_grpo.errors import UserError
+from plain_grpo.run import migrations
 from plain_grpo.tasks import splits
 from plain_grpo.tasks.tokenized import load_environment
 
@@ -44,7 +45,7 @@ def files_of(rows):
 
 def test_your_own_train_and_test_files_are_not_gsm8k():
     cfg = cli.resolve({"data": folder_of("train.jsonl", "test.jsonl")})
-    assert (cfg.task, cfg.prompt_template, cfg.reward_funcs) == ("file", "none", ["correct"])
+    assert (cfg.task, cfg.prompt_template, cfg.reward_funcs) == ("file", "auto", ["correct"])
     assert cli.resolve({"data": "set", "task": "gsm8k"}).prompt_template == "boxed"
 
 
@@ -183,23 +184,25 @@ def test_the_slice_does_not_depend_on_which_rows_the_rewards_can_use():
     assert scored.test == [row for row in unscored.test if row["answer"]]
 
 
-def test_a_stored_run_keeps_the_split_of_the_first_rules(text_flags, capsys):
+def test_a_stored_run_keeps_the_split_of_the_first_rules(text_flags, capsys, rules):
     """The expected values are what commit 317c50c gives."""
-    task = load(data=twins(), eval_size=5, split_rules=1)
+    rules(1)
+    task = load(data=twins(), eval_size=5)
     assert ([row["answer"] for row in task.test], len(task.train)) == (["11", "7", "4", "4", "3"], 35)
-    task = load(data=folder_of("train.jsonl", "holdout.jsonl", "train_with_test_cases.jsonl"), split_rules=1)
+    task = load(data=folder_of("train.jsonl", "holdout.jsonl", "train_with_test_cases.jsonl"))
     assert (files_of(task.train), files_of(task.test)) == (
         ["holdout.jsonl", "train.jsonl"],
         ["train_with_test_cases.jsonl"],
     )
-    env = environment(**text_flags | dict(data="set"), keep_best=True, split_rules=1)
+    env = environment(**text_flags | dict(data="set"), keep_best=True)
     assert (len(env.train), len(env.test), env.final_test) == (4, 2, [])
-    assert len(environment(**text_flags, eval_data=text_flags["data"], split_rules=1).train) == 30
+    assert len(environment(**text_flags, eval_data=text_flags["data"]).train) == 30
     assert "overlap: 30 of 30" in capsys.readouterr().err
 
 
 def test_a_stored_run_that_took_a_folder_for_gsm8k_resumes_with_its_command(text_flags):
     flags = text_flags | dict(data=folder_of("train.jsonl", "test.jsonl", rows=10), keep_best=True, eval_generations=1)
-    tiny.train("run", **flags, task="gsm8k", split_rules=1, max_steps=1)
+    migrations.follow({})  # until this run ends
+    tiny.train("run", **flags, task="gsm8k", max_steps=1)
     run = tiny.train("run", **flags, max_steps=2, resume=True)
     assert (run.step, run.cfg.task, len(run.env.train), run.env.final_test) == (2, "gsm8k", 10, [])

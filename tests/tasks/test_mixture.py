@@ -1,6 +1,5 @@
 """Several sources in one run."""
 
-import json
 import os
 import signal
 from collections import Counter
@@ -75,10 +74,6 @@ def test_the_flags(flags):
     )
     Path("mix.yaml").write_text("data: [sums.jsonl, code.jsonl]\nprompt_template: [boxed, none]\ndata_weights: [3, 1]")
     assert resolved("--config mix.yaml") == both
-    Path("old").mkdir()
-    Path("old/config.json").write_text(json.dumps(dict(plain_grpo_format=1, data="code.jsonl")))
-    requeued = "--data sums.jsonl --data code.jsonl --resume --output_dir old"
-    assert cli.parse(requeued.split(), None)["data"] == "code.jsonl"
 
 
 @pytest.mark.parametrize(
@@ -159,6 +154,7 @@ def test_accuracy_by_source(flags, monkeypatch):
 
 def test_rewards_are_checked_on_each_source(flags, capsys):
     more = tiny.write_lines("more.jsonl", [{"question": f"{i} + 2?", "answer": i + 2} for i in range(6)])
+    tiny.write_lines("sums.jsonl", [row | {"completion": None} for row in tiny.read_lines("sums.jsonl")])
     changes = dict(data=["sums.jsonl", more], prompt_template="boxed", reward_funcs=["correct"], check_rewards=True)
     with pytest.raises(SystemExit, match="0"):
         train.train(cli.resolve(flags | changes))

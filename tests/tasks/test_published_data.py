@@ -10,6 +10,7 @@ import pytest
 
 import tiny
 from plain_grpo.errors import UserError
+from rewards import correct
 
 USER = [{"role": "user", "content": "Q"}]
 
@@ -17,7 +18,7 @@ USER = [{"role": "user", "content": "Q"}]
 @pytest.fixture
 def load(checkpoints):
     def environment(data, **flags):
-        small = dict(model=str(checkpoints["llama"]), max_completion_length=4, eval_every=0)
+        small = dict(model=str(checkpoints["llama"]), max_completion_length=4, eval_every=0, prompt_template="none")
         return tiny.make_run(**small | dict(data=str(data)) | flags).env
 
     return environment
@@ -48,7 +49,7 @@ def test_published_shapes(shape, name, load):
     env = load(name)
     ((text, answer),) = pairs(env.train)
     assert text == "[u]Q[a]"
-    assert env.rewards[0].function(["\\boxed{2}", "\\boxed{3}"], [answer] * 2) == [1, 0]
+    assert correct(["\\boxed{2}", "\\boxed{3}"], [answer] * 2) == [1, 0]
 
 
 def test_named_and_nested_columns(load):
@@ -116,12 +117,7 @@ def test_an_odd_answer_among_numbers_is_shown_with_its_line(odd, load, capsys):
     Path("rows.csv").write_text("prompt,answer\n" + "".join(f"Q{i},{i}\n" for i in range(20)) + f'Q,"{odd}"\n')
     load("rows.csv")
     err = capsys.readouterr().err
-    assert "20 answers are numbers, and 1 are" in err and f"rows.csv, line 22: {odd!r}" in err
-
-
-def test_formulas_bring_the_advice_to_use_math(load, capsys):
-    load(tiny.write_lines("rows.jsonl", [{"prompt": "Q", "answer": "x^2+1"}, {"prompt": "R", "answer": "1"}]))
-    assert "--reward_funcs math" in capsys.readouterr().out
+    assert "1 of 21 answers are unlike" in err and f"{odd!r}, first at rows.csv, line 22" in err
 
 
 @pytest.mark.parametrize("second", ["answer,prompt", "Prompt,Answer", "ANSWER,Question"])

@@ -51,7 +51,7 @@ def load_rewards(
                 f"({', '.join(sorted(columns))}) nor one of {', '.join(sorted(REWARD_ARGUMENTS))}. "
                 "--answer_column names the answer's column."
             )
-        is_ours = (name, function) in ours or (cfg.task == "copy" and spec in own)
+        is_ours = (name, function) in ours or getattr(function, "__module__", None) == "toy_copy_task"
         if is_ours and name in chosen:
             function = judges.on_its_rows(name, function, chosen)
         authority = judges.AUTHORITY.get(name, 0) if is_ours else 0
@@ -70,8 +70,6 @@ def find(spec: str, named: dict[str, Callable], device: torch.device) -> tuple[s
     if names_a_function(spec):
         return find_function(spec, "reward")
     if ("/" in spec or os.path.isdir(spec)) and not spec.endswith(".py"):
-        pass
-
         return Path(spec).name, load_reward_model(spec, device)
     raise UserError(
         f"--reward_funcs {spec} is not one of {', '.join(named)}, nor file.py:function, nor package.module:function, "
@@ -132,7 +130,7 @@ def _call(reward: Reward, arguments: dict[str, Any]) -> list[float | Steps | Non
         as_messages = isinstance(error, TypeError | AttributeError) and re.search(r"string indices|'str'", str(error))
         if as_messages and isinstance(arguments["completions"][0], str):
             where += "\nPrompts and completions are text here. If it expects chat messages, add --reward_inputs trl."
-        raise UserError(f"the reward {reward.name} raised {explain(error)} {where}") from error
+        raise UserError(console.printable(f"the reward {reward.name} raised {explain(error)} {where}")) from error
     values = values.tolist() if hasattr(values, "tolist") else values
     if not isinstance(values, list | tuple) or len(values) != len(texts):
         got = f"{len(values)} values" if isinstance(values, list | tuple) else f"{values!r:.100}"

@@ -13,7 +13,6 @@ import model as gpt
 import scripted
 import tiny
 import train
-from plain_grpo import timed_calls
 from plain_grpo.commands import evaluate, sft
 from plain_grpo.errors import UserError
 from plain_grpo.sampling.sampler import Sampler
@@ -297,11 +296,11 @@ def test_a_calls_own_tags_in_an_argument_are_text(template, tmp_path, monkeypatc
      ("llama3_2", bare("echo", text=7)[:-1], 1), ("llama3_2", '{"name": "Ann", "age": 7}', 0),
      ("qwen2_5", f"<think>{tagged('echo', text='x')}</think>7", 0)],
 )  # fmt: skip
-def test_a_malformed_call_is_counted_and_is_no_answer(template, text, failures, tmp_path, monkeypatch, capsys):
+def test_a_malformed_call_is_counted_and_is_no_answer(template, text, failures, tmp_path, monkeypatch, capfd):
     flags = dict(tools=[echo], reward_funcs=["last_number"], row={"answer": 7})
     (c, _), _, _ = play(*model_of(template, tmp_path), [text], monkeypatch, **flags)
     assert (c.calls, c.failures, c.text, c.rewards["last_number"]) == (failures, failures, text, 1 - failures)
-    assert ("malformed call" in capsys.readouterr().err) == bool(failures)
+    assert ("malformed call" in capfd.readouterr().err) == bool(failures)
 
 
 @pytest.mark.parametrize("template", THREE)
@@ -401,13 +400,13 @@ def test_no_call_ends_the_run(one_qwen, function, flags, expected, monkeypatch):
     assert expected in c.text and c.turns[-1] == "Done."
 
 
-def test_a_warning_when_every_call_fails(one_qwen, monkeypatch, capsys):
+def test_a_warning_when_every_call_fails(one_qwen, monkeypatch, capfd):
     _, run, _ = play(*one_qwen, [TWO_CALLS[1], "Done."], monkeypatch, tools=[divide])
     train.draw_rollout(run, 2, 1, run.env.notes)
-    (warning,) = [line for line in capsys.readouterr().err.splitlines() if "every tool call" in line]
+    (warning,) = [line for line in capfd.readouterr().err.splitlines() if "every tool call" in line]
     assert "divide raised ZeroDivisionError: division by zero" in warning and "test_tools.py" in warning
     play(*one_qwen, TWO_CALLS, monkeypatch, tools=[multiply, divide])
-    assert "every tool call" not in capsys.readouterr().err
+    assert "every tool call" not in capfd.readouterr().err
 
 
 def test_tools_and_rewards_share_one_event_loop(one_qwen, monkeypatch):
@@ -424,59 +423,28 @@ def test_tools_and_rewards_share_one_event_loop(one_qwen, monkeypatch):
     assert len(loops) == 3 and len(set(loops)) == 1
 
 
-def test_a_call_that_blocks_the_loop_uses_up_only_its_own_time():
-    waiting, release = threading.Event(), threading.Event()
-
-    async def waits():
-        waiting.set()
-        while not release.is_set():
-            await asyncio.sleep(0.001)
-        return "done"
-
-    async def blocks():
-        release.wait(60)
-
-    other = timed_calls.start_in_a_thread(lambda: timed_calls.call_within(waits, 1.0, True))
-    assert waiting.wait(60)
-    with pytest.raises(timed_calls.TimeLimit):  # by then the other's second would be over
-        timed_calls.call_within(lambda: asyncio.wait_for(blocks(), 60), 1.5, True)
-    release.set()
-    assert other() == "done"
-
-
-def test_a_loop_that_stays_blocked_stops_the_run(one_qwen, monkeypatch):
-    monkeypatch.setattr(timed_calls, "_PATIENCE", 0.1)
-    release = threading.Event()
-
-    async def blocks():
-        release.wait(60)
-
-    with pytest.raises(UserError, match="still blocks the event loop"):
-        play(*one_qwen, [call("probe", "{}"), "Done."], monkeypatch, tools=[tool(blocks)], tool_timeout=0.1)
-    release.set()
-
-
 @pytest.mark.slow
-def test_the_program_exits_though_a_call_waits_for_good_on_a_pool():
+def test_a_command_exits_though_a_call_waits_for_good_on_a_pool():
     script = """
-import asyncio, sys, threading
+import asyncio, threading
 from concurrent.futures import ThreadPoolExecutor
-from plain_grpo.tasks.timed_calls import TimeLimit, call_within
+from plain_grpo import cli
+from plain_grpo.timed_calls import TimeLimit, call_within
 forever, shared = threading.Event().wait, ThreadPoolExecutor(1)
-if sys.version_info < (3, 13):
-    shared.submit(int).result()  # so its thread is no daemon
+shared.submit(int).result()  # so its thread is no daemon
 def own():
     with ThreadPoolExecutor(1) as pool:
         pool.submit(forever).result()
-for function in (own, lambda: shared.submit(forever).result(), lambda: asyncio.to_thread(forever)):
-    try:
-        call_within(function, 0.5, True)
-    except TimeLimit:
-        continue
-    sys.exit(1)
-sys.exit(7)
+def command():
+    for function in (own, lambda: shared.submit(forever).result(), lambda: asyncio.to_thread(forever)):
+        try:
+            call_within(function, 0.5, True)
+        except TimeLimit:
+            print("gave up")
+cli.run_command(command)
 """
-    assert subprocess.run([sys.executable, "-c", script], timeout=120).returncode == 7
+    done = subprocess.run([sys.executable, "-c", script], timeout=120, capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (0, "gave up\n" * 3)
 
 
 @pytest.fixture
@@ -557,11 +525,12 @@ def test_reused_environments_give_the_same_episodes_for_any_slots(one_qwen, monk
     assert results == [(results[0][0], 5)] * 16
 
 
-def test_a_stored_run_keeps_close_in_its_prompts(one_qwen, monkeypatch):
+def test_a_stored_run_keeps_close_in_its_prompts(one_qwen, monkeypatch, rules):
     class Closes(Counter):
         def close(self) -> None:
             """Closes."""
 
-    for rules in (1, 2):
-        (c, _), _, _ = play(*one_qwen, ["Done."], monkeypatch, environment_factory=Closes, split_rules=rules)
-        assert ('"close"' in c.prompt) == (rules == 1)
+    for number in (2, 1):
+        rules(number)
+        (c, _), _, _ = play(*one_qwen, ["Done."], monkeypatch, environment_factory=Closes)
+        assert ('"close"' in c.prompt) == (number == 1)

@@ -15,10 +15,10 @@ from functools import partial
 from pathlib import Path
 
 import pytest
-from coding import all_end, endings, fenced
 
 import rollout
 import tiny
+from coding import all_end, endings, fenced
 from examples import mbpp
 from plain_grpo.commands.evaluate import evaluate
 from plain_grpo.config import Config

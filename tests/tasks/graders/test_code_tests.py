@@ -5,8 +5,8 @@ import math
 from decimal import Decimal
 
 import pytest
-from coding import all_end, endings, fenced
 
+from coding import all_end, endings, fenced
 from plain_grpo.errors import UserError
 from plain_grpo.tasks.data_files import read_rows
 

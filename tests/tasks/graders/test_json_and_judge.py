@@ -53,8 +53,8 @@ def test_json_schema():
     schema["$defs"] = {"n": {"type": "number"}}
     texts = ['Here: {"n": 1}', '{"n": "1"}', "{}", '{"n": NaN}', '{"n": 1e999}', "none"]
     for cell in (schema, json.dumps(schema)):
-        assert json_schema(texts, [""] * 6, [cell] * 6) == [1, 0, 0, 0, 0, 0]
-    assert json_schema(["null", "no", "1"], [""] * 3, [{}, {}, None]) == [1, 0, None]
+        assert json_schema(texts, [""] * 6, schema=[cell] * 6) == [1, 0, 0, 0, 0, 0]
+    assert json_schema(["null", "no", "1"], [""] * 3, schema=[{}, {}, None]) == [1, 0, None]
 
 
 @pytest.fixture
@@ -97,7 +97,9 @@ def test_a_bad_schema_is_refused_with_its_line_and_nothing_is_fetched(text_flags
         {"$ref": "#/no"},
         {"pattern": "("},
     ):
-        data = tiny.write_lines("s.jsonl", [{"prompt": "a", "schema": {}}, {"prompt": "b", "schema": bad}])
+        data = tiny.write_lines(
+            "s.jsonl", [{"prompt": "a", "schema": {"type": "object"}}, {"prompt": "b", "schema": bad}]
+        )
         with pytest.raises(UserError, match=r"s\.jsonl, line 2: the schema"):
             tiny.make_run(**text_flags | dict(data=data, reward_funcs=["json_schema"], eval_every=0))
     assert server.requests == []
