@@ -31,8 +31,8 @@ def load(cfg: Config, rows: list[Row]) -> Callable:
         try:
             with warnings.catch_warnings(action="ignore"):  # compiling warns of such things as "\d"
                 tests = tests_of(row)
-                if tests and tests.entry_point and not tests.is_leetcode and _is_head(row["prompt"]):
-                    heads[tests.source] = row["prompt"]
+                if tests and tests.entry_point and not tests.is_leetcode:
+                    heads[tests.source] = _head_in(text_of(row["prompt"]), tests.entry_point)
                 if tests and tests.source:
                     prepare(tests, heads.get(tests.source, ""))
         except (ValueError, SyntaxError) as error:
@@ -79,9 +79,13 @@ def own_solution(row: Row) -> str | None:
     return f"```python\n{solution}\n```" if solution else None
 
 
-def _is_head(prompt: Any) -> bool:
-    """Whether the prompt is the start of a program, and not a question in words."""
-    return isinstance(prompt, str) and any(isinstance(code_text.parse(prompt + end), list) for end in ("", "\n pass"))
+def _head_in(prompt: str, entry_point: str) -> str:
+    """The start of the program: the whole prompt if that is Python, or else its block that opens the function."""
+    opening = [block.text for block in code_text.blocks(prompt) if f"def {entry_point}(" in block.text]
+    for text in (prompt, *opening):
+        if any(isinstance(code_text.parse(text + end), list) for end in ("", "\n pass")):
+            return text
+    return ""
 
 
 def try_reply(reply: str, tests: Tests, head: str, cfg: Config) -> str:

@@ -52,9 +52,8 @@ def tests_of(row: Row) -> Tests | None:
             raise ValueError("`test_list` must be a list of texts, and `test_setup_code` a text")
         return Tests("\n".join(lines))
     if (test := cell_at(row, "test")) and (entry_point := cell_at(row, "entry_point")):
-        if "check" not in code_text.defined(ast.parse(str(test)).body):
-            raise ValueError("`test` must define check(candidate)")
-        return Tests(f"{test}\ncheck({entry_point})", entry_point=entry_point)
+        has_check = "check" in code_text.defined(ast.parse(str(test)).body)  # or else it has test functions or cases
+        return Tests(f"{test}\ncheck({entry_point})" if has_check else str(test), entry_point=entry_point)
     given = parsed_cell(row, "input_output", dict)
     inputs, outputs = given.get("inputs") or [], given.get("outputs") or []
     if not isinstance(inputs, list) or not isinstance(outputs, list) or len(inputs) != len(outputs):
@@ -62,6 +61,8 @@ def tests_of(row: Row) -> Tests | None:
     if not inputs:
         return None
     if not (name := given.get("fn_name")):
+        if not any(_as_text(output).strip() for output in outputs):
+            raise ValueError("they cannot fail, since every output is empty")
         return Tests(cases=[(_as_text(a), _as_text(b)) for a, b in zip(inputs, outputs)])
     wrapped = all(isinstance(output, list) and len(output) == 1 for output in outputs)
     cases = json.dumps(list(map(_call_case, inputs, outputs)))

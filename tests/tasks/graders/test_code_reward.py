@@ -275,7 +275,7 @@ def test_a_run_is_refused_without_bubblewrap(code_flags, monkeypatch):
 @pytest.mark.parametrize(
     "cells",
     [{"test_list": "assert f()"}, {"test_list": ["assert f("]}, {"test_list": ["f() == 1"]}, {"test_list": [1]},
-     {"test": "assert f()", "entry_point": "f"}, {"input_output": {"inputs": ["1"], "outputs": []}}],
+     {"test": "f()", "entry_point": "f"}, {"input_output": {"inputs": ["1"], "outputs": []}}],
 )  # fmt: skip
 def test_bad_tests_are_refused_with_their_line(code_flags, cells):
     data = tiny.write_lines("bad.jsonl", [ADD, {"prompt": "b"} | cells])

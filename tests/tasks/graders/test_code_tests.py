@@ -47,6 +47,16 @@ def test_tests_of_any_style_are_run(kind, test):
     assert endings(kind, listed(test), [TWICE, THRICE, "x = 1"]) == ["passed", "wrong", "error"]
 
 
+def test_the_other_layouts_follow_the_same_rules(kind):
+    assert endings(kind, {"prompt": "Twice?", "entry_point": "twice", "test": CASE}, [TWICE, THRICE]) == [
+        "passed",
+        "wrong",
+    ]
+    for row in ({"prompt": "?", "entry_point": "f", "test": "def check(f):\n    f(1)"}, cases(["1"], ["\n"])):
+        with pytest.raises(UserError, match="cannot fail"):
+            endings(kind, row, [TWICE])
+
+
 @pytest.mark.parametrize(
     "tests",
     [["print(twice(2) == 4)"], ["math.isclose(twice(2), 4)"], ['assert (twice(2) == 4, "why")'], ["twice(2)"],
@@ -162,11 +172,15 @@ def test_a_function_of_the_tests_does_not_lead_to_their_answers(kind):
     assert endings(kind, row, [f"def f(g, h): return {way}" for way in ways]) == ["passed", "error", "error"]
 
 
-def test_the_tests_use_the_prompts_helpers(kind):
+@pytest.mark.parametrize("around", ["{}", "Complete this:\n```python\n{}```\nThank you."])
+def test_the_tests_use_the_prompts_helpers(kind, around):
     head = f'{NODE}def encode(s):\n    return Node(s[::-1])\n\ndef decode(node):\n    """Undo it."""\n'
     test = "def check(candidate):\n    got = candidate(encode('ab'))\n    assert isinstance(got, Node) and got.value == 'ab'"  # noqa: E501
     replies = ["    return Node(node.value[::-1])", "def encode(s): return Node(s)\ndef decode(s): return s"]
-    assert endings(kind, {"prompt": head, "entry_point": "decode", "test": test}, replies) == ["passed", "wrong"]
+    assert endings(kind, {"prompt": around.format(head), "entry_point": "decode", "test": test}, replies) == [
+        "passed",
+        "wrong",
+    ]
 
 
 # ---------------------------------------------------------------------------------------------------------------------
