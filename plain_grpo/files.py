@@ -58,7 +58,10 @@ def write_then_rename(path: Path, partial_name: str | None = None) -> Iterator[P
         _remove(partial)  # a process that was killed may have left one
         _finish_swap(replaced)
         yield partial
-        for written in [*partial.glob("*"), partial]:
+        for weights in partial.glob("*.safetensors"):  # their library makes them private, whatever the umask
+            with suppress(OSError):  # some file systems have no modes
+                weights.chmod(partial.stat().st_mode & 0o666)
+        for written in [*partial.rglob("*"), partial]:
             flush(written)
         if partial.is_dir() and path.exists():  # one folder cannot be renamed over another
             path.rename(replaced)
