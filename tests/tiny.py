@@ -80,7 +80,36 @@ def save_checkpoint(folder, family="llama", dtype=torch.float32, shard="1GB", **
     config = AutoConfig.for_model(
         family, **sizes | dict(vocab_size=VOCAB, eos_token_id=EOS, bos_token_id=BOS) | changes
     )
-    model, generator = AutoModelForCausalLM.from_config(config), torch.Generator().manual_seed(0)
+    return _save_at_random(AutoModelForCausalLM.from_config(config), folder, dtype, shard)
+
+
+def save_wrapper(folder, family):
+    """A model that also takes images, with a vision tower that is larger than its text model."""
+    from transformers import AutoConfig, AutoModelForImageTextToText
+
+    text = dict(
+        hidden_size=32, intermediate_size=48, num_hidden_layers=2, num_attention_heads=4, num_key_value_heads=2,
+        head_dim=16, max_position_embeddings=320, vocab_size=VOCAB, eos_token_id=EOS, bos_token_id=BOS,
+        pad_token_id=EOS,
+    )  # fmt: skip
+    vision = dict(hidden_size=32, intermediate_size=256, patch_size=4)
+    if family.startswith("qwen3"):
+        vision |= dict(depth=2, num_heads=2, out_hidden_size=32, num_position_embeddings=4)
+    else:
+        vision |= dict(num_hidden_layers=2, num_attention_heads=2, image_size=8)
+    if family == "qwen3_5":
+        text |= dict(
+            layer_types=["linear_attention", "full_attention"], linear_num_key_heads=2, linear_num_value_heads=2,
+            linear_key_head_dim=8, linear_value_head_dim=8,
+        )  # fmt: skip
+    text |= {"mistral3": dict(model_type="ministral3"), "llava": dict(model_type="llama")}.get(family, {})
+    more = dict(mm_tokens_per_image=4) if family == "gemma3" else {}
+    config = AutoConfig.for_model(family, text_config=text, vision_config=vision, **more)
+    return _save_at_random(AutoModelForImageTextToText.from_config(config), folder)
+
+
+def _save_at_random(model, folder, dtype=torch.float32, shard="1GB"):
+    generator = torch.Generator().manual_seed(0)
     for name, p in model.named_parameters():
         p.data = 0.2 * torch.randn(p.shape, generator=generator) + (p.ndim == 1 and name.endswith("weight"))
     model.to(dtype).save_pretrained(folder, max_shard_size=shard)
@@ -103,6 +132,14 @@ def theirs(folder):
     from transformers import AutoModelForCausalLM
 
     return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
+
+
+def as_named(folder):
+    """In the class that its config.json names."""
+    import transformers
+
+    (name,) = json.loads(Path(folder, "config.json").read_text())["architectures"]
+    return getattr(transformers, name).from_pretrained(folder, dtype=torch.float32).eval()
 
 
 def logits(model, ids):

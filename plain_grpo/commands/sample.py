@@ -13,14 +13,17 @@ from collections.abc import Callable
 from contextlib import redirect_stdout, suppress
 from dataclasses import dataclass, replace
 from itertools import count
+from pathlib import Path
 from typing import Any
 
 from plain_grpo import cli, console
 from plain_grpo.config import Config, tagged
 from plain_grpo.config_files import overridden, with_config
+from plain_grpo.engine import run_models
 from plain_grpo.engine.weights import load
 from plain_grpo.errors import UserError
-from plain_grpo.run import migrations
+from plain_grpo.files import read_json
+from plain_grpo.run import migrations, selfcheck
 from plain_grpo.run.folder import settings_of
 from plain_grpo.run.state import empty_model, start
 from plain_grpo.sampling.sampler import Sampler
@@ -39,11 +42,11 @@ class SampleConfig(Config):
 
 _FROM_THE_RUN = (
     "task", "prompt_template", "system_prompt", "chat_template", "chat_template_kwargs", "chat_template_date", "stop",
-    "max_completion_length", "max_ones", "prompt_column", *tagged("episodes"),
+    "max_completion_length", "max_ones", "prompt_column", "top_k", "top_p", *tagged("episodes"),
 )  # fmt: skip
 FLAGS = (
-    *_FROM_THE_RUN, "config", "model", "prompt", "num_generations", "temperature", "top_k", "top_p", "dtype", "device",
-    "model_impl", "seed",
+    *_FROM_THE_RUN, "config", "model", "prompt", "num_generations", "temperature", "dtype", "device", "model_impl",
+    "seed",
 )  # fmt: skip
 DEFAULTS = dict(task="file", temperature=0.0, num_generations=1)
 
@@ -72,6 +75,8 @@ def load_answerer(flags: dict[str, Any]) -> Callable[[str], list[str]]:
     _, run = settings_of([flags["model"]]) or ("", {})
     if run:
         migrations.follow(run)
+    elif (asking := Path(flags["model"]).expanduser() / run_models.ASKING).is_file():  # an export, away from its run
+        run = read_json(asking)
     inherited = {name: run[name] for name in _FROM_THE_RUN if name in run}
     cfg, device, backend = start(cli.resolve_as(SampleConfig, DEFAULTS | overridden(inherited, flags)))
     if isinstance(cfg.prompt_template, list):
@@ -83,6 +88,7 @@ def load_answerer(flags: dict[str, Any]) -> Callable[[str], list[str]]:
     env = model_environment(cfg, task, columns={"prompt"})
     architecture, weights = initial_weights(cfg, env)
     model = load(empty_model(architecture, cfg, device, backend, "sampler"), weights)
+    selfcheck.check_sampler(model)
     sampler, turns = Sampler(model, cfg.num_generations, stop=env.stop_texts), count()
 
     def answer(prompt: str) -> list[str]:

@@ -12,7 +12,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +30,9 @@ from plain_grpo.files import read_json
 
 PREFIX = "library."  # of a weight's name here, before the library's name for it
 _CAUSAL = re.compile("CausalLM|LMHead|ConditionalGeneration|MultimodalLM")
+_MAMBAS = ("mamba", "mamba2", "falcon_mamba", "falcon_h1", "nemotron_h")  # PEFT refuses an adapter on their out_proj
 _NO_LIMIT = 2**20  # as the context of a model that has no positions
+_source_of: Callable[[type], str] = cache(inspect.getsource)
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,8 @@ class LibraryConfig(GPTConfig):
     theirs: Any = field(default=None, compare=False, repr=False)  # the library's config
     cached: int = 0  # numbers in its cache, for each token and layer
     why: str = ""  # our GPT does not run it
+    unwrapped: bool = False  # its files hold a class that also takes images, and we run its text-only class
+    folder: Path | None = field(default=None, compare=False)  # of those files, once they are opened
     buffers: dict[str, Tensor] = field(default_factory=dict, compare=False, repr=False)  # those of the checkpoint
 
 
@@ -60,7 +64,9 @@ def read_config(folder: Path, why: str) -> LibraryConfig:
         raise UserError(f"the model's config.json has model_type = {kind!r}, which {version} does not know.")
     theirs = transformers.AutoConfig.from_pretrained(folder)
     named = stored.get("architectures") or ["CausalLM"]
-    is_causal = type(theirs) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and any(map(_CAUSAL.search, named))
+    text_only = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(theirs), None)
+    wrapper = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(type(theirs), None)
+    is_causal = (text_only or wrapper) and any(map(_CAUSAL.search, named))
     if not is_causal or getattr(theirs, "is_encoder_decoder", False):
         raise UserError(f"{folder} is no causal language model: it holds a {stored.get('architectures', [kind])[0]}.")
 
@@ -81,18 +87,24 @@ def read_config(folder: Path, why: str) -> LibraryConfig:
     return LibraryConfig(
         vocab_size=text.vocab_size, n_ids=text.vocab_size, context=context, layers=text.num_hidden_layers, width=width,
         heads=heads, kv_heads=0, head_dim=head_dim, mlp_width=mlp_width, theirs=theirs, why=why,
+        unwrapped=bool(wrapper and text_only not in (None, wrapper) and wrapper.__name__ in named),
         cached=2 * size("num_key_value_heads", heads) * head_dim if hasattr(text, "num_attention_heads") else 0,
     )  # fmt: skip
 
 
+def _auto_class(c: LibraryConfig, whole: bool = False) -> Any:
+    """Some models that also take images, such as Ministral 3, have no class among the causal language models."""
+    import transformers
+
+    is_listed = type(c.theirs) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    return transformers.AutoModelForCausalLM if is_listed and not whole else transformers.AutoModelForImageTextToText
+
+
 def open_weights(folder: Path, c: LibraryConfig, dtype: torch.dtype) -> tuple[LibraryConfig, Iterator]:
     """Only the library knows how its files' tensors become its weights, so it loads them all, in `dtype`."""
-    from transformers import AutoModelForCausalLM
-
-    load: Any = AutoModelForCausalLM.from_pretrained
     try:
         with _quiet():
-            loaded, report = load(folder, dtype=dtype, output_loading_info=True)
+            loaded, report = _auto_class(c).from_pretrained(folder, dtype=dtype, output_loading_info=True)
     except (RuntimeError, ValueError, ImportError) as error:
         raise UserError(f"transformers cannot load {folder}: {error}") from error
     if report["missing_keys"]:  # the library would make them up
@@ -101,7 +113,7 @@ def open_weights(folder: Path, c: LibraryConfig, dtype: torch.dtype) -> tuple[Li
     stored = loaded.state_dict()
     buffers = {name: buffer.clone() for name, buffer in loaded.named_buffers() if name in stored}
     weights = ((PREFIX + name, p.detach().float()) for name, p in loaded.named_parameters())
-    return replace(c, tied=tied, buffers=buffers), weights
+    return replace(c, tied=tied, buffers=buffers, folder=folder), weights
 
 
 def export(weights: dict[str, Tensor], c: LibraryConfig, folder: Path, dtype: torch.dtype) -> None:
@@ -109,12 +121,32 @@ def export(weights: dict[str, Tensor], c: LibraryConfig, folder: Path, dtype: to
     library.load_state_dict({name.removeprefix(PREFIX): w.to(dtype) for name, w in weights.items()}, False, assign=True)
     library.tie_weights()
     with _quiet():
+        if c.unwrapped:  # back into the source's class, beside its vision tower
+            text, library = library, _auto_class(c, whole=True).from_pretrained(c.folder, dtype=dtype)
+            library.get_decoder().load_state_dict(text.get_decoder().state_dict(), assign=True)
+            library.set_output_embeddings(text.get_output_embeddings())
         library.save_pretrained(folder)
+
+
+def decoder_in_wrapper(c: LibraryConfig) -> str:
+    """The wrapper class's name for the module that the text-only class calls `model`."""
+    with torch.device("meta"):
+        wrapper = _auto_class(c, whole=True).from_config(copy.deepcopy(c.theirs))
+    return next(name for name, module in wrapper.named_modules() if module is wrapper.get_decoder())
+
+
+def can_adapt(model: GPT, name: str) -> bool:
+    """An adapter works only where its module is called. Mamba, for one, multiplies by dt_proj.weight itself."""
+    if not isinstance(model, LibraryModel):
+        return True
+    owner, _, name = name.rpartition(".")
+    source = _source_of(type(model.get_submodule(owner)))
+    is_only_read = f"self.{name}.weight" in source and f"self.{name}(" not in source
+    return not is_only_read and not (name == "out_proj" and model.config.theirs.model_type in _MAMBAS)
 
 
 def _build(c: LibraryConfig) -> Any:
     """Its weights have no memory behind them, but its buffers, such as RoPE's frequencies, have their values."""
-    from transformers import AutoModelForCausalLM
 
     def on_meta(module: nn.Module, name: str, p: nn.Parameter) -> nn.Parameter:
         return p if p.is_meta else nn.Parameter(p.to("meta"))
@@ -124,7 +156,7 @@ def _build(c: LibraryConfig) -> Any:
         theirs.tie_word_embeddings = theirs.get_text_config().tie_word_embeddings = False
     hook: Any = nn.modules.module.register_module_parameter_registration_hook
     with _quiet(), torch.random.fork_rng([]), torch.device("cpu"), hook(on_meta):
-        library = AutoModelForCausalLM.from_config(theirs, dtype=torch.float32)
+        library = _auto_class(c).from_config(theirs, dtype=torch.float32)
     library.load_state_dict(c.buffers, strict=False, assign=True)
     return library.eval().requires_grad_()  # eval: no dropout
 
@@ -184,7 +216,9 @@ class LibraryModel(GPT):
         self.vocabulary = gpt.Vocabulary(config.n_ids)
         self.library = _build(config)
         self.takes = set(inspect.signature(self.library.forward).parameters)
-        lists = [module for module in self.library.modules() if isinstance(module, nn.ModuleList)]
+        is_wrapper = self.library.config.get_text_config() is not self.library.config  # a tower may be the larger
+        text = self.library.get_decoder() if is_wrapper else self.library
+        lists = [module for module in text.modules() if isinstance(module, nn.ModuleList)]
         # Past torch's __setattr__, which would give each weight a second name.
         vars(self)["blocks"] = max(lists, key=lambda blocks: sum(p.numel() for p in blocks.parameters()))
         for module in self.blocks.modules():

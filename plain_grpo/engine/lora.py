@@ -1,6 +1,7 @@
 """--lora_rank: freeze the model, and train W + (alpha / rank) B A on every matrix of its blocks (Hu et al. 2021)."""
 
 import json
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -9,15 +10,24 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from safetensors.torch import save_file
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from model import GPT, Head, Linear, Sample
-from plain_grpo.engine import extend
+from plain_grpo.engine import extend, library_model
+from plain_grpo.engine.library_model import LibraryConfig
 from plain_grpo.engine.pretrained import hf_modules, is_added
 from plain_grpo.engine.rounding import dither, fits_bf16, sample_of
 from plain_grpo.engine.sharding import whole
 from plain_grpo.errors import UserError
+from plain_grpo.files import read_json
+
+_GPU_PERIOD = 16411  # a prime. A GPU's sampler cannot wait for the CPU to draw a dither for every weight
+_VARIANTS = (  # of LoRA, by their keys in PEFT's adapter_config.json. Others show in the tensors' names
+    "use_dora", "use_qalora", "use_bdlora", "rank_pattern", "alpha_pattern", "target_parameters", "layer_replication",
+    "alora_invocation_tokens", "revision",
+)  # fmt: skip
 
 
 class Adapter(nn.Module):
@@ -39,10 +49,16 @@ class Adapter(nn.Module):
         pairs = zip(a.split(self.rank), b.split([*self.parts.values()]))
         return self.alpha / self.rank * torch.cat([b_part @ a_part for a_part, b_part in pairs])
 
-    def merged(self, weight: Tensor, a: Tensor, b: Tensor, for_bf16: bool) -> Tensor:
-        """The adapted weight, in fp32. A base that bf16 holds exactly needs a dither, or rounding undoes the sum."""
+    def merged(self, weight: Tensor, a: Tensor, b: Tensor, for_bf16: bool, device: str) -> Tensor:
+        """The adapted weight, in fp32. A base that bf16 holds exactly needs a dither, or rounding undoes the sum.
+
+        `device` is the run's. Wherever this is computed, it gives the weight that the run's sampler had there.
+        """
+        period = 0 if device == "cpu" else _GPU_PERIOD
+        if for_bf16 and period:
+            a, b = a.bfloat16().float(), b.bfloat16().float()
         total = self.matrix(a, b).add_(weight)
-        return dither(total, self.seed, self.name) if for_bf16 and fits_bf16(weight) else total
+        return dither(total, self.seed, self.name, torch.bfloat16, period) if for_bf16 and fits_bf16(weight) else total
 
 
 class AdaptedLinear(Linear):
@@ -55,11 +71,13 @@ class AdaptedLinear(Linear):
         return super().product(x, weight, bias)
 
 
-def add_lora(model: GPT, rank: int, alpha: float, seed: int = 0) -> None:
+def add_lora(model: GPT, rank: int, alpha: float, seed: int = 0, everywhere: bool = False) -> None:
+    """`everywhere` is for merging stored adapters, which works even for a matrix that could not train one."""
     model.requires_grad_(False)
     in_blocks = set(model.blocks.modules())
     for name, linear in list(model.named_modules()):
-        if isinstance(linear, Linear) and linear in in_blocks and not is_added(f"{name}.weight"):
+        is_published = isinstance(linear, Linear) and linear in in_blocks and not is_added(f"{name}.weight")
+        if is_published and (everywhere or library_model.can_adapt(model, name)):
             parts = {part: rows or linear.out_features for part, rows in hf_modules(name, model.config).items()}
             extend(linear, AdaptedLinear)
             linear.lora = Adapter(linear.in_features, parts, rank, alpha, name, seed)
@@ -109,7 +127,7 @@ def merged_weight(linear: Any, dtype: torch.dtype) -> Tensor:
     if not isinstance(linear, AdaptedLinear):  # one that a fork has added
         return linear.weight
     a, b = (p.to(dtype).float() for p in (linear.lora.a, linear.lora.b))
-    return linear.lora.merged(linear.weight, a, b, dtype == torch.bfloat16).to(dtype)
+    return linear.lora.merged(linear.weight, a, b, dtype == torch.bfloat16, a.device.type).to(dtype)
 
 
 @torch.no_grad()
@@ -120,7 +138,8 @@ def moves(model: GPT, merged: bool) -> tuple[Tensor, Tensor]:
         base = whole(model.get_parameter(name.removesuffix("lora") + "weight")).bfloat16()
         a, b = whole(adapter.a), whole(adapter.b)
         low = a.bfloat16().float(), b.bfloat16().float()
-        in_bf16 = adapter.merged(base, *low, True).bfloat16().float() - base if merged else adapter.matrix(*low)
+        total = adapter.merged(base, *low, True, a.device.type) if merged else None
+        in_bf16 = adapter.matrix(*low) if total is None else total.bfloat16().float() - base
         exact.append(sample_of([(name, adapter.matrix(a, b))]))
         seen.append(sample_of([(name, in_bf16)]))
     return torch.cat(exact), torch.cat(seen)
@@ -131,22 +150,93 @@ def merge(model: GPT, weights: dict[str, Tensor]) -> None:
     for name, adapter in adapters(model).items():
         matrix = name.removesuffix("lora") + "weight"
         a, b = weights.pop(f"{name}.a"), weights.pop(f"{name}.b")
-        weights[matrix] = adapter.merged(weights[matrix], a, b, model.dtype == torch.bfloat16)
+        weights[matrix] = adapter.merged(weights[matrix], a, b, model.dtype == torch.bfloat16, model.device.type)
 
 
-def export_and_merge(model: GPT, weights: dict[str, Tensor], base: str | None, folder: Path) -> None:
-    """Write an adapter that PEFT loads, and fold it into `weights`, which are the model's, whole."""
-    tensors, targets = {}, set()
+# ---------------------------------------------------------------------------------------------------------------------
+# PEFT's format.
+
+
+def _as_in_peft(model: GPT, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    """PEFT's tensors, as views of the adapters in `weights`."""
+    views = {}
     for name, adapter in adapters(model).items():
         a, b = weights[f"{name}.a"].split(adapter.rank), weights[f"{name}.b"].split([*adapter.parts.values()])
         for part, a_part, b_part in zip(adapter.parts, a, b):
-            tensors[f"base_model.model.{part}.lora_A.weight"] = a_part.clone()
-            tensors[f"base_model.model.{part}.lora_B.weight"] = b_part.clone()
-            targets.add(part.rsplit(".", 1)[1])
-    merge(model, weights)
+            views |= {f"{part}.lora_A.weight": a_part, f"{part}.lora_B.weight": b_part}
+    return views
+
+
+def export(model: GPT, weights: dict[str, Tensor], base: str, folder: Path) -> None:
+    """Write an adapter that PEFT loads. `weights` are the model's, whole."""
+    views, c, adapter = _as_in_peft(model, weights), model.config, next(iter(adapters(model).values()))
+    if isinstance(c, LibraryConfig) and c.unwrapped:  # either class may load the base, and PEFT skips the other's names
+        decoder = library_model.decoder_in_wrapper(c)
+        views |= {decoder + name.removeprefix("model"): view for name, view in views.items()}
+    targets = {name.rsplit(".", 2)[0] for name in views}
+    if not (isinstance(c, LibraryConfig) and c.theirs.sub_configs):  # short names would match in a vision tower too
+        targets = {name.rsplit(".", 1)[1] for name in targets}
     settings = dict(
         peft_type="LORA", task_type="CAUSAL_LM", base_model_name_or_path=base, r=adapter.rank, lora_alpha=adapter.alpha,
-        target_modules=sorted(targets), fan_in_fan_out=model.config.gpt2,
+        target_modules=sorted(targets), fan_in_fan_out=c.gpt2,
     )  # fmt: skip
     (folder / "adapter_config.json").write_text(json.dumps(settings, indent=2))
+    tensors = {f"base_model.model.{name}": view.clone() for name, view in views.items()}
     save_file(tensors, folder / "adapter_model.safetensors", metadata={"format": "pt"})
+
+
+@dataclass
+class Stored:
+    """An adapter in PEFT's format."""
+
+    folder: Path
+    base: str
+    rank: int
+    alpha: float
+
+    @classmethod
+    def at(cls, folder: Path) -> "Stored":
+        peft = read_json(folder / "adapter_config.json")
+        if peft.get("peft_type") != "LORA" or "r" not in peft:
+            raise UserError(f"{folder} is no LoRA adapter: its peft_type is {peft.get('peft_type')}.")
+        for key in filter(peft.get, _VARIANTS):
+            raise _not_plain(folder, f"its adapter_config.json sets {key}")
+        if re.match("pissa|olora|corda|loftq|lora_ga|astra", str(peft.get("init_lora_weights"))):
+            raise _not_plain(folder, "its init_lora_weights changes the base")
+        base = str(folder) if (folder / "config.json").exists() else peft.get("base_model_name_or_path")
+        if not base:
+            raise UserError(f"{folder} names no base. Set base_model_name_or_path in its adapter_config.json.")
+        return cls(
+            folder, base, peft["r"], peft.get("lora_alpha", 8) * (peft["r"] ** 0.5 if peft.get("use_rslora") else 1)
+        )
+
+    def weights_for(self, model: GPT, seed: int) -> dict[str, Tensor]:
+        """The model's adapters, which add what this one adds. Where it has none, they start as in any run."""
+        try:
+            stored = load_file(self.folder / "adapter_model.safetensors")
+        except (OSError, SafetensorError) as error:
+            raise UserError(f"cannot read the adapter {self.folder} (only safetensors are read): {error}") from error
+        weights, scale = dict(initial_weights(model, seed)), self.alpha / next(iter(adapters(model).values())).alpha
+        views = {_bare(name): view for name, view in _as_in_peft(model, weights).items()}
+        for name, tensor in stored.items():
+            view, is_b = views.get(_bare(name)), name.endswith(".lora_B.weight")
+            if view is not None and view.shape == tensor.shape:
+                view.copy_(tensor.float() * (scale if is_b else 1))
+            elif view is not None:
+                raise UserError(f"{self.folder} does not fit its base: {name} has shape {list(tensor.shape)}.")
+            elif not name.endswith(".lora_A.weight") and (not is_b or tensor.any()):  # a B of 0 adds nothing
+                raise _not_plain(self.folder, f"{name} is no adapter of a matrix that we adapt")
+        return weights
+
+
+def _bare(name: str) -> str:
+    """Classes of one family, and versions of transformers, differ in how they wrap its layers."""
+    return re.sub(r"^((base_model|model|language_model|text_model|transformer)\.)+", "", name)
+
+
+def _not_plain(folder: Path, why: str) -> UserError:
+    return UserError(
+        f"the adapter {folder} cannot be loaded here, since {why}. Merge it in fp32, as bf16 would lose most of it: "
+        f'peft.AutoPeftModelForCausalLM.from_pretrained("{folder}", dtype="float32").merge_and_unload()'
+        '.save_pretrained("merged"), and save the tokenizer there too.'
+    )

@@ -25,12 +25,10 @@ from plain_grpo.engine.library_model import LibraryConfig, LibraryModel
 from plain_grpo.errors import UserError
 from plain_grpo.files import read_json
 
-TOKENIZER_FILES = ["tokenizer*", "special_tokens_map.json", "added_tokens.json", "chat_template.*", "vocab.*",
-                   "merges.txt"]  # fmt: skip
-SMALL_FILES = (
-    "config.json", "adapter_config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json",
-    "tokenizer.model", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja", "chat_template.json",
-    "vocab.json", "vocab.txt", "merges.txt",
+COMPANIONS = (  # the files that go with a model into its export
+    "tokenizer.json", "tokenizer_config.json", "tokenizer.model", "special_tokens_map.json", "added_tokens.json",
+    "vocab.json", "vocab.txt", "merges.txt", "tekken.json", "chat_template.jinja", "chat_template.json",
+    "generation_config.json", "preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json",
 )  # fmt: skip
 LLAMA_NAMES = {
     "embed": "model.embed_tokens", "norm": "model.norm", "head": "lm_head", "blocks": "model.layers",
@@ -85,13 +83,10 @@ def locate(model: str) -> Path:
     path = Path(model).expanduser()
     if (path / "model" / "config.json").is_file():
         return path / "model"
-    folder = path if path.is_dir() else _download(model, *SMALL_FILES)
+    small = "config.json", "adapter_config.json", "adapter_model.safetensors", *COMPANIONS
+    folder = path if path.is_dir() else _download(model, *small)
     if (folder / "adapter_config.json").exists():
-        raise UserError(
-            f"--model {model} holds a LoRA adapter, which must be merged into its base first. For a run of ours, name "
-            f'the run\'s folder. Otherwise: peft.AutoPeftModelForCausalLM.from_pretrained("{model}").merge_and_unload()'
-            '.save_pretrained("merged"), and save the tokenizer there too.'
-        )
+        return folder
     if not (folder / "config.json").is_file() or (path / "metrics.jsonl").exists():
         raise UserError(f"--model {model} holds no model: it has no config.json, or is a run that has saved nothing.")
     return folder
@@ -104,7 +99,7 @@ def hub_fault(model: str) -> str:
 
     cached = False
     try:
-        cached = isinstance(hub.try_to_load_from_cache(model, "config.json"), str)
+        cached = any(isinstance(hub.try_to_load_from_cache(model, f"{n}config.json"), str) for n in ("", "adapter_"))
         url, timeout = hub.hf_hub_url(model, "config.json"), hub.constants.HF_HUB_ETAG_TIMEOUT
         with suppress(hub.errors.RemoteEntryNotFoundError):  # an adapter has no config.json
             hub.get_hf_file_metadata(url, timeout=timeout, retry_on_errors=not cached)
@@ -306,9 +301,18 @@ def export(weights: dict[str, Tensor], c: GPTConfig, source: Path | None, folder
     else:
         _export_ours(weights, c, source, folder, dtype)
     if source:
-        for pattern in ["generation_config.json", *TOKENIZER_FILES]:
-            for path in filter(Path.is_file, source.glob(pattern)):
-                shutil.copyfile(path, folder / path.name)
+        copy_companions(source, folder)
+
+
+def copy_companions(source: Path, folder: Path) -> None:
+    """Remote code never ran here, so no file may ask for it: the library's own classes are what was trained."""
+    for path in [*(source / name for name in COMPANIONS), *source.glob("additional_chat_templates/*.jinja")]:
+        if path.is_file():
+            (copy := folder / path.relative_to(source)).parent.mkdir(exist_ok=True)
+            shutil.copyfile(path, copy)
+    for path in folder.glob("*config.json"):
+        if (settings := read_json(path)).pop("auto_map", None):
+            path.write_text(json.dumps(settings, indent=2))
 
 
 def _export_ours(weights: dict[str, Tensor], c: GPTConfig, source: Path | None, folder: Path, dtype: str) -> None:

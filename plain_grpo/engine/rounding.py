@@ -17,14 +17,16 @@ _DROPPED_BITS = {torch.bfloat16: 16, torch.float16: 13}  # of an fp32 number's l
 _SAMPLE = 4096  # numbers of each tensor, on which the move is measured
 
 
-def dither(weight: Tensor, seed: int, name: str, dtype: torch.dtype = torch.bfloat16) -> Tensor:
+def dither(weight: Tensor, seed: int, name: str, dtype: torch.dtype = torch.bfloat16, period: int = 0) -> Tensor:
     """An fp32 weight plus noise of just under half a step of `dtype` either way, the same in any process.
 
     The noise goes into the number's bits, so that it fills the interval at a power of two too, which is lopsided.
+    The CPU draws it, since each device's generator gives other numbers. With a `period`, it draws only so many.
     """
-    generator = torch.Generator(weight.device).manual_seed(stream_seed(seed, "dither", name))
-    half = 2 ** (_DROPPED_BITS[dtype] - 1)
-    noise = torch.randint(1 - half, half, weight.shape, generator=generator, dtype=torch.int32, device=weight.device)
+    generator = torch.Generator().manual_seed(stream_seed(seed, "dither", name))
+    half, size = 2 ** (_DROPPED_BITS[dtype] - 1), weight.numel()
+    noise = torch.randint(1 - half, half, [period or size], generator=generator, dtype=torch.int32).to(weight.device)
+    noise = (noise.repeat(size // period + 1)[:size] if period else noise).view(weight.shape)
     noisy = noise.add_(weight.view(torch.int32)).view(torch.float32)
     return noisy.where(weight.abs() >= torch.finfo(torch.bfloat16).tiny, weight)  # 0 has no interval to speak of
 

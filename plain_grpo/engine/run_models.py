@@ -1,4 +1,4 @@
-"""What --model names: a Hugging Face model, a run's latest weights, or one of a run's checkpoints."""
+"""What --model names: a Hugging Face model, a LoRA adapter, a run's latest weights, or one of a run's checkpoints."""
 
 import hashlib
 import json
@@ -6,18 +6,21 @@ import os
 import re
 from dataclasses import replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from model import GPTConfig
+from model import GPT, GPTConfig
 from plain_grpo.engine import lora, pretrained
 from plain_grpo.engine.library_model import LibraryConfig
 from plain_grpo.engine.weights import Weights, random_weights
 from plain_grpo.errors import UserError
 from plain_grpo.files import RUN_MARK, read_json, stored_settings
 
-NOTE = "plain_grpo.json"  # in an exported model: the step that it is from
+NOTE = "plain_grpo.json"  # in an export: the step that it is from
+ASKING = "prompting.json"  # in an export: the settings under which its run asked it
+_OVERLAYS: list[TemporaryDirectory] = []  # they last as long as the process
 _NAME = re.compile(r"step-(\d{8,})(?:\+\d{4,})?")
 
 
@@ -52,7 +55,7 @@ def run_of(model: str) -> Path | None:
     path = Path(model).expanduser()
     if _is_run(path):
         return path
-    exported = path.is_dir() and (path.resolve().name == "model" or (path / NOTE).exists())
+    exported = path.is_dir() and (path.resolve().name in ("model", "adapter") or (path / NOTE).exists())
     if exported or (path / "state.json").exists():
         above = [Path(os.path.normpath(path / up)) for up in ("..", "../..")]
         return next((folder for folder in above if _is_run(folder)), None)
@@ -94,10 +97,37 @@ def describe(model: str) -> str:
     return model if step is None else f"{model} (the weights of step {step}, in {where})"
 
 
+def adapter_of(model: str | None, rank: int | None = None) -> lora.Stored | None:
+    """The adapter that `model` is. With `rank`, only one in which a run of that --lora_rank goes on."""
+    if not model or checkpoint_of(model) or not ((folder := pretrained.locate(model)) / "adapter_config.json").exists():
+        return None
+    adapter = lora.Stored.at(folder)
+    inside = read_json(folder / NOTE).get("base_in_run") if (folder / NOTE).exists() else None
+    if inside and (moved_with_it := folder.resolve().parent / inside).is_dir():
+        adapter.base = str(moved_with_it)
+    return adapter if rank in (None, adapter.rank) else None
+
+
+def _over_its_base(adapter: lora.Stored) -> Path:
+    """A folder of links to the base's files, and to the adapter's own where it has a tokenizer or stop ids."""
+    try:
+        links = {path.name: path for path in pretrained.list_tensors(adapter.base)[0].iterdir()}
+    except UserError as error:
+        raise UserError(f"{adapter.folder} needs the base that its adapter_config.json names: {error}") from error
+    if (adapter.folder / "tokenizer_config.json").exists():
+        links = {name: path for name, path in links.items() if "chat_template" not in name}
+    links |= {path.name: path for path in adapter.folder.iterdir()}
+    _OVERLAYS.append(overlay := TemporaryDirectory())
+    for name, path in links.items():
+        if not name.startswith("adapter_"):
+            Path(overlay.name, name).symlink_to(path.resolve())
+    return Path(overlay.name)
+
+
 def small_files(model: str) -> Path | None:
     """The folder with its config.json and its tokenizer. None for a checkpoint of a model made from scratch."""
     if not (checkpoint := checkpoint_of(model)):
-        return pretrained.locate(model)
+        return _over_its_base(adapter) if (adapter := adapter_of(model)) else pretrained.locate(model)
     if (run := run_of(str(checkpoint))) and (run / "model" / "config.json").exists():
         return run / "model"
     base = stored_settings(checkpoint / "state.json")["model"]
@@ -115,8 +145,19 @@ def architecture_of(model: str, files: Path, model_impl: str) -> GPTConfig:
     return pretrained.choose_config(files, model_impl)
 
 
-def open_weights(model: str, architecture: GPTConfig) -> tuple[GPTConfig, Weights]:
-    """`architecture` is what small_files gave, or the task's own."""
+def open_weights(
+    model: str, architecture: GPTConfig, for_bf16: bool = False, lora_rank: int = 0
+) -> tuple[GPTConfig, Weights]:
+    """`architecture` is what small_files gave, or the task's own. An adapter of `lora_rank` gives only its base."""
+    if adapter := adapter_of(model):
+        note = read_json(adapter.folder / NOTE) if (adapter.folder / NOTE).exists() else dict(seed=0, device="cpu")
+        if "base" in note and note["base"] != pretrained.digest(adapter.base):
+            raise UserError(f"{model} is an adapter for {adapter.base}, whose weights have changed since.")
+        config, base = pretrained.open_weights(adapter.base, architecture)
+        if adapter.rank == lora_rank:
+            return config, base
+        lora.add_lora(skeleton := pretrained.skeleton(config), adapter.rank, adapter.alpha, note["seed"], True)
+        return config, _merged(base, skeleton, adapter.weights_for(skeleton, 0), for_bf16, note["device"])
     if not (checkpoint := checkpoint_of(model)):
         return pretrained.open_weights(model, architecture)
     state, path = stored_settings(checkpoint / "state.json"), checkpoint / "policy.safetensors"
@@ -141,27 +182,28 @@ def open_weights(model: str, architecture: GPTConfig) -> tuple[GPTConfig, Weight
         return config, ((name, saved(name)) for name in shapes)
 
     # With LoRA, a checkpoint holds only the adapters.
-    config, base = architecture, random_weights(architecture, state["seed"])
+    config, base, in_bf16 = architecture, random_weights(architecture, state["seed"]), state["dtype"] == "bfloat16"
     if state["model"]:
         if digest(state["model"]) != state["fingerprint"]["model"]:
             raise UserError(f"{checkpoint} holds adapters for {state['model']}, whose weights have changed since.")
-        config, base = open_weights(state["model"], architecture)
+        config, base = open_weights(state["model"], architecture, in_bf16, state["lora_rank"])
     skeleton = pretrained.skeleton(config)
-    lora.add_lora(skeleton, state["lora_rank"], state["lora_alpha"] or state["lora_rank"], state["seed"])
+    lora.add_lora(skeleton, state["lora_rank"], state["lora_alpha"] or state["lora_rank"], state["seed"], True)
+    return config, _merged(base, skeleton, {name: saved(name) for name in shapes}, in_bf16, state["device"])
+
+
+def _merged(base: Weights, skeleton: GPT, saved: dict[str, Tensor], for_bf16: bool, device: str) -> Weights:
     adapters = lora.adapters(skeleton)
-
-    def merged(name: str, weight: Tensor) -> Tensor:
-        adapter = name.removesuffix("weight") + "lora"
-        if adapter not in adapters:
-            return weight
-        return adapters[adapter].merged(
-            weight, saved(f"{adapter}.a"), saved(f"{adapter}.b"), state["dtype"] == "bfloat16"
-        )
-
-    return config, ((name, merged(name, weight)) for name, weight in base)
+    for name, weight in base:
+        if f"{(adapter := name.removesuffix('weight') + 'lora')}.a" in saved:
+            weight = adapters[adapter].merged(weight, saved[f"{adapter}.a"], saved[f"{adapter}.b"], for_bf16, device)
+        yield name, weight
 
 
 def digest(model: str) -> str:
     """Enough to tell whether the weights are still the same."""
+    if adapter := adapter_of(model):
+        own = file_hash(adapter.folder / "adapter_model.safetensors")
+        return f"{own} at alpha {adapter.alpha:g} on {pretrained.digest(adapter.base)}"
     checkpoint = checkpoint_of(model)
     return file_hash(checkpoint / "policy.safetensors") if checkpoint else pretrained.digest(model)

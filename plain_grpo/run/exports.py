@@ -1,6 +1,7 @@
 """The models that a run hands out: model/ and best/ for transformers, and with LoRA adapter/ for PEFT."""
 
 import json
+import os
 from pathlib import Path
 from typing import Any
 
@@ -9,13 +10,19 @@ from torch import Tensor
 
 from model import GPT
 from plain_grpo import console, parallel
-from plain_grpo.config import Config
+from plain_grpo.config import Config, as_list
 from plain_grpo.engine import lora, pretrained, rounding, run_models, weights
 from plain_grpo.errors import UserError
 from plain_grpo.files import read_json
 from plain_grpo.run.folder import atomic_folder
+from plain_grpo.tasks.prompts import read_template
 from plain_grpo.tasks.tokenized import Environment, initial_weights
 from plain_grpo.tasks.tokenizer import read_chat_template
+
+_ASKING = (
+    "system_prompt", "chat_template_kwargs", "chat_template_date", "stop", "max_completion_length", "temperature",
+    "top_k", "top_p",
+)  # fmt: skip
 
 
 def export(policy: GPT, env: Environment, cfg: Config, folder: Path, step: int) -> None:
@@ -26,8 +33,15 @@ def export(policy: GPT, env: Environment, cfg: Config, folder: Path, step: int) 
             base = _exact_base(whole, env, cfg)
             whole.update(base)
             name = _name_for_peft(base, policy, env, cfg, folder)
+            note = dict(step=step, seed=cfg.seed, device=cfg.device, base=pretrained.digest(name))
+            if Path(name).is_relative_to(folder.resolve()):  # so that the run can be moved
+                note["base_in_run"] = str(Path(name).relative_to(folder.resolve()))
             with atomic_folder(folder / "adapter") as partial:
-                lora.export_and_merge(policy, whole, name, partial)
+                lora.export(policy, whole, name, partial)
+                if env.folder:
+                    pretrained.copy_companions(env.folder, partial)
+                _write_how_to_ask(env, cfg, partial, note)
+            lora.merge(policy, whole)
         _write(whole, policy, env, cfg, folder / "model", {"step": step})
 
     parallel.on_main(write)
@@ -55,12 +69,12 @@ def _exact_base(whole: dict[str, Tensor], env: Environment, cfg: Config) -> dict
     return dict(initial_weights(cfg, env)[1])
 
 
-def _name_for_peft(base: dict[str, Tensor], policy: GPT, env: Environment, cfg: Config, folder: Path) -> str | None:
+def _name_for_peft(base: dict[str, Tensor], policy: GPT, env: Environment, cfg: Config, folder: Path) -> str:
     """A name from which transformers can load the base, in any working folder."""
-    if not cfg.model or not Path(cfg.model).expanduser().is_dir():
-        return cfg.model
-    if not run_models.checkpoint_of(cfg.model):
-        return str(pretrained.locate(cfg.model).resolve())
+    continued = run_models.adapter_of(cfg.model, cfg.lora_rank)
+    name = continued.base if continued else cfg.model
+    if name and not run_models.checkpoint_of(name) and not run_models.adapter_of(name):
+        return str(pretrained.locate(name).resolve()) if Path(name).expanduser().is_dir() else name
     with atomic_folder(folder / "base") as partial:
         pretrained.export(base, policy.config, env.folder, partial)
     return str((folder / "base").resolve())
@@ -74,12 +88,30 @@ def _write(
             whole[name] = rounding.dither(weight.float(), cfg.seed, name, getattr(torch, cfg.export_dtype))
     with atomic_folder(path) as partial:
         pretrained.export(whole, policy.config, env.folder, partial, cfg.export_dtype)
-        (partial / run_models.NOTE).write_text(json.dumps(note) + "\n")
-        if env.folder:
-            # transformers' generate stops only on these, and the model has learnt to stop on any of ours.
-            file = partial / "generation_config.json"
-            generation = read_json(file) if file.exists() else {}
-            generation.pop("_from_model_config", None)  # or transformers may build it again from config.json
-            file.write_text(json.dumps(generation | {"eos_token_id": list(env.tokenizer.stop_ids)}, indent=2))
-            if cfg.chat_template not in (None, "none"):
-                (partial / "chat_template.jinja").write_text(read_chat_template(str(cfg.chat_template)), "utf-8")
+        _write_how_to_ask(env, cfg, partial, note)
+
+
+def _write_how_to_ask(env: Environment, cfg: Config, folder: Path, note: dict[str, Any]) -> None:
+    """`generate` must decode as the run's evaluation did, so the source's penalties and cuts are left behind."""
+    (folder / run_models.NOTE).write_text(json.dumps(note) + "\n")
+    file = folder / "generation_config.json"
+    source = read_json(file) if file.exists() else {}
+    generation = {key: source[key] for key in ("bos_token_id", "pad_token_id") if key in source}
+    generation |= dict(eos_token_id=list(env.tokenizer.stop_ids), max_new_tokens=cfg.max_completion_length)
+    generation |= dict(do_sample=cfg.eval_temperature > 0, repetition_penalty=1.0)
+    if cfg.eval_temperature:
+        generation |= dict(temperature=cfg.eval_temperature, top_k=cfg.top_k, top_p=cfg.top_p)
+    if spare_rows := list(range(env.tokenizer.size, env.architecture.vocab_size)):  # our sampler never draws these
+        generation["suppress_tokens"] = spare_rows
+    file.write_text(json.dumps(generation, indent=2))
+    if not env.folder:
+        return
+    asking = {name: getattr(cfg, name) for name in _ASKING}
+    templates = [read_template(name) if os.path.isfile(name) else name for name in as_list(cfg.prompt_template)]
+    asking["prompt_template"] = templates if len(templates) > 1 else templates[0]
+    if cfg.chat_template == "none":
+        asking["chat_template"] = "none"
+    elif cfg.chat_template:
+        (folder / "chat_template.json").unlink(missing_ok=True)  # a processor would read that one
+        (folder / "chat_template.jinja").write_text(read_chat_template(cfg.chat_template), "utf-8")
+    (folder / run_models.ASKING).write_text(json.dumps(asking, indent=2))

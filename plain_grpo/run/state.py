@@ -55,6 +55,8 @@ def start(cfg: C) -> tuple[C, torch.device, str]:
     console.say(f"task: {cfg.task}, with {run_models.describe(cfg.model) if cfg.model else 'a new random model'}")
     console.warnings.clear()
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # torch then asks Linux for huge pages: page faults are slow
+    for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(cache, "64")  # each keeps a kernel for 1,024 shapes, and every batch has new ones
     device = parallel.start(cfg.device)
     has_bf16 = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
     if cfg.dtype == "bfloat16" and device.type == "cuda" and not has_bf16:
@@ -127,6 +129,9 @@ def load_model(
         initial = rounding.masters(initial, cfg.seed)
     with out_of_memory("loading the model", REMEDY):
         model = weights.load(empty_model(architecture, cfg, device, backend, role), initial)
+    if adapter := run_models.adapter_of(cfg.model, cfg.lora_rank):
+        console.say(f"training goes on in the adapter, whose base is {adapter.base}")
+        return cfg, weights.load(model, adapter.weights_for(model, cfg.seed).items())
     return cfg, weights.load(model, lora.initial_weights(model, cfg.seed))
 
 
@@ -168,8 +173,9 @@ def make_run(cfg: Config, env: Environment, device: torch.device, backend: str, 
             return weights.load(empty, weights.read(policy))
 
     reference: Any = None
-    if cfg.reference_model and env.reference:
-        architecture, fixed = run_models.open_weights(cfg.reference_model, env.reference)
+    if env.reference:
+        name = str(cfg.reference_model or cfg.model)
+        architecture, fixed = run_models.open_weights(name, env.reference, cfg.dtype == "bfloat16")
         with out_of_memory("loading --reference_model", "Add --fsdp, or choose a smaller one."):
             empty = empty_model(architecture, replace(cfg, lora_rank=0), device, policy.backend, "reference")
             reference = weights.load(empty, fixed)

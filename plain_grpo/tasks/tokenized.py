@@ -57,7 +57,7 @@ class Environment:
     fingerprint: dict[str, str]  # of the data, so that --resume can tell if it changed
     stop_texts: StopTexts | None = None
     partner: Partner | None = None  # in episodes, what answers the model between turns
-    reference: GPTConfig | None = None  # the architecture of --reference_model
+    reference: GPTConfig | None = None  # the architecture of --reference_model, or of an adapter that trains on
     final_test: list[Problem] = field(default_factory=list)  # with --keep_best, a test split that only the end scores
     notes: dict[str, dict] = field(default_factory=dict)  # what --selection has noted of each prompt
     split: dict[str, list[str]] = field(default_factory=dict)  # which rows are trained on, and which held out
@@ -71,7 +71,7 @@ class Environment:
 def load_environment(cfg: Config, device: torch.device, task: Task | None = None, trains: bool = True) -> Environment:
     """Without `trains`, the training prompts are not tokenised, and the environment has none.
 
-    --prompt_template auto depends on the rows, so it is settled here, in `cfg` itself.
+    What depends on the rows or the models is settled here, in `cfg` itself: the template, the stops and LoRA's alpha.
     """
     forget_edited_files()
     task = task or load_task(cfg)
@@ -92,6 +92,10 @@ def load_environment(cfg: Config, device: torch.device, task: Task | None = None
     for template in as_list(cfg.prompt_template):
         notice_bare_columns(template, columns)
 
+    teacher = _plain_environment(cfg.reference_model, cfg, task) if cfg.reference_model and trains else None
+    if teacher:
+        more = teachers_stops(teacher.tokenizer, _plain_environment(cfg.model, cfg, task).tokenizer)
+        cfg.stop = [*cfg.stop, *(text for text in more if text not in cfg.stop)]
     env = model_environment(cfg, task, columns)
     if env.partner:
         rewards += [guarded(Reward(name, function)) for name, function in env.partner.rewards.items()]
@@ -114,8 +118,11 @@ def load_environment(cfg: Config, device: torch.device, task: Task | None = None
         env.test = make_problems(for_best, "evaluation", cfg, env.tokenizer, env.architecture.context)
     if cfg.lora_rank and cfg.model:  # a checkpoint then holds only the adapters, and relies on this base
         env.fingerprint["model"] = run_models.digest(cfg.model)
-    if cfg.reference_model and trains:
-        env.reference = _reference_architecture(cfg, task, env)
+    if adapter := run_models.adapter_of(cfg.model, cfg.lora_rank):
+        cfg.lora_alpha = cfg.lora_alpha or adapter.alpha
+        env.reference = env.architecture if cfg.beta else None  # with its adapters off, the policy is only the base
+    if cfg.reference_model and teacher:
+        env.reference = _reference_architecture(cfg, teacher, env)
         env.fingerprint["reference_model"] = run_models.digest(cfg.reference_model)
     trained_on = train if trains and task.test is not task.train else []  # the toy is tested on all of its rows
     env.split = {"train": splits.identities(trained_on, cfg), "held_out": splits.identities(for_best + test, cfg)}
@@ -147,9 +154,17 @@ def _episode_arguments(cfg: Config) -> set[str]:
     return EPISODE_ARGUMENTS | ({"environments"} if cfg.environment_factory else set())
 
 
-def _reference_architecture(cfg: Config, task: Task, env: Environment) -> GPTConfig:
-    plain = replace(cfg, model=cfg.reference_model, interaction=None, tools=[], environment_factory=None)
-    theirs = model_environment(replace(plain, chat_template="none", chat_template_kwargs=None), task)
+def _plain_environment(model: str | None, cfg: Config, task: Task) -> Environment:
+    plain = replace(cfg, model=model, interaction=None, tools=[], environment_factory=None)
+    return model_environment(replace(plain, chat_template="none", chat_template_kwargs=None), task)
+
+
+def teachers_stops(teacher: Tokenizer, student: Tokenizer) -> list[str]:
+    """A student learns to end where its teacher does. As part of --stop, these stay with its checkpoints."""
+    return [teacher.decode([i]) for i in teacher.stop_ids if i not in student.stop_ids]
+
+
+def _reference_architecture(cfg: Config, theirs: Environment, env: Environment) -> GPTConfig:
     every_id = list(range(env.tokenizer.size))
     if theirs.tokenizer.size != len(every_id) or theirs.tokenizer.decode(every_id) != env.tokenizer.decode(every_id):
         raise UserError(
@@ -226,7 +241,7 @@ def digest(values: Iterable) -> str:
 def initial_weights(cfg: Config, env: Environment) -> tuple[GPTConfig, Weights]:
     if not cfg.model:
         return env.architecture, random_weights(env.architecture, cfg.seed)
-    return run_models.open_weights(cfg.model, env.architecture)
+    return run_models.open_weights(cfg.model, env.architecture, cfg.dtype == "bfloat16", cfg.lora_rank)
 
 
 def task_module(name: str) -> ModuleType:

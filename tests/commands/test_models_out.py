@@ -96,6 +96,11 @@ def test_sample_spells_escapes_out_only_on_a_terminal(terminal, shown, monkeypat
     assert capsys.readouterr().out == shown
 
 
+def test_sample_cuts_the_draw_as_the_run_did(text_flags):
+    tiny.train("run", **text_flags, top_k=1, max_steps=0)
+    assert len(set(sample.load_answerer(CPU | dict(model="run", temperature=1.0, num_generations=3))("Hi"))) == 1
+
+
 def test_sample_asks_as_the_run_did(text_flags):
     templates = dict(prompt_template="Q: {question}", system_prompt="Be brief.", stop=list("abcde"))
     tiny.train("run", **text_flags | templates, eval_generations=1)

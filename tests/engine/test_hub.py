@@ -3,6 +3,7 @@
 import hashlib
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import pytest
 import torch
@@ -120,11 +121,13 @@ def test_a_file_that_fails_to_come_is_not_taken_for_absent(hub):
         pretrained.locate(NAME)
 
 
-def test_an_adapter_on_the_hub_is_called_one(hub):
-    hub.folder.mkdir()
-    (hub.folder / "adapter_config.json").write_text("{}")
-    with pytest.raises(UserError, match="LoRA adapter"):
-        pretrained.locate(NAME)
+def test_an_adapter_on_the_hub_loads_on_its_base_and_then_from_the_cache(hub, text_flags):
+    tiny.train("run", **text_flags, lora_rank=2)
+    hub.folder = Path("run/adapter")
+    expected = tiny.theirs("run/model")(torch.tensor([[1, 2, 3]])).logits[0]
+    for hub.state in ("up", "down"):
+        as_a_new_process()
+        tiny.assert_near(tiny.logits(tiny.make_run(**text_flags | dict(model=NAME)).policy, [1, 2, 3]), expected)
 
 
 def test_a_cached_reward_model_loads_when_the_hub_is_silent(hub, checkpoints):
