@@ -3,6 +3,9 @@
 Muon makes each matrix's update orthogonal. model.py stacks q, k and v in one weight, as it does SwiGLU's gate and up
 and all of a layer's experts, so Muon gets each of those by itself. Its updates are scaled to the size of AdamW's (Liu
 et al. 2025), so that one --learning_rate serves both.
+
+torch does that in bf16, by an iteration that scales a gradient's weak directions up several hundred times. So it
+magnifies rounding, most of all for an expert that saw few tokens, whose gradient has few directions of its own.
 """
 
 from collections.abc import Callable

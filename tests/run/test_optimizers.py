@@ -75,6 +75,22 @@ def test_muon_is_torchs_on_the_checkpoints_separate_matrices(family, text_flags,
         tiny.assert_near(x - start[name], theirs[name] - start[name], 1e-4)
 
 
+@HAS_MUON
+def test_it_is_muons_bf16_that_makes_an_experts_update_depend_on_the_batches(text_flags, checkpoints, monkeypatch):
+    def updates(**sizes):
+        run = tiny.make_run(**text_flags | dict(model=str(checkpoints["qwen3_moe"]), optimizer="muon"), **sizes)
+        before = {p: p.detach().clone() for p in run.policy.parameters() if p.ndim == 3}
+        train.step(run), train.step(run)
+        return [expert for p, start in before.items() for expert in p.detach() - start]
+
+    def gap():
+        return max((a - b).norm() / b.norm() for a, b in zip(updates(), updates(slots=5, microbatch_tokens=45)))
+
+    in_bf16 = gap()
+    monkeypatch.setattr(torch.Tensor, "bfloat16", torch.Tensor.clone)
+    assert gap() < 5e-4 < in_bf16
+
+
 def test_muon_is_refused_on_a_torch_without_it(monkeypatch):
     monkeypatch.delattr(torch.optim, "Muon", raising=False)
     with pytest.raises(UserError, match=r"needs torch 2\.9"):
