@@ -269,8 +269,8 @@ def optimizer_step(run: Run) -> dict[str, float]:
 
     if run.skipped_in_a_row >= MAX_SKIPS_IN_A_ROW:
         raise UserError(
-            f"the gradient was not finite {MAX_SKIPS_IN_A_ROW} times in a row. Lower --learning_rate, or check the "
-            "scale of the rewards. The last checkpoint is untouched."
+            f"the gradient was not finite {MAX_SKIPS_IN_A_ROW} times in a row. The last checkpoint is untouched. Check "
+            "the scale of the rewards, or go on with --resume --accept_edits and a lower --learning_rate."
         )
     return {"grad_norm": norm, "learning_rate": rate}
 

@@ -17,9 +17,11 @@ T = TypeVar("T")
 Decay = Annotated[T, "below 1"]
 File = Annotated[T, "file"]  # it may name a file, from the folder in which the run was started
 Free = Annotated[T, "free"]  # it may change when a run is resumed. Of data, the content is compared
-OfMachine = Annotated[T, "free", "machine"]  # a resumed run chooses it anew
+Editable = Annotated[T, "editable"]  # it may change when a run is resumed with --accept_edits, and that is on record
+OfMachine = Annotated[T, "free", "machine"]  # a run that is resumed on another machine chooses it anew
 OfCommand = Annotated[T, "free", "command"]  # it is never taken from a stored run, which may be somebody else's
 OfTask = Annotated[T, "task"]  # a command that is given a run's model takes it from that run
+OfPrompt = Annotated[T, "task", "prompt"]  # and does so on other data too, and for each model from its own run
 OfEpisodes = Annotated[T, "task", "episodes"]
 
 
@@ -62,12 +64,12 @@ class Config(RolloutSettings):
     answer_column: OfTask[str | None] = None  # if it is not `answer`; a.b is the cell b inside the column a
     max_prompt_length: OfTask[Positive[int | None]] = None  # in tokens, with the templates; longer prompts are dropped
     # --- prompts
-    prompt_template: OfTask[File[str | list[str]]] = "auto"  # boxed, r1, none, or a text or file with {question} or {row.NAME} in it; auto is boxed if a reward needs that
-    system_prompt: OfTask[str | None] = None  # put before every prompt
-    chat_template: OfTask[File[str | None]] = None  # none, or a Jinja file; unset, the model's own
-    chat_template_kwargs: OfTask[dict | None] = None  # variables for it, such as {"enable_thinking": false}
-    chat_template_date: OfTask[Free[str | None]] = None  # what it prints as today, YYYY-MM-DD; unset, the day that the run started
-    stop: OfTask[list[str]] = field(default_factory=list)  # texts that end a completion, and stay in it
+    prompt_template: OfPrompt[File[str | list[str]]] = "auto"  # boxed, r1, none, or a text or file with {question} or {row.NAME} in it; auto is boxed if a reward needs that
+    system_prompt: OfPrompt[str | None] = None  # put before every prompt
+    chat_template: OfPrompt[File[str | None]] = None  # none, or a Jinja file; unset, the model's own
+    chat_template_kwargs: OfPrompt[dict | None] = None  # variables for it, such as {"enable_thinking": false}
+    chat_template_date: OfPrompt[Free[str | None]] = None  # what it prints as today, YYYY-MM-DD; unset, the day that the run started
+    stop: OfPrompt[list[str]] = field(default_factory=list)  # texts that end a completion, and stay in it
     # --- rewards
     reward_funcs: OfTask[File[list[str]]] = field(default_factory=list)  # built-in names, file.py:f, module:f, a reward model, or none
     reward_weights: OfTask[Signed[list[float] | None]] = None  # unset, 1 each, but 0.2 for format, think_format and language
@@ -97,20 +99,20 @@ class Config(RolloutSettings):
     sampler_ranks: OfMachine[int] = 0  # the last so many ranks only sample, while the others train; it implies --sampler_lag 1
     # --- optimizer
     optimizer: str = "adamw"  # muon takes the blocks' matrices, and leaves the other weights to AdamW
-    learning_rate: float = 1e-6  # at the end of the warm-up
-    lr_scheduler_type: str = "constant"  # after the warm-up; the other two fall to 0 by the end of the run
-    warmup_steps: float = 0  # optimizer steps of linear warm-up; below 1, it is --warmup_ratio
-    warmup_ratio: Share[float] = 0.0  # or the same as a share of all the run's optimizer steps
+    learning_rate: Editable[float] = 1e-6  # at the end of the warm-up
+    lr_scheduler_type: Editable[str] = "constant"  # after the warm-up; the other two fall to 0 by the end of the run
+    warmup_steps: Editable[float] = 0  # optimizer steps of linear warm-up; below 1, it is --warmup_ratio
+    warmup_ratio: Editable[Share[float]] = 0.0  # or the same as a share of all the run's optimizer steps
     adam_beta1: Decay[float] = 0.9  # the decay of the mean gradient
     adam_beta2: Decay[float] = 0.999  # and of its mean square
     adam_epsilon: Positive[float] = 1e-8  # added to the root of that
     momentum: Decay[float | None] = None  # unset, 0 for sgd, which then keeps no state, and 0.95 for muon
     weight_decay: float = 0.0  # of matrices, not of norms and biases
-    max_grad_norm: float = 1.0  # 0: no clipping
+    max_grad_norm: Editable[float] = 1.0  # 0: no clipping
     # --- weights
     lora_rank: int = 0  # train adapters of this rank on a frozen base; 0: train everything
     lora_alpha: Positive[float | None] = None  # adapters are scaled by alpha / rank; unset, it equals the rank
-    dtype: str = "auto"  # to compute in; auto is bfloat16 on a GPU that has it. Trained weights are always float32
+    dtype: Editable[str] = "auto"  # to compute in; auto is bfloat16 on a GPU that has it. Trained weights are always float32
     # --- speed and memory (in one --dtype, these change the result only by rounding; bnpo is the exception)
     slots: OfMachine[Positive[int | None]] = None  # completions that a rank decodes at once; unset, chosen to fit
     microbatch_tokens: OfMachine[Positive[int | None]] = None  # packed tokens in one backward pass; unset, chosen to fit
@@ -133,7 +135,7 @@ class Config(RolloutSettings):
     keep_best: Free[bool] = False  # keep the model with the best held-out accuracy in best/
     export_dtype: Free[str] = "float32"  # of model/ and best/; a 16-bit type keeps small updates only on average
     resume: OfCommand[bool] = False  # continue the run in --output_dir, with its settings, or start if there is none
-    accept_edits: OfCommand[bool] = False  # resume although the code of a reward, a tool or the task has been edited
+    accept_edits: OfCommand[bool] = False  # resume although your code, the learning rate, its schedule, --max_grad_norm or --dtype has changed
     log_samples: Free[Signed[int]] = 1  # groups a step that go into samples.jsonl; -1: all
     report_to: Free[list[str]] = field(default_factory=list)  # also log to these
     # fmt: on

@@ -17,7 +17,7 @@ import yaml
 
 import grpo
 from plain_grpo.checks import suggest
-from plain_grpo.config import CHOICES, tagged
+from plain_grpo.config import CHOICES, as_list, tagged
 from plain_grpo.errors import UserError
 from plain_grpo.files import RUN_MARK, TOO_DEEP, located, stored_settings
 from plain_grpo.selection import SELECTIONS
@@ -33,6 +33,9 @@ _NO_PATHS: dict[str, Collection[str]] = {  # whatever files of these names there
     "selection": SELECTIONS,
     "interaction": ("calculator",),
 }
+STARTED_FROM = "started_from"  # in a run's folder: its own copy of each of MODELS that is another run's
+MODELS = ("model", "reference_model")
+_PARTS_OF_A_RUN = ("checkpoint", "model", "best", "adapter", "base", "code", STARTED_FROM)
 _REPLACES = {  # a flag, and the settings of a file or of an earlier run that make no sense beside it
     "reward_funcs": ("reward_weights", "accuracy_reward"),
     "chat_template": ("chat_template_kwargs",),
@@ -109,8 +112,23 @@ def run_to_resume(flags: dict[str, Any]) -> dict[str, Any]:
     """The stored settings of the run that `flags` resume. Empty if there is none."""
     if not (flags.get("resume") and flags.get("output_dir")):
         return {}
-    path = Path(_from_home(flags["output_dir"])) / "config.json"
-    return run_settings(path) if path.is_file() and RUN_MARK in read_start(path) else {}
+    if is_run(folder := Path(_from_home(flags["output_dir"]))):
+        return run_settings(folder / "config.json")
+    whole = folder.resolve()
+    above = [part.parent for part in (whole, *whole.parents) if part.name in _PARTS_OF_A_RUN]
+    below = [path.parent for path in (*folder.glob("*/config.json"), *folder.glob("*/*/config.json"))]
+    if meant := sorted(filter(is_run, above + below), key=os.path.getmtime, reverse=True):
+        raise UserError(f"cannot resume {folder}: it is not a run's folder. Did you mean --output_dir {meant[0]}?")
+    return {}
+
+
+def is_run(folder: Path) -> bool:
+    return os.path.isfile(folder / "config.json") and RUN_MARK in read_start(folder / "config.json")
+
+
+def pinned_model(copy: Path) -> str:
+    """The model in a folder that run.folder.pin has made."""
+    return str(next(copy.glob("checkpoint/*"), copy / "model"))
 
 
 def _resuming(run: dict[str, Any], flags: dict[str, Any], cls: type, names: Collection[str]) -> dict[str, Any]:
@@ -121,10 +139,17 @@ def _resuming(run: dict[str, Any], flags: dict[str, Any], cls: type, names: Coll
     changed = {
         name: flags[name] for name in names if name in flags and real(getattr(given, name)) != real(run.get(name))
     }
-    settings = _taken_over(run, changed, names)
-    for name in tagged("machine"):
-        if "microbatch" not in name or run.get("aggregation") != "microbatch_mean":  # there it shapes the loss
-            settings.pop(name, None)
+    for name in set(MODELS) - changed.keys():
+        if (copy := Path(flags["output_dir"], STARTED_FROM, name)).is_dir():
+            flags = flags | {name: pinned_model(copy)}
+    for name in tagged("file"):  # files that have only moved keep what goes with them, as rewards do their weights
+        if name in changed and len(as_list(changed[name])) == len(as_list(run.get(name))):
+            del changed[name]
+    kept = {  # resumption.settle sees to the other settings of the machine, once the device is known
+        "device": run.get("device") == "cpu" and run.get("had_a_gpu"),
+        "sampler_ranks": 1 < run.get("ranks", 1) == int(os.environ.get("WORLD_SIZE", 1)),
+    } | dict.fromkeys(("microbatch_tokens", "microbatch_completions"), run.get("aggregation") == "microbatch_mean")
+    settings = _taken_over(run, changed, [name for name in names if name not in tagged("machine") or kept.get(name)])
     if flags.get("num_train_epochs") or (run.get("num_train_epochs") and cls().num_train_epochs is None):
         settings.pop("max_steps", None)  # it follows from the epochs
     return overridden(settings, changed) | flags

@@ -26,7 +26,8 @@ PANELS = {  # title: its metrics
     "seconds a step": ["time/sample", "time/update", "time/reward"],
 }
 # In config.json. `fingerprint` is compared, so the data still has to be the same.
-_NOT_COMPARED = {*tagged("free"), "seed", "versions", "git_commit", "ranks", "working_dir"} - {"max_steps"}
+_OF_THE_MACHINE = ("versions", "git_commit", "ranks", "working_dir", "memory_gb", "had_a_gpu")
+_NOT_COMPARED = {*tagged("free"), "seed", *_OF_THE_MACHINE} - {"max_steps"}
 
 
 def new_figure(rows: int, columns: int, width: float = 4.4, height: float = 2.9) -> tuple[Any, list[Any]]:

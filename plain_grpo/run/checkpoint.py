@@ -33,7 +33,7 @@ from plain_grpo.engine.weights import Weights
 from plain_grpo.errors import UserError
 from plain_grpo.files import flush, read_json
 from plain_grpo.run import memory, migrations
-from plain_grpo.run.folder import LOGS, atomic_folder, cut_log, holds_a_run, log_sizes, set_logs_aside
+from plain_grpo.run.folder import LOGS, atomic_folder, cut_log, holds_a_run, log_sizes, set_aside
 from plain_grpo.run.resumption import check_same_run, keep_code
 from plain_grpo.run.state import Run
 from plain_grpo.tasks.episodes.play import PlayedCompletion
@@ -115,10 +115,10 @@ def _texts(run: Run, folder: Path) -> dict[str, str]:
     """The JSON files, as the run stands now. state.json has yet to get the hashes."""
     texts = {"optimizer.json": _optimizer_text(run.optimizer, run.policy)}
     if run.rollout:
-        texts["rollout.json"] = json.dumps(asdict(run.rollout), default=_for_json)
+        texts["rollout.json"] = json.dumps(asdict(run.rollout), default=for_json)
     begun = run.step + (run.rollout is not None)
     if ahead := {step: asdict(rollout) for step, rollout in run.rollout_source.ahead.items() if step > begun}:
-        texts["ahead.json"] = json.dumps(ahead, default=_for_json)
+        texts["ahead.json"] = json.dumps(ahead, default=for_json)
     keep_code(run.cfg, folder, run.env.fingerprint)
     state = dict(format=FORMAT, settings=migrations.to_store(run.cfg), fingerprint=run.env.fingerprint)
     state |= dict(working_dir=os.getcwd(), notes=run.env.notes)
@@ -154,7 +154,7 @@ def _write_or_stop(path: Path, files: list[tuple[str, dict]], texts: dict[str, s
         interrupt.fail_soon(error if isinstance(error, UserError) else UserError(f"could not write {path}: {error!r}"))
 
 
-def _for_json(x: object) -> list | str:
+def for_json(x: object) -> list | str:
     if isinstance(x, np.ndarray):
         return experts.as_text(x) if x.ndim == 3 else x.tolist()
     return str(x)
@@ -189,10 +189,10 @@ def _damage(path: Path) -> str | None:
     return None
 
 
-def find(folder: Path, cfg: Config, fingerprint: dict[str, str]) -> Path | None:
-    """The checkpoint to continue from, if there is one. Refuses a folder whose run is not the one asked for."""
+def find(folder: Path, cfg: Config, fingerprint: dict[str, str]) -> tuple[Path | None, list[dict]]:
+    """The checkpoint to continue from, if any, and the run's edits. Refuses a run that is not the one asked for."""
     if not holds_a_run(folder):
-        return None
+        return None, []
     if not (paths := saved(folder)) and (folder / "model").exists():
         raise UserError(f"{folder} holds a finished run and no checkpoint. Choose another --output_dir.")
     if paths and (damage := _damage(paths[-1])):
@@ -204,10 +204,10 @@ def find(folder: Path, cfg: Config, fingerprint: dict[str, str]) -> Path | None:
         raise UserError(f"{folder} holds something other than a run. Choose another --output_dir.")
     if version != FORMAT:
         raise UserError(f"cannot resume {folder}: its format is {version}, and this version reads format {FORMAT}.")
-    check_same_run(folder, state_file, cfg, fingerprint)
+    edits = check_same_run(folder, state_file, cfg, fingerprint)
     if paths and (reached := state["counters"]["step"] + (paths[-1] / "rollout.json").exists()) > cfg.max_steps:
         raise UserError(f"cannot resume {folder}: it has reached step {reached}, past --max_steps {cfg.max_steps}.")
-    return paths[-1] if paths else None
+    return paths[-1] if paths else None, edits
 
 
 def read_file(path: Path) -> weights.Weights:
@@ -223,8 +223,7 @@ def restore(run: Run, folder: Path, path: Path | None) -> None:
     sizes = load(run, path) if path else {}
 
     def cut_logs() -> None:
-        if not path:
-            set_logs_aside(folder)
+        set_aside(folder, run.step if path else -1, sizes)
         for name, size in log_sizes(folder).items():
             if size < sizes.get(name, 0):
                 console.warn(f"{folder / name} is shorter than when the checkpoint was saved; it will have a gap")

@@ -89,6 +89,8 @@ def evaluate_run(run: Run, folder: Path | None = None) -> dict[str, Any]:
     groups = run.rollout_source.sample_test(run.policy, cfg, run.step)
     groups, final = groups[: len(env.test)], groups[len(env.test) :]
     row = {"step": run.step} | _summary("eval", groups, env, cfg)
+    if not_tried(env):
+        row["eval/not_tried"] = not_tried(env)
     if cfg.only_distils:
         row["eval/kl"] = _mean_kl(run, [c for group in groups for c in group])
     if final:
@@ -103,6 +105,11 @@ def evaluate_run(run: Run, folder: Path | None = None) -> dict[str, Any]:
         lines += [{"step": run.step, "split": "test"} | line for line in of_the_test]
         append(folder / "eval_samples.jsonl", lines)
     return finite(row | move_seen(run))
+
+
+def not_tried(env: Environment) -> int:
+    """The held-out rows whose prompts are too long. No score covers them."""
+    return len(env.split["held_out"]) - len(env.test) - len(env.final_test)
 
 
 def log_lines(groups: list[Group], env: Environment, cfg: Config) -> list[dict[str, Any]]:

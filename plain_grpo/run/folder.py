@@ -15,21 +15,24 @@ from pathlib import Path
 from typing import Any
 
 import filelock
+import torch
 from safetensors import SafetensorError
 
 from plain_grpo import console, parallel
 from plain_grpo.config import tagged
-from plain_grpo.config_files import overridden, run_settings
+from plain_grpo.config_files import STARTED_FROM, is_run, overridden, run_settings
 from plain_grpo.engine import run_models
 from plain_grpo.errors import UserError
-from plain_grpo.files import RUN_MARK, WARNINGS, finish_swaps, write_then_rename
-from plain_grpo.run import migrations
+from plain_grpo.files import WARNINGS, finish_swaps, read_json, read_log, write_then_rename
+from plain_grpo.run import memory, migrations
 
 ROOT = Path(__file__).resolve().parents[2]  # the checkout, or site-packages
 FORMAT = 1  # of config.json and the logs
 LOGS = ("metrics.jsonl", "samples.jsonl", "eval_samples.jsonl")
-RESULTS = ("checkpoint", "model", "adapter", "best", "evaluation.json", "accepted.jsonl")
 SPLIT = "split.json"  # which rows the run trains on, and which it holds out
+PLAN = ".unfinished/plan.json"  # of an evaluation that can go on
+RESULTS = ("checkpoint", "model", "adapter", "best", "evaluation.json", "accepted.jsonl", PLAN)
+ASKED = (*tagged("prompt"), "temperature", "top_k", "top_p")  # how a run's model is asked, whatever the data
 
 
 def fresh_folder(name: str) -> Path:
@@ -45,13 +48,12 @@ def holds_a_run(folder: Path) -> bool:
     """Whether the folder has anything to lose. A run that failed before it logged anything does not count."""
     if any((folder / name).exists() for name in RESULTS) or any(log_sizes(folder).values()):
         return True
-    config = folder / "config.json"
-    return config.exists() and RUN_MARK not in config.read_bytes()
+    return (folder / "config.json").exists() and not is_run(folder)
 
 
 @contextmanager
-def claim(output_dir: str | None, name: str, resume: bool = False) -> Iterator[Path]:
-    """Yields the run's folder, locked. The operating system holds the lock, and drops it however the process ends."""
+def claim(output_dir: str | None, name: str, resume: bool = False, writes: tuple[str, ...] = ()) -> Iterator[Path]:
+    """Yields the run's folder, locked. `writes` names what the command would replace there, beside RESULTS and LOGS."""
     locks = []
 
     def take() -> Path:
@@ -62,13 +64,19 @@ def claim(output_dir: str | None, name: str, resume: bool = False) -> Iterator[P
             locks[0].acquire(timeout=0)
             finish_swaps(folder)
         except filelock.Timeout as error:
-            raise UserError(f"another run is writing to {folder}. Stop it, or choose another --output_dir.") from error
+            raise UserError(
+                f"another run is writing to {folder}. Stop it, or choose another --output_dir. If none is, on any "
+                f"host, delete {folder / '.lock'}: on a file system without flock, a killed run leaves it behind."
+            ) from error
         except OSError as error:
             raise UserError(f"cannot write to --output_dir {output_dir or 'runs'}: {error}") from error
         if holds_a_run(folder) and not resume:
             if name in ("evaluation", "rejection") or not (folder / "metrics.jsonl").exists():  # nothing to resume
                 raise UserError(f"{folder} already holds a run or its results. Choose another --output_dir.")
             raise UserError(f"{folder} already holds a run. Choose another --output_dir, or train on with --resume.")
+        goes_on = (folder / PLAN).exists() if name == "evaluation" else is_run(folder)
+        if not goes_on and (theirs := [folder / own for own in writes if os.path.lexists(folder / own)]):
+            raise UserError(f"{theirs[0]} is not ours, and would be replaced. Move it, or choose another --output_dir.")
         return folder
 
     try:
@@ -76,6 +84,62 @@ def claim(output_dir: str | None, name: str, resume: bool = False) -> Iterator[P
     finally:
         for lock in locks:
             lock.release()
+
+
+def check_renames(folder: Path) -> None:
+    """Now, and not at the first save."""
+    try:
+        with write_then_rename(folder / ".probe", ".partial") as partial:
+            (partial / "inside").mkdir(parents=True)
+        shutil.rmtree(folder / ".probe")
+    except OSError as error:
+        raise UserError(
+            f"cannot make and rename a folder in {folder}, which is how a checkpoint is saved: {error}. A mounted "
+            "bucket often cannot. Choose an --output_dir on a disk, and copy the run from there."
+        ) from error
+
+
+def pin(model: str, copy: Path, tries: int = 3) -> tuple[int | None, Path]:
+    """Make `copy` a run that has only the weights that `model` names now, since their own run may replace them.
+
+    Returns their step, and where they were.
+    """
+    shutil.rmtree(copy, ignore_errors=True)
+    try:
+        run, saved = run_models.run_of(model), run_models.checkpoint_of(model)
+        assert run
+        export = run / "model" if saved or is_run(Path(model)) else Path(model)
+        step = run_models.step_of(str(saved or model))
+        _link(run, copy, ["config.json"] + [SPLIT] * (run / SPLIT).exists())
+        if saved:
+            _link(saved, copy / "checkpoint" / saved.name, ["state.json", "policy.safetensors"])
+            _link(base := run / STARTED_FROM / "model", copy / STARTED_FROM / "model", _files(base))
+        if not saved and not export.is_dir():
+            raise UserError(f"{model} holds no model: it is a run that has saved nothing.")
+        _link(export, copy / "model", [name for name in _files(export) if not (saved and ".safetensors" in name)])
+        if (adapter := run_models.adapter_of(model)) and (base := Path(adapter.base)).is_relative_to(run.resolve()):
+            _link(base, copy / base.relative_to(run.resolve()), _files(base))
+        if not saved and run_models.step_of(model) != step:
+            raise UserError(f"{export} is being replaced all the time. Name a checkpoint.")
+        return step, saved or export
+    except (OSError, UserError) as error:
+        if tries == 1:
+            raise UserError(f"cannot take the weights of {model}: {error}") from error
+        return pin(model, copy, tries - 1)  # its run may have saved at this very moment
+
+
+def _files(folder: Path) -> list[str]:
+    return [str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()]
+
+
+def _link(source: Path, target: Path, names: list[str]) -> None:
+    """A run never writes into a file that it has finished, so a hard link is as good as a copy."""
+    for name in names:
+        (target / name).parent.mkdir(parents=True, exist_ok=True)
+        try:
+            os.link((source / name).resolve(), target / name)
+        except OSError:  # another file system, or one without links
+            shutil.copyfile(source / name, target / name)
 
 
 @contextmanager
@@ -102,6 +166,7 @@ def write_config(folder: Path, settings: dict[str, Any], fingerprint: dict[str, 
         command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
         commit = subprocess.run(command, cwd=ROOT, capture_output=True, text=True).stdout.strip() or None
     about = dict(plain_grpo_format=FORMAT, versions=versions, git_commit=commit, ranks=parallel.world())
+    about |= dict(memory_gb=memory_gb(settings["device"]), had_a_gpu=torch.cuda.is_available())
     about["working_dir"] = os.getcwd()  # where the settings' relative paths start
     try:
         with write_then_rename(folder / "config.json") as partial:
@@ -110,6 +175,10 @@ def write_config(folder: Path, settings: dict[str, Any], fingerprint: dict[str, 
             partial.write_text(json.dumps(split) + "\n")
     except OSError as error:
         raise UserError(f"could not write {folder / 'config.json'}: {error}. Make room, and add --resume.") from error
+
+
+def memory_gb(device: str) -> int:
+    return round(memory.capacity(torch.device(device)) / memory.GB)
 
 
 def settings_of(models: list[str]) -> tuple[str, dict[str, Any]] | None:
@@ -122,19 +191,29 @@ def settings_of(models: list[str]) -> tuple[str, dict[str, Any]] | None:
     return None
 
 
-def inherit(flags: dict[str, Any], models: list[str]) -> dict[str, Any]:
-    """Unless `flags` name a task or data, the rest of the task comes from the last run among the models."""
-    if {"task", "data"} & flags.keys() or not (found := settings_of(models)):
+def prompting_of(model: str) -> tuple[str, dict[str, Any]] | None:
+    """An export that has left its run still says how it was asked."""
+    path = Path(model, run_models.ASKING)
+    return (model, read_json(path)) if path.is_file() else None
+
+
+def inherit(flags: dict[str, Any], found: tuple[str, dict[str, Any]] | None) -> dict[str, Any]:
+    """`flags` over what settings_of or prompting_of has found. On other data, a model is still asked as it was."""
+    if not found:
         return flags
     model, run = found
-    names = (*tagged("task"), "eval_every", "keep_best")  # these two decide which rows were held out
+    other_data = "task" in flags or "data" in flags or "task" not in run
+    rest = (*tagged("task"), "eval_every", "keep_best")  # these two decide which rows were held out
+    names = (*ASKED, "max_completion_length", *(() if other_data else rest))
     inherited = {name: run[name] for name in names if run.get(name, []) != [] and name not in tagged("command")}
-    migrations.follow(run)
+    if not other_data:
+        migrations.follow(run)
     if "eval_data" in flags:
         inherited.pop("eval_size", None)
     if flags.get("eval_every") == 0:
         inherited.pop("keep_best", None)
-    console.say(f"the data, the templates, the rewards and the length come from {model}, unless given")
+    taken = "the data, the rewards, " * (not other_data) + "the templates, the sampling and the length"
+    console.say(f"{taken} come from {model}, unless given")
     return overridden(inherited, flags)
 
 
@@ -152,13 +231,24 @@ def cut_log(path: Path, size: int) -> None:
         file.truncate(end)
 
 
-def set_logs_aside(folder: Path) -> None:
-    """Before a run starts again in a folder whose logs no checkpoint goes with."""
-    if any(log_sizes(folder).values()):
-        aside = next(path for n in count(1) if not (path := folder / f"earlier-{n}").exists())
-        aside.mkdir()
-        shutil.copyfile(folder / "config.json", aside / "config.json")
-        for name in (*LOGS, WARNINGS, "best"):
-            if (folder / name).exists():
-                (folder / name).rename(aside / name)
-        console.warn(f"{folder} has no checkpoint, so the run starts again from step 0. Its old logs are in {aside}")
+def set_aside(folder: Path, step: int, sizes: dict[str, int]) -> None:
+    """Before a run goes on from `step`, when its logs had these `sizes`. Without a checkpoint, that is step -1."""
+    later_lines = any(row["step"] > step for row in read_log(folder / "metrics.jsonl"))
+    later = [WARNINGS] * (step < 0 and later_lines)
+    for export, names in (("best", ["best"]), ("model", ["adapter", "model"])):
+        exported = run_models.step_of(str(folder / export))
+        later += names * (later_lines if exported is None else exported > step)
+    later = [name for name in later if (folder / name).exists()]
+    if not later and not later_lines:
+        return
+    aside = next(path for n in count(1) if not (path := folder / f"earlier-{n}").exists())
+    aside.mkdir()
+    shutil.copyfile(folder / "config.json", aside / "config.json")
+    for name in filter(lambda name: (folder / name).exists(), LOGS):
+        with (folder / name).open("rb") as log, (aside / name).open("wb") as rest:
+            log.seek(sizes.get(name, 0))
+            shutil.copyfileobj(log, rest)
+    for name in later:
+        (folder / name).rename(aside / name)
+    goes = "has no checkpoint, so the run starts again from step 0" if step < 0 else f"goes back to step {step}"
+    console.warn(f"{folder} {goes}. What came later is now in {aside}: {', '.join(['the lines of its logs', *later])}")

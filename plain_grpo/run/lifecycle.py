@@ -2,27 +2,33 @@
 
 import math
 import os
+import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from plain_grpo import console, interrupt, parallel
 from plain_grpo.checks import check_training, notices
 from plain_grpo.config import Config
+from plain_grpo.config_files import MODELS, STARTED_FROM, pinned_model, real, run_settings
+from plain_grpo.engine import run_models
 from plain_grpo.errors import UserError
+from plain_grpo.files import WARNINGS
 from plain_grpo.logs.trackers import check_installed
-from plain_grpo.run import checkpoint, exports, overlap, resumption
-from plain_grpo.run.folder import claim
+from plain_grpo.run import checkpoint, exports, migrations, overlap, resumption
+from plain_grpo.run.folder import SPLIT, atomic_folder, check_renames, claim, pin, write_config
 from plain_grpo.run.report import Report, open_report
 from plain_grpo.run.state import Run, make_run, start
 from plain_grpo.selection import all_retired, find_selection
 from plain_grpo.tasks.tokenized import Environment
 
 _SLOW_DISK = 0.1  # GB a second
+_WRITTEN = ("report.html", "curves.png", "base", "wandb_id", SPLIT, WARNINGS, STARTED_FROM)
 
 
 def start_training(cfg: Config) -> tuple[Config, torch.device, str]:
@@ -70,18 +76,47 @@ def open_run(
     alone = nullcontext(partial(make_run, cfg, env, device, backend, samples))
     with (
         overlap.leading(cfg, env, device, backend) if cfg.sampler_ranks else alone as make,
-        claim(cfg.output_dir, Path(cfg.task).stem, cfg.resume) as folder,
+        claim(cfg.output_dir, Path(cfg.task).stem, cfg.resume, _WRITTEN) as folder,
     ):
-        saved = parallel.on_main(lambda: checkpoint.find(folder, cfg, env.fingerprint))
+        parallel.on_main(lambda: check_renames(folder))
+        env.fingerprint |= resumption.contents_of(cfg)
+        saved, edits = parallel.on_main(lambda: checkpoint.find(folder, cfg, env.fingerprint))
+        record = _start_from_copies(cfg, env, folder, resumes=bool(saved)) | ({"edits": edits} if edits else {})
         parallel.on_main(lambda: resumption.keep_code(cfg, folder, env.fingerprint))
         run = make()
         run.optimizer = make_optimizer(run.policy, run.cfg)
         checkpoint.restore(run, folder, saved)
         _check_time_to_save(run)
-        with open_report(run, folder) as report, interrupt.deferred():
+        with open_report(run, folder, record) as report, interrupt.deferred():
             with _saving_on_a_stop(run, report):
                 yield run, report
             exports.export(run.policy, env, run.cfg, folder, run.step)
+
+
+def _start_from_copies(cfg: Config, env: Environment, folder: Path, resumes: bool) -> dict[str, Any]:
+    """Another run may prune or replace its weights, so `cfg` gets this run's own copy. Returns their first names."""
+    given: dict[str, Any] = {}
+
+    def keep(name: str, model: str | None, copy: Path) -> str | None:
+        if resumes or real(model) == real(pinned_model(copy)):
+            return run_settings(folder / "config.json")[name] if copy.exists() else None
+        shutil.rmtree(copy, ignore_errors=True)  # from a start that saved nothing
+        if not (model and run_models.run_of(model)):
+            return None
+        write_config(folder, migrations.to_store(cfg) | given, env.fingerprint, env.split)  # so the copy counts as ours
+        with atomic_folder(copy) as target:
+            console.say(f"{copy} keeps step {pin(model, target)[0]} of {model}")
+        return model
+
+    for name in MODELS:
+        copy = folder / STARTED_FROM / name
+        if first_name := parallel.on_main(partial(keep, name, getattr(cfg, name), copy)):
+            given[name] = first_name
+            setattr(cfg, name, pinned_model(copy))
+            env.fingerprint[name] = run_models.digest(pinned_model(copy))  # the other run may have gone on meanwhile
+    if "model" in given and env.folder:
+        env.folder = run_models.small_files(str(cfg.model))
+    return given
 
 
 def _check_time_to_save(run: Run) -> None:
@@ -114,7 +149,8 @@ def _saving_on_a_stop(run: Run, report: Report) -> Iterator[None]:
 
     def save() -> None:
         checkpoint.save(run, report.folder)
-        console.say(f"saved at step {run.step}. To go on, the flags are: --resume --output_dir {report.folder}")
+        flags = f"--resume --output_dir {report.folder}" + " --code_sandbox none" * (run.cfg.code_sandbox == "none")
+        console.say(f"saved at step {run.step}. To go on, the flags are: {flags}")
 
     hook = run.optimizer.register_step_pre_hook(note_the_step)
     try:

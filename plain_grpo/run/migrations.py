@@ -17,7 +17,7 @@ from unittest.mock import patch
 from plain_grpo import console, user_code
 from plain_grpo.config import Config
 from plain_grpo.files import read_json, read_log
-from plain_grpo.tasks import data_files, prompts, sources, splits
+from plain_grpo.tasks import data_files, prompts, sources, splits, tokenized
 from plain_grpo.tasks.episodes import tools
 from plain_grpo.tasks.tokenized import load_task
 from rollout import NAMED, Reward, Row, Task, Tokenizer, by_authority
@@ -30,7 +30,9 @@ _for_the_template = prompts._for_the_template
 def follow(run: dict[str, Any], until: ExitStack = user_code.to_close) -> None:
     """Put the rules of this stored run in the place of today's, by default until the command ends."""
     rules = run.get("split_rules", 1)
-    changes: list[tuple[Any, str, Any]] = [(data_files, "encoding_of", _unicode_or_western)] * (rules < 3)
+    changes: list[tuple[Any, str, Any]] = []
+    if rules < 3:
+        changes += [(data_files, "encoding_of", _unicode_or_western), (tokenized, "teachers_stops", lambda *both: [])]
     if rules == 1:
         changes += [
             (sources, "_refuse_doubtful", lambda folder, files: None),

@@ -48,11 +48,12 @@ class Report:
 
 
 @contextmanager
-def open_report(run: Run, folder: Path) -> Iterator[Report]:
+def open_report(run: Run, folder: Path, record: dict[str, Any]) -> Iterator[Report]:
+    """`record` is what config.json has beside the run's settings, or in their place."""
     report = Report(folder, run.cfg, run.env.tokenizer, shown={"curves": time.monotonic()}, logged=run.step)
 
     def begin() -> int:
-        settings = migrations.to_store(run.cfg) | {"output_dir": str(folder)}
+        settings = migrations.to_store(run.cfg) | {"output_dir": str(folder)} | record
         write_config(folder, settings, run.env.fingerprint, run.env.split)
         report.trackers = [
             open_tracker(name, folder, settings, run.step) for name in run.cfg.report_to if name != "none"
@@ -129,6 +130,7 @@ def _evaluation_line(row: dict[str, Any], split: str) -> str:
         head = f"accuracy {of['accuracy']:.3f} [{of['accuracy_low']:.3f}, {of['accuracy_high']:.3f}]"
     kinds = [name for name in of if name in ("strict", "lenient") or name.startswith("accuracy/")]
     parts = [f" | {name.removeprefix('accuracy/')} {of[name]:.3f}" for name in kinds if of[name] is not None]
+    parts += [f" | {of['not_tried']} held-out prompts were too long to try"] if "not_tried" in of else []
     return f"{split} {head}{''.join(parts)} | step {row['step']}"
 
 
@@ -255,7 +257,8 @@ def symptoms(report: Report) -> dict[str, str]:
     if not expected and (now["logp_gap"] > 0.05 or now["logp_gap"] > max(0.02, 3 * before["logp_gap"])):
         found["gap"] = (
             f"the gap between the sampler's log-probs and the trainer's has grown to {now['logp_gap']:.3f}. "
-            "Set --tis_cap 2, or lower --sampler_refresh_every, or use --dtype float32."
+            f"{'Set --tis_cap 2, or lower' if cfg.tis_cap is None else 'Lower'} --sampler_refresh_every, or use "
+            "--dtype float32."
         )
     return found | _imbalance(report)
 

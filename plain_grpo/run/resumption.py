@@ -2,6 +2,7 @@
 
 import hashlib
 import inspect
+import os
 from contextlib import suppress
 from dataclasses import asdict, replace
 from datetime import date
@@ -10,12 +11,12 @@ from typing import Any
 
 from plain_grpo import console, parallel, user_code
 from plain_grpo.config import C, Config, FunctionName, as_list, tagged
-from plain_grpo.config_files import real, run_settings
+from plain_grpo.config_files import MODELS, real, run_settings
 from plain_grpo.engine import run_models
 from plain_grpo.errors import UserError
 from plain_grpo.files import read_json
 from plain_grpo.run import migrations
-from plain_grpo.run.folder import SPLIT, settings_of
+from plain_grpo.run.folder import SPLIT, memory_gb, settings_of
 from plain_grpo.tasks.tokenized import Environment, digest
 from plain_grpo.user_code import names_a_function, origin
 
@@ -32,6 +33,7 @@ def settle(cfg: C) -> C:
         today = date.fromisoformat(started) if started else date.fromtimestamp(path.stat().st_mtime)
         hold_out = run["eval_every"] > 0 if run.get("hold_out") is None else run["hold_out"]
         migrations.follow(run)
+        cfg = _on_the_same_machine(cfg, run)
     return replace(
         cfg,
         chat_template_date=cfg.chat_template_date or parallel.gather(today.isoformat())[0],
@@ -39,23 +41,61 @@ def settle(cfg: C) -> C:
     )
 
 
-def check_same_run(folder: Path, saved: Path, cfg: Config, fingerprint: dict[str, str]) -> None:
-    """`saved` is a checkpoint's state.json, or the run's config.json."""
+def _on_the_same_machine(cfg: C, run: dict[str, Any]) -> C:
+    """There, a run keeps what was chosen for it or by it, since each such choice changes how the result is rounded."""
+    now = dict(device=cfg.device, dtype=cfg.dtype, ranks=parallel.world(), sampler_ranks=cfg.sampler_ranks)
+    now["memory_gb"] = parallel.gather(memory_gb(cfg.device))[0]
+    if any(run.get(name, value) != value for name, value in now.items()):
+        return cfg
+    kept = {name: run[name] for name in tagged("machine") if name in run and getattr(cfg, name) is None}
+    if cfg.microbatch_tokens not in (None, run.get("microbatch_tokens")):  # it may have been derived from those
+        kept.pop("microbatch_completions", None)
+    return replace(cfg, **kept)
+
+
+def contents_of(cfg: Config) -> dict[str, str]:
+    """More for the fingerprint: what the settings' paths lead to, so that a resumed run knows it at any path."""
+    found = {name: run_models.digest(model) for name in MODELS if (model := getattr(cfg, name))}
+    for name in sorted(set(tagged("file")) - {*MODELS, *tagged("free")}):
+        found[f"--{name}"] = digest(map(_content, as_list(getattr(cfg, name))))
+    return found
+
+
+def _content(value: str) -> list[str]:
+    if os.path.isfile(os.path.join(value, "config.json")):  # a reward model
+        return [run_models.file_hash(file) for file in sorted(Path(value).iterdir()) if file.is_file()]
+    file, function = value.rsplit(":", 1) if ".py:" in value else (value, "")
+    return [_hash(Path(file).read_bytes()), function] if os.path.isfile(file) else [value]
+
+
+def _may_have_moved(before: Any, now: Any) -> bool:
+    """Whether they differ only in paths, and not in the functions that they name."""
+    return len(as_list(before)) == len(as_list(now)) and all(
+        old == new or (os.path.exists(new.rsplit(":", 1)[0]) and old.partition(".py:")[2] == new.partition(".py:")[2])
+        for old, new in zip(as_list(before), as_list(now))
+    )
+
+
+def check_same_run(folder: Path, saved: Path, cfg: Config, fingerprint: dict[str, str]) -> list[dict]:
+    """`saved` is a checkpoint's state.json, or the run's config.json. Returns the edits, for config.json."""
     defaults, now = asdict(type(cfg)()), asdict(cfg)
     state = read_json(saved)
     before = defaults | state.get("settings", state)  # newer settings had their defaults
     located, old = defaults | run_settings(saved), state["fingerprint"]
 
     free = set(tagged("free")) | (set() if cfg.keep_best and (folder / "best").exists() else set(_MEASURE))
-    free = free | {name for name in ("model", "reference_model") if name in old and old[name] == fingerprint.get(name)}
-    changed = [
-        name
-        for name, value in now.items()
-        if name not in free
-        and value != before[name]
-        and not (name in tagged("file") and real(value) == real(located[name]))
-    ]
-    contents = ["data", "eval_data", "model", "reference_model", "chat_template"]
+    changed, edits = [], {}
+    for name in (name for name in now if name not in free and now[name] != before[name]):
+        key, is_file = name if name in MODELS else f"--{name}", name in tagged("file")
+        if is_file and (real(now[name]) == real(located[name]) or old.get(key, "") == fingerprint.get(key)):
+            continue
+        # Code may be edited as it moves. And where the run has no record of a content, only the user can vouch for it.
+        vouched = is_file and (name in _CODE_SETTINGS or key not in old) and _may_have_moved(before[name], now[name])
+        if name in tagged("editable") or vouched:
+            edits[f"--{name}"] = before[name], now[name]
+        else:
+            changed.append(name)
+    contents = ["data", "eval_data", *["model"] * bool(cfg.lora_rank), "reference_model", "chat_template"]
     contents = [name for name in contents if name in old.keys() & fingerprint]
     contents = [name for name in contents if old[name] != fingerprint[name]]
     if "eval_data" in contents and (
@@ -73,14 +113,33 @@ def check_same_run(folder: Path, saved: Path, cfg: Config, fingerprint: dict[str
         f"the content of --{name} ({now[name] or _owner(name, cfg)}) has changed" for name in contents
     ]
     if changes:
-        raise UserError(f"cannot resume {folder}: {'; '.join(changes)}. Put that back, or choose another --output_dir.")
-    if saved.name == "state.json":  # without a checkpoint, the run starts again
-        check_edits(folder, old, cfg)
+        raise UserError(
+            f"cannot resume {folder}: {'; '.join(changes)}. Put that back, or start a new run from its weights, with "
+            f"--model {folder} and another --output_dir."
+        )
     if cfg.max_steps != before["max_steps"] and (cfg.lr_scheduler_type != "constant" or cfg.warmup_ratio):
         console.say(
             f"notice: the run had {before['max_steps']} steps and now has {cfg.max_steps}. From here on, the learning "
             "rate is that of a schedule over the new length"
         )
+    if saved.name != "state.json":  # without a checkpoint, the run starts again
+        return []
+    return _accept(folder, saved.parent.name, state["counters"]["step"], edits | _edited_code(old, cfg), cfg)
+
+
+def _accept(folder: Path, checkpoint: str, step: int, changes: dict[str, tuple], cfg: Config) -> list[dict]:
+    """The edits up to this checkpoint, and its own. A stop before the next one does not undo their acceptance."""
+    recorded = read_json(folder / "config.json").get("edits", []) if (folder / "config.json").exists() else []
+    edits = [dict(step=step, checkpoint=checkpoint, of=of, was=was, now=now) for of, (was, now) in changes.items()]
+    said = " and ".join(f"{e['of']}, which was {e['was']} and is now {e['now']}" for e in edits if e not in recorded)
+    if said and not cfg.accept_edits:
+        raise UserError(
+            f"cannot resume {folder}: since its last checkpoint, there are edits to {said}. "
+            "Add --accept_edits to go on with them, or put back what the run had."
+        )
+    if said:
+        console.say(f"notice: after step {step}, the run goes on with the edits to {said}")
+    return [edit for edit in recorded if edit["checkpoint"] < checkpoint] + edits
 
 
 def _owner(name: str, cfg: Config) -> Any:
@@ -172,24 +231,17 @@ def keep_code(cfg: Config, folder: Path, fingerprint: dict[str, str]) -> None:
             copy.write_bytes(source)
 
 
-def check_edits(folder: Path, saved: dict[str, str], cfg: Config) -> None:
-    """`saved` is a checkpoint's fingerprint, in which only the keys of code have a /."""
-    loaded, found = code_of(cfg), dict[str, str]()
+def _edited_code(saved: dict[str, str], cfg: Config) -> dict[str, tuple[str, str]]:
+    """Each file's two versions, as code/ names them. `saved` is a fingerprint, where only the keys of code have a /."""
+    loaded, found = code_of(cfg), {}
     for key in (key for key in saved if "/" in key):
         setting, i, name = key.split("/", 2)
         path = _file(as_list(getattr(cfg, setting))[int(i)])
         if key not in loaded and path and (path.parent / name).is_file():  # it is imported only when it is needed
             loaded[key] = (path.parent / name).read_bytes()
         if key in loaded and _hash(loaded[key]) != saved[key]:
-            found.setdefault(name, f"{path.parent / name if path else name} (--{setting})")
-    edited = " and ".join(found.values())
-    if edited and not cfg.accept_edits:
-        raise UserError(
-            f"cannot resume {folder}: since its last checkpoint, there are edits to {edited}. "
-            "Add --accept_edits to go on with them, or put the old code back."
-        )
-    if edited:
-        console.say(f"notice: the run goes on with the edits to {edited}")
+            found[f"{path.parent / name if path else name} (--{setting})"] = saved[key][:8], _hash(loaded[key])[:8]
+    return found
 
 
 def _file(spec: str) -> Path | None:

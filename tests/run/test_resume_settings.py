@@ -50,7 +50,7 @@ def test_the_folder_is_enough_from_anywhere_and_no_kept_checkpoint_goes(flags, t
     assert len(before) > 1 and set(before) < set(tiny.saved_steps(tmp_path / RUN))
 
 
-def test_what_suits_the_machine_is_chosen_anew_and_flags_still_count():
+def test_the_machines_settings_wait_for_the_device_and_flags_still_count():
     tiny.train(RUN, max_steps=1, slots=3, microbatch_tokens=50, sampler_lag=1, reward_weights=[2.0], log_samples=2)
     tiny.edit_json(RUN / "config.json", device="cuda", sampler_ranks=1, merge_lora=True, code_sandbox="none")
     cfg = resolved("--output_dir run --resume --reward_funcs copy --max_steps 7")
@@ -159,7 +159,9 @@ def test_an_edit_to_an_imported_neighbour_counts_and_to_another_does_not():
     unused.write_text("N = 2")
     tiny.train(RUN, max_steps=2, resume=True)
     used.write_text("N = 2")
-    with pytest.raises(UserError, match=r"edits to \S+/used_by_edits\.py \(--reward_funcs\)\."):
+    with pytest.raises(
+        UserError, match=r"edits to \S+/used_by_edits\.py \(--reward_funcs\), which was \w+ and is now \w+\."
+    ):
         tiny.train(RUN, resume=True)
 
 
