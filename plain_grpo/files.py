@@ -121,6 +121,9 @@ def stored_settings(path: Path) -> dict[str, Any]:
     if any(map(too_deep, saved.get("settings", saved).values())):
         raise UserError(f"cannot read {path}: it {TOO_DEEP}.")
     settings = saved | saved.get("settings", {})
+    _, is_a_copy, inside = str(settings.get("model")).rpartition("/started_from/")
+    if is_a_copy and (own := path.resolve().parent / "../../started_from" / inside).is_dir():  # its run may have moved
+        return settings | {"model": str(own.resolve())}
     return settings | {"model": located(settings.get("model"), settings)}
 
 

@@ -65,7 +65,7 @@ def read_config(folder: Path, why: str) -> LibraryConfig:
     theirs = transformers.AutoConfig.from_pretrained(folder)
     named = stored.get("architectures") or ["CausalLM"]
     text_only = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(theirs), None)
-    wrapper = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(type(theirs), None)
+    wrapper: Any = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(type(theirs), None)
     is_causal = (text_only or wrapper) and any(map(_CAUSAL.search, named))
     if not is_causal or getattr(theirs, "is_encoder_decoder", False):
         raise UserError(f"{folder} is no causal language model: it holds a {stored.get('architectures', [kind])[0]}.")

@@ -159,7 +159,7 @@ def merge(model: GPT, weights: dict[str, Tensor]) -> None:
 
 def _as_in_peft(model: GPT, weights: dict[str, Tensor]) -> dict[str, Tensor]:
     """PEFT's tensors, as views of the adapters in `weights`."""
-    views = {}
+    views: dict[str, Tensor] = {}
     for name, adapter in adapters(model).items():
         a, b = weights[f"{name}.a"].split(adapter.rank), weights[f"{name}.b"].split([*adapter.parts.values()])
         for part, a_part, b_part in zip(adapter.parts, a, b):

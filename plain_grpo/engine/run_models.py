@@ -97,12 +97,16 @@ def describe(model: str) -> str:
     return model if step is None else f"{model} (the weights of step {step}, in {where})"
 
 
+def _note(export: Path) -> dict:
+    return read_json(export / NOTE) if (export / NOTE).exists() else {}
+
+
 def adapter_of(model: str | None, rank: int | None = None) -> lora.Stored | None:
     """The adapter that `model` is. With `rank`, only one in which a run of that --lora_rank goes on."""
     if not model or checkpoint_of(model) or not ((folder := pretrained.locate(model)) / "adapter_config.json").exists():
         return None
     adapter = lora.Stored.at(folder)
-    inside = read_json(folder / NOTE).get("base_in_run") if (folder / NOTE).exists() else None
+    inside = _note(folder).get("base_in_run")
     if inside and (moved_with_it := folder.resolve().parent / inside).is_dir():
         adapter.base = str(moved_with_it)
     return adapter if rank in (None, adapter.rank) else None
@@ -149,15 +153,16 @@ def open_weights(
     model: str, architecture: GPTConfig, for_bf16: bool = False, lora_rank: int = 0
 ) -> tuple[GPTConfig, Weights]:
     """`architecture` is what small_files gave, or the task's own. An adapter of `lora_rank` gives only its base."""
+    base: Weights
     if adapter := adapter_of(model):
-        note = read_json(adapter.folder / NOTE) if (adapter.folder / NOTE).exists() else dict(seed=0, device="cpu")
+        note = _note(adapter.folder)  # one of our own is dithered as it was in its run
         if "base" in note and note["base"] != pretrained.digest(adapter.base):
             raise UserError(f"{model} is an adapter for {adapter.base}, whose weights have changed since.")
         config, base = pretrained.open_weights(adapter.base, architecture)
         if adapter.rank == lora_rank:
             return config, base
-        lora.add_lora(skeleton := pretrained.skeleton(config), adapter.rank, adapter.alpha, note["seed"], True)
-        return config, _merged(base, skeleton, adapter.weights_for(skeleton, 0), for_bf16, note["device"])
+        lora.add_lora(skeleton := pretrained.skeleton(config), adapter.rank, adapter.alpha, note.get("seed", 0), True)
+        return config, _merged(base, skeleton, adapter.weights_for(skeleton, 0), for_bf16, note.get("device", "cpu"))
     if not (checkpoint := checkpoint_of(model)):
         return pretrained.open_weights(model, architecture)
     state, path = stored_settings(checkpoint / "state.json"), checkpoint / "policy.safetensors"

@@ -97,7 +97,7 @@ def test_sample_spells_escapes_out_only_on_a_terminal(terminal, shown, monkeypat
 
 
 def test_sample_cuts_the_draw_as_the_run_did(text_flags):
-    tiny.train("run", **text_flags, top_k=1, max_steps=0)
+    tiny.train("run", **text_flags, top_k=2, top_p=0.01, max_steps=0)
     assert len(set(sample.load_answerer(CPU | dict(model="run", temperature=1.0, num_generations=3))("Hi"))) == 1
 
 

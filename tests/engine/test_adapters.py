@@ -161,6 +161,14 @@ def test_an_adapter_brings_its_tokenizer_and_follows_its_run(flags):
     assert run_models.step_of("moved/adapter") == 2 and run_models.run_of("moved/adapter") == Path("moved")
 
 
+def test_a_moved_run_finds_the_base_that_it_kept(flags):
+    tiny.train("first", **flags)
+    policy = tiny.train("run", **flags | dict(model="first"), lora_rank=2).policy
+    shutil.move("run", "moved"), shutil.rmtree("first")
+    for model in ("moved/adapter", "moved/checkpoint/step-00000002"):
+        assert same(policy, tiny.make_run(**flags | dict(model=model)).policy)
+
+
 def test_an_adapter_beside_its_base_and_one_of_the_toy(flags):
     expected = by_peft(flags["model"])
     shutil.copytree(flags["model"], "theirs", dirs_exist_ok=True)
