@@ -175,7 +175,7 @@ def leading(cfg: Config, env: Environment, device: torch.device, backend: str) -
         run = make_run(cfg, env, device, backend, samples=False)
         run.sampler = remote = _Remote(run.policy, slots=0, link=link)
         run.rollout_source = _Overlapped(remote, env, remote.ahead)
-        run.cfg = replace(run.cfg, slots=link.receive(may_stop=False)[1])  # the sampling ranks chose them
+        run.cfg = replace(run.cfg, **link.receive(may_stop=False)[1])  # the sampling ranks chose them
         return run
 
     def end(stop: BaseException | None) -> None:
@@ -304,7 +304,7 @@ def _serve(link: _Link, cfg: Config, env: Environment, backend: str, draw_rollou
         cfg, model = load_model(cfg, env, link.device, backend, "sampler", ("sample",))
     sampler = make_sampler(model, cfg, env, trains=True)
     run = Run(cfg, env, model, None, sampler, RolloutSource(sampler, env), step=cfg.max_steps)
-    link.send("ready", cfg.slots)
+    link.send("ready", dict(slots=cfg.slots, merge_lora=cfg.merge_lora, share_prompts=cfg.share_prompts))
     parameters = dict(model.named_parameters())
 
     stop: BaseException | None = None  # after one, no more is drawn, but the other side may still need the weights

@@ -66,7 +66,7 @@ def test_a_write_that_fails_in_the_background_stops_the_run(tmp_path, monkeypatc
 ON_RANKS = """
 import os, signal, time
 from plain_grpo import interrupt, parallel
-from plain_grpo.run import curves
+from plain_grpo.logs import curves
 import tiny, train
 
 curves.draw_runs = lambda *args: None

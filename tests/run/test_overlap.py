@@ -102,7 +102,8 @@ RUNNER = """
 import json, sys, torch, train, on_ranks
 from plain_grpo import cli
 from plain_grpo import parallel
-from plain_grpo.run import curves, overlap
+from plain_grpo.logs import curves
+from plain_grpo.run import overlap
 curves.draw_runs, overlap._MESSAGE_SIZE = lambda *args: None, 9000
 on_ranks.record_collectives()
 for flags in json.loads(open("cases.json").read()):
