@@ -12,7 +12,7 @@ checkpoint/step-00000012/
 
 import json
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
@@ -33,13 +33,12 @@ from plain_grpo.engine.weights import Weights
 from plain_grpo.errors import UserError
 from plain_grpo.files import flush, read_json
 from plain_grpo.run import memory, migrations
-from plain_grpo.run.folder import LOGS, atomic_folder, cut_log, holds_a_run, log_sizes, set_aside
+from plain_grpo.run.folder import FORMAT, LOGS, atomic_folder, cut_log, holds_a_run, log_sizes, set_aside
 from plain_grpo.run.resumption import check_same_run, keep_code
 from plain_grpo.run.state import Run
 from plain_grpo.tasks.episodes.play import PlayedCompletion
 from rollout import Completion, Rollout
 
-FORMAT = 1
 _FIELDS = get_type_hints(Completion)
 _SNAPSHOT_SHARE = {"cpu": 1 / 32, "mps": 1 / 32, "cuda": 1 / 4}  # of the host's memory, which only a GPU leaves idle
 
@@ -55,14 +54,17 @@ def _has_own_reference(run: Run) -> bool:
     return run.reference is not None and not run.cfg.reference_model and not run.cfg.lora_rank
 
 
-def tensor_files(run: Run) -> Iterator[tuple[str, weights.Weights]]:
+def tensor_files(run: Run) -> dict[str, Weights]:
+    """Each is gathered only as it is read."""
     policy = run.policy
-    yield "policy", weights.read(policy, trained_only=True)
-    yield from _optimizer_files(run.optimizer, policy)
+    files: dict[str, Weights] = {"policy": weights.read(policy, trained_only=True)}
+    for file, tensors in _take_apart(run.optimizer, policy)[0].items():
+        files[file] = ((name, sharding.whole(tensor).contiguous()) for name, tensor in tensors.items())
     if _has_own_reference(run):
-        yield "reference", weights.read(run.reference)
+        files["reference"] = weights.read(run.reference)
     if (stale := run.sampler.to_save(policy, run.step, in_an_update=run.rollout is not None)) is not None:
-        yield "sampler", stale
+        files["sampler"] = stale
+    return files
 
 
 def saved(folder: Path) -> list[Path]:
@@ -79,15 +81,14 @@ def save(run: Run, folder: Path, wait: bool = True) -> None:
 
     # Gathering is a collective, so it goes on even if writing fails.
     later = not wait and _snapshot_fits(run)
-    files = ((name, weights.on_host(tensors, copy=later)) for name, tensors in tensor_files(run))
+    files = ((name, weights.on_host(tensors, copy=later)) for name, tensors in tensor_files(run).items())
     failure = None
-    try:
+    try:  # the texts come second, since asking a lagging sampler for its weights may bring in its rollout
         if parallel.rank() == 0 and later:
-            snapshot = list(files)
-            run.saving = Thread(target=_write_or_stop, args=(path, snapshot, _texts(run, folder), run.cfg))
+            run.saving = Thread(target=_write_or_stop, args=(path, list(files), _texts(run, folder), run.cfg))
             run.saving.start()
         elif parallel.rank() == 0:
-            _write(path, files, lambda: _texts(run, folder), run.cfg)  # one file's tensors are in memory at a time
+            _write(path, files, _texts(run, folder), run.cfg)  # one file's tensors are in memory at a time
     except UserError as error:
         failure = error
     for _ in files:
@@ -99,13 +100,13 @@ def save(run: Run, folder: Path, wait: bool = True) -> None:
 def wait_for_the_last(run: Run) -> None:
     if run.saving:
         run.saving.join()
-        run.saving = None
 
 
 def _snapshot_fits(run: Run) -> bool:
     policy = run.policy
     size = sum(4 * p.numel() for p in policy.parameters() if p.requires_grad)
-    size += _optimizer_size(run.optimizer, policy)
+    for tensors in _take_apart(run.optimizer, policy)[0].values():
+        size += sum(tensor.numel() * tensor.element_size() for tensor in tensors.values())
     copies = _has_own_reference(run) + (run.cfg.sampler_refresh_every > 1)
     size += copies * policy.dtype.itemsize * sum(p.numel() for p in policy.parameters())
     return size < _SNAPSHOT_SHARE[policy.device.type] * memory.capacity(torch.device("cpu")) * parallel.local_world()
@@ -113,7 +114,7 @@ def _snapshot_fits(run: Run) -> bool:
 
 def _texts(run: Run, folder: Path) -> dict[str, str]:
     """The JSON files, as the run stands now. state.json has yet to get the hashes."""
-    texts = {"optimizer.json": _optimizer_text(run.optimizer, run.policy)}
+    texts = {"optimizer.json": json.dumps(_take_apart(run.optimizer, run.policy)[1])}
     if run.rollout:
         texts["rollout.json"] = json.dumps(asdict(run.rollout), default=for_json)
     begun = run.step + (run.rollout is not None)
@@ -127,15 +128,13 @@ def _texts(run: Run, folder: Path) -> dict[str, str]:
     return texts | {"state.json": json.dumps(state)}
 
 
-def _write(path: Path, files: Iterable[tuple[str, dict]], get_texts: Callable[[], dict[str, str]], cfg: Config) -> None:
-    """The texts come second, since gathering a lagging sampler's weights may bring in its rollout."""
+def _write(path: Path, files: Iterable[tuple[str, dict]], texts: dict[str, str], cfg: Config) -> None:
     folder = path.parent.parent
     if path.exists():
         raise UserError(f"{path} is in the way of a checkpoint, and is not that checkpoint. Rename it.")
     with atomic_folder(path) as target:
         for name, tensors in files:
             save_file(tensors, target / f"{name}.safetensors")
-        texts = get_texts()
         state = json.loads(texts.pop("state.json"))
         for name, text in texts.items():
             (target / name).write_text(text)
@@ -149,7 +148,7 @@ def _write(path: Path, files: Iterable[tuple[str, dict]], get_texts: Callable[[]
 
 def _write_or_stop(path: Path, files: list[tuple[str, dict]], texts: dict[str, str], cfg: Config) -> None:
     try:
-        _write(path, files, lambda: texts, cfg)
+        _write(path, files, texts, cfg)
     except Exception as error:
         interrupt.fail_soon(error if isinstance(error, UserError) else UserError(f"could not write {path}: {error!r}"))
 
@@ -163,7 +162,7 @@ def for_json(x: object) -> list | str:
 def _prune(path: Path) -> None:
     """Only the files that a checkpoint has. Whatever a user has put among them stays, and the folder with it."""
     if not path.is_symlink():
-        ours = {f"{name}.safetensors" for name in ("policy", "reference", "sampler", *ADAM_FILES)}
+        ours = {f"{name}.safetensors" for name in ("policy", "reference", "sampler", *map(_optimizer_file, ADAM))}
         ours |= {"rollout.json", "ahead.json"}
         with suppress(UserError):
             ours |= set(read_json(path / "state.json").get("files", ()))
@@ -210,7 +209,7 @@ def find(folder: Path, cfg: Config, fingerprint: dict[str, str]) -> tuple[Path |
     return paths[-1] if paths else None, edits
 
 
-def read_file(path: Path) -> weights.Weights:
+def read_file(path: Path) -> Weights:
     try:
         with safe_open(path, "pt") as file:
             yield from ((name, file.get_tensor(name)) for name in file.keys())  # noqa: SIM118
@@ -238,15 +237,14 @@ def load(run: Run, path: Path) -> dict[str, int]:
         setattr(holder, name, state["counters"][name])
     run.env.notes = state.get("notes", {})
     weights.load(policy, read_file(path / "policy.safetensors"))
-    _load_optimizer(run.optimizer, policy, path, read_file)
+    _load_optimizer(run.optimizer, policy, path)
     if _has_own_reference(run):
         weights.load(run.reference, read_file(path / "reference.safetensors"))
     stale = path / "sampler.safetensors"
     run.sampler.restore(policy, read_file(stale) if stale.exists() else weights.read(policy))
     if (path / "ahead.json").exists():
-        run.rollout_source.ahead.update(
-            {int(step): _rollout(data) for step, data in read_json(path / "ahead.json").items()}
-        )
+        for step, data in read_json(path / "ahead.json").items():
+            run.rollout_source.ahead[int(step)] = _rollout(data)
     if (path / "rollout.json").exists():
         run.rollout = _rollout(read_json(path / "rollout.json"))
     console.say(f"resumed from {path}")
@@ -282,7 +280,6 @@ def completion(data: dict) -> Completion:
 # Optimizers that are joined into one, such as Muon for the matrices and AdamW for the rest, must share one `state`.
 
 ADAM = ("step", "exp_avg", "exp_avg_sq")
-ADAM_FILES = [f"adam_{key}" for key in ADAM]
 
 
 def _optimizer_file(key: str) -> str:
@@ -337,26 +334,12 @@ def _decode(value: Any, tensor: Callable[[str], Tensor]) -> Any:
     return dict(_decode(value["dict"], tensor)) if "dict" in value else tuple(_decode(value["tuple"], tensor))
 
 
-def _optimizer_files(optimizer: Optimizer, policy: nn.Module) -> Iterator[tuple[str, Weights]]:
-    for file, tensors in _take_apart(optimizer, policy)[0].items():
-        yield file, ((name, sharding.whole(tensor).contiguous()) for name, tensor in tensors.items())
-
-
-def _optimizer_text(optimizer: Optimizer, policy: nn.Module) -> str:
-    return json.dumps(_take_apart(optimizer, policy)[1])
-
-
-def _optimizer_size(optimizer: Optimizer, policy: nn.Module) -> int:
-    files = _take_apart(optimizer, policy)[0]
-    return sum(tensor.numel() * tensor.element_size() for tensors in files.values() for tensor in tensors.values())
-
-
-def _load_optimizer(optimizer: Optimizer, policy: nn.Module, checkpoint: Path, read: Callable[[Path], Weights]) -> None:
+def _load_optimizer(optimizer: Optimizer, policy: nn.Module, checkpoint: Path) -> None:
     parameters, kind = dict(policy.named_parameters()), type(optimizer).__name__
     saved = migrations.optimizer_record(checkpoint / "optimizer.json")
     if saved["kind"] != kind:
         raise UserError(f"cannot resume from {checkpoint}: its optimizer was {saved['kind']}, and is now {kind}.")
-    inner = dict(read(checkpoint / "optimizer.safetensors")) if saved["inner"] else {}
+    inner = dict(read_file(checkpoint / "optimizer.safetensors")) if saved["inner"] else {}
 
     def put(p: Tensor, entries: dict) -> None:
         optimizer.state[p].update(entries)
@@ -364,7 +347,7 @@ def _load_optimizer(optimizer: Optimizer, policy: nn.Module, checkpoint: Path, r
             raise UserError(f"cannot resume: the `state` of {kind} is a copy. Its parts must share that one dict.")
 
     for key in saved["keys"]:
-        for name, tensor in read(checkpoint / f"{_optimizer_file(key)}.safetensors"):
+        for name, tensor in read_file(checkpoint / f"{_optimizer_file(key)}.safetensors"):
             put(parameters[name], {key: _beside(parameters[name], tensor)})
     for name, rest in saved["state"].items():
         put(p := parameters[name], _decode(rest, lambda n: _beside(p, inner[n])))

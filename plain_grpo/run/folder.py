@@ -27,7 +27,7 @@ from plain_grpo.files import WARNINGS, finish_swaps, read_json, read_log, write_
 from plain_grpo.run import memory, migrations
 
 ROOT = Path(__file__).resolve().parents[2]  # the checkout, or site-packages
-FORMAT = 1  # of config.json and the logs
+FORMAT = 1  # of config.json, the logs and the checkpoints
 LOGS = ("metrics.jsonl", "samples.jsonl", "eval_samples.jsonl")
 SPLIT = "split.json"  # which rows the run trains on, and which it holds out
 PLAN = ".unfinished/plan.json"  # of an evaluation that can go on
