@@ -10,7 +10,6 @@ import gc
 import importlib.util
 import io
 import os
-import subprocess
 import sys
 import tempfile
 import threading
@@ -33,7 +32,7 @@ from plain_grpo import cli, parallel
 from plain_grpo.commands import bench
 from plain_grpo.commands.bench.ours import timed_steps
 from plain_grpo.commands.bench.peers import run_generate
-from plain_grpo.commands.bench.workloads import Job, Workload, make_job, save_random_model
+from plain_grpo.commands.bench.workloads import Job, Workload, make_job, run_python, save_random_model
 from plain_grpo.config import Config
 from plain_grpo.engine import pretrained, sharding, weights
 from plain_grpo.engine.compiling import compile_model
@@ -206,12 +205,9 @@ def _sharded_steps(device_name: str) -> None:
 
 
 def _on_two_ranks(device: torch.device) -> None:
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc_per_node=2", "--no-python"]
+    torchrun = ["-m", "torch.distributed.run", "--standalone", "--nproc_per_node=2", "--no-python"]
     program = f"from plain_grpo.commands import gpu_check; gpu_check._sharded_steps({device.type!r})"
-    line = [*torchrun, sys.executable, "-c", program]
-    done = subprocess.run(line, capture_output=True, text=True)
-    if done.returncode:
-        raise RuntimeError(done.stderr[-6000:])
+    run_python([*torchrun, sys.executable, "-c", program], "the job")
 
 
 def _learns(device: torch.device, tiny: bool) -> str:
@@ -265,11 +261,8 @@ def _timings(report: _Report, model: Path, device: torch.device, tiny: bool) -> 
 
 
 def _gpu_tests() -> str:
-    line = [sys.executable, "-m", "pytest", "-q", "-m", "gpu", "-k", "not two_cards", str(_GPU_TESTS)]
-    done = subprocess.run(line, capture_output=True, text=True)
-    if done.returncode:
-        raise RuntimeError(done.stdout[-6000:])
-    return done.stdout.splitlines()[-1]
+    line = ["-m", "pytest", "-q", "-m", "gpu", "-k", "not two_cards", str(_GPU_TESTS)]
+    return run_python(line, "pytest").splitlines()[-1]
 
 
 def _check(flags: _Flags) -> None:

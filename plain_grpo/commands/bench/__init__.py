@@ -13,8 +13,6 @@ import importlib.util
 import json
 import multiprocessing
 import os
-import subprocess
-import sys
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import redirect_stdout
@@ -25,13 +23,12 @@ from typing import Any
 
 import torch
 
-import plain_grpo.commands.bench.ours
 from plain_grpo import cli
 from plain_grpo.checks import check_choice
 from plain_grpo.commands.bench import waiting
 from plain_grpo.commands.bench.ours import Steps
 from plain_grpo.commands.bench.peers import run_generate, run_trl
-from plain_grpo.commands.bench.workloads import REPLY_TOKENS, WORKLOADS, Job, make_job, save_random_model
+from plain_grpo.commands.bench.workloads import REPLY_TOKENS, WORKLOADS, Job, make_job, run_python, save_random_model
 from plain_grpo.engine import pretrained
 from plain_grpo.errors import UserError
 from plain_grpo.parallel import now
@@ -60,13 +57,8 @@ def run_ours(job: Job, checkout: Path, scratch: Path) -> Steps:
     """After one small step, which loads the libraries and does any compiling."""
     file = scratch / "job.json"
     file.write_text(json.dumps([job.small().arguments(), job.arguments()]))
-    line, env = (
-        [sys.executable, "-P", plain_grpo.commands.bench.ours.__file__, str(file)],
-        os.environ | {"PYTHONPATH": str(checkout)},
-    )
-    done = subprocess.run(line, env=env, capture_output=True, text=True)
-    if done.returncode:
-        raise UserError(f"the side `{job.side}` failed:\n{done.stderr[-3000:]}")
+    script = Path(__file__).with_name("ours.py")
+    run_python(["-P", str(script), str(file)], f"the side `{job.side}`", PYTHONPATH=str(checkout))
     return json.loads(file.read_text())
 
 
@@ -132,11 +124,8 @@ def show(name: str, results: dict[str, list[Steps]], rates: tuple[float, float])
             f"reading the weights once a token allows {ours['tokens'] / (ours['read'] / rates[1]):.0f} tokens a second"
         )
         if "against" in results:
-            print(
-                "the other checkout drew "
-                + ("the same" if results["against"][0][i]["ids"] == ours["ids"] else "other")
-                + " tokens"
-            )
+            same = results["against"][0][i]["ids"] == ours["ids"]
+            print(f"the other checkout drew {'the same' if same else 'other'} tokens")
     first = {side: repeats[0][0] for side, repeats in results.items()}
     print(
         "loading, compiling and warming up: " + ", ".join(f"{side} {s['warm_up']:.0f} s" for side, s in first.items())

@@ -5,54 +5,40 @@ waits in each call, and how long each side takes with nothing beside it.
 """
 
 import json
-import os
 import statistics
-import subprocess
 import sys
 import time
-from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import train
 from plain_grpo import cli
-from plain_grpo.errors import UserError
+from plain_grpo.commands.bench.workloads import run_python
 from plain_grpo.files import read_log
 from rollout import Task
 
-_STEPS = 3
 _PROMPTS = [{"prompt": f"Write a long story about the number {n}."} for n in range(100, 120)]
 
 
-@dataclass
-class _Bench:
-    model: str
-    device: str
-    dtype: str
-    cards: str | None  # CUDA_VISIBLE_DEVICES, as the user had it
+def compare(model: str, device: str, dtype: str, cards: str | None) -> None:
+    """`cards` is CUDA_VISIBLE_DEVICES, as the user had it."""
 
-    def medians(self, ranks: int, wait: float, steps: int = _STEPS, **flags: int) -> dict[str, float]:
+    def medians(ranks: int, wait: float, steps: int = 3, **flags: int) -> dict[str, float]:
         """Of each time in the log. The first step is left out: it warms up, and with a lag it draws twice."""
         with TemporaryDirectory() as folder:
-            settings = dict(model=self.model, device=self.device, dtype=self.dtype, max_steps=steps, output_dir=folder)
-            line = [sys.executable, "-m", "torch.distributed.run", "--standalone", f"--nproc_per_node={ranks}"]
+            settings = dict(model=model, device=device, dtype=dtype, max_steps=steps, output_dir=folder)
+            line = ["-m", "torch.distributed.run", "--standalone", f"--nproc_per_node={ranks}"]
             line += ["-m", __name__, json.dumps(settings | flags), str(wait)]
-            env = os.environ | {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": self.cards or "0,1"}
-            done = subprocess.run(line, env=env, capture_output=True, text=True)
-            if done.returncode:
-                raise UserError(f"a job of {ranks} rank(s) failed:\n{done.stderr[-3000:]}")
+            run_python(line, f"a job of {ranks} rank(s)", OMP_NUM_THREADS="1", CUDA_VISIBLE_DEVICES=cards or "0,1")
             rows = list(read_log(Path(folder, "metrics.jsonl")))[1:]
         return {name[5:]: statistics.median(row[name] for row in rows) for name in rows[0] if name.startswith("time/")}
 
-
-def compare(model: str, device: str, dtype: str, cards: str | None) -> None:
-    bench = _Bench(model, device, dtype, cards)
-    wait = bench.medians(1, 0, steps=2)["update"]
-    alone = bench.medians(1, wait)
+    wait = medians(1, 0, steps=2)["update"]
+    alone = medians(1, wait)
     slower = max(alone["sample"], alone["prepare"] + alone["update"])
     print(f"\nwaiting_reward: 4 x 8 x at most 48, and a reward that waits {wait:.1f} s; median seconds")
     print(f"{'':24}{'sampling':>10}{'update':>10}{'step':>10}{'step / the slower side alone':>32}")
-    in_turns, overlapped = bench.medians(2, wait), bench.medians(2, wait, sampler_ranks=1)
+    in_turns, overlapped = medians(2, wait), medians(2, wait, sampler_ranks=1)
     for name, times in {
         "one rank": alone,
         "two ranks, in turns": in_turns,

@@ -1,6 +1,9 @@
 """What the benchmark runs. Every side gets the same prompts, the same budget and the same fixed reward."""
 
+import os
 import string
+import subprocess
+import sys
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -8,6 +11,7 @@ from typing import Any
 import torch
 
 from plain_grpo.config import Config
+from plain_grpo.errors import UserError
 from plain_grpo.tasks import gsm8k
 from plain_grpo.tasks.prompts import TEMPLATES
 from plain_grpo.tasks.tokenizer import load_tokenizer
@@ -22,7 +26,6 @@ class Workload:
     new_tokens: int = 256
     text: str = "gsm8k"  # gsm8k: its first questions; long: 1,024 tokens of them; sums: short or long answers, by luck
     mixed: tuple[int, ...] = (1,)  # for each step: the rewards differ in one group of this many, and tie in the rest
-    slots: int | None = None
     stop: bool = True  # off, every completion runs to its budget
     peers: bool = True
     lora_rank: int = 0
@@ -40,7 +43,7 @@ WORKLOADS = {
         prompts=2, new_tokens=128, stop=False, peers=False, settings=dict(beta=0.04),
         variants={"exact KL": dict(kl_estimator="exact")},
     ),
-    "long_tail": Workload(text="sums", slots=8),
+    "long_tail": Workload(text="sums", settings=dict(slots=8)),
     "base": Workload(prompts=1, new_tokens=32, stop=False, peers=False),
     "10x_completions": Workload(prompts=10, new_tokens=32, stop=False, peers=False),
     "10x_length": Workload(prompts=1, new_tokens=320, stop=False, peers=False),
@@ -73,11 +76,11 @@ class Job:
         ]
 
     def arguments(self) -> tuple[dict[str, Any], list[dict], bool]:
-        """Of bench_ours.timed_steps."""
+        """Of ours.timed_steps."""
         w = self.workload
         settings = dict(
             model=self.model, prompts_per_step=w.prompts, num_generations=w.group, max_completion_length=w.new_tokens,
-            slots=w.slots, device=self.device, dtype=self.dtype, lora_rank=w.lora_rank, max_turns=w.replies + 1,
+            device=self.device, dtype=self.dtype, lora_rank=w.lora_rank, max_turns=w.replies + 1,
         )  # fmt: skip
         return settings | w.settings | self.settings, self.rows(), w.stop
 
@@ -91,6 +94,14 @@ class Job:
         texts = [f"{g} {text}{self.reply * w.replies}" for text in self.prompts for g in range(w.group)]
         w = replace(w, prompts=len(texts), group=1, new_tokens=w.replies + 1, replies=0)
         return replace(self, side="as prompts", workload=w, prompts=texts, settings=dict(algo="reinforce"))
+
+
+def run_python(words: list[str], what: str, **variables: str) -> str:
+    """In a process of its own. Returns its output."""
+    done = subprocess.run([sys.executable, *words], env=os.environ | variables, capture_output=True, text=True)
+    if done.returncode:
+        raise UserError(f"{what} failed:\n{(done.stdout + done.stderr)[-6000:]}")
+    return done.stdout
 
 
 def make_job(w: Workload, model: str, data: str | None, device: str, dtype: str) -> Job:
