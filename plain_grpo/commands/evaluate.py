@@ -151,11 +151,8 @@ def answer(
 
 
 def write_json(path: Path, value: Any, indent: int | None = None) -> None:
-    try:
-        with write_then_rename(path) as target:
-            target.write_text(json.dumps(value, indent=indent, default=checkpoint.for_json) + "\n")
-    except OSError as error:
-        raise UserError(f"could not write {path}: {error}. Make room, and give the same command again.") from error
+    with write_then_rename(path) as target:
+        target.write_text(json.dumps(value, indent=indent, default=checkpoint.for_json) + "\n")
 
 
 def tabulate(models: list[str], scores: list[Scores]) -> dict[str, dict[str, statistics.Interval]]:

@@ -76,7 +76,7 @@ def _run(folder: Path, wanted: Callable[[dict], bool], share: float, read_sample
     problems = _held_out_problems(groups("eval_samples.jsonl"))
     held_out = ((problems[group[0]["problem"]]["rank"], group) for group in groups("eval_samples.jsonl"))
     room = share * SAMPLE_BYTES
-    kept = _first_that_fit(held_out, _for_the_page, room / 2 if _size(folder / "samples.jsonl") else room)
+    kept = _first_that_fit(held_out, _for_the_page, room / 2 if any(read_log(folder / "samples.jsonl")) else room)
     # Of training, every step's first group comes before any step's second, and the steps come in a random order.
     by_step = groupby(groups("samples.jsonl"), key=lambda group: group[0]["step"])
     training = (((place, _hash(step)), group) for step, of_step in by_step for place, group in enumerate(of_step))
@@ -96,10 +96,6 @@ def _run(folder: Path, wanted: Callable[[dict], bool], share: float, read_sample
         problems=listed,
         problems_left_out=len(problems) - len(listed),
     )
-
-
-def _size(path: Path) -> int:
-    return path.stat().st_size if path.exists() else 0
 
 
 def _hash(value: Any) -> int:
