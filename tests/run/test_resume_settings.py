@@ -262,7 +262,7 @@ def test_another_optimizer_cannot_take_up_the_state(monkeypatch):
 SHARDED = """
 import sys, tiny, train
 from plain_grpo import parallel
-from plain_grpo.run import curves
+from plain_grpo.logs import curves
 sys.path.append(str(tiny.ROOT / "tests" / "run"))
 from test_resume_settings import SWAPPED, swap
 curves.draw_runs = lambda *args: None
