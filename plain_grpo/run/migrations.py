@@ -16,6 +16,7 @@ from unittest.mock import patch
 
 from plain_grpo import console, user_code
 from plain_grpo.config import Config
+from plain_grpo.engine import library_model
 from plain_grpo.files import read_json, read_log
 from plain_grpo.tasks import data_files, prompts, sources, splits, tokenized
 from plain_grpo.tasks.episodes import tools
@@ -33,6 +34,7 @@ def follow(run: dict[str, Any], until: ExitStack = user_code.to_close) -> None:
     changes: list[tuple[Any, str, Any]] = []
     if rules < 3:
         changes += [(data_files, "encoding_of", _unicode_or_western), (tokenized, "teachers_stops", lambda *both: [])]
+        changes += [(library_model, "can_adapt", lambda model, name: True)]
     if rules == 1:
         changes += [
             (sources, "_refuse_doubtful", lambda folder, files: None),

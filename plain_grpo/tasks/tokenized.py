@@ -142,7 +142,7 @@ def _choose_templates(cfg: Config, train: list[Row], test: list[Row]) -> None:
                 of = f" of {name}" if (name := source_of(rows[0])) else ""
                 say(f"the rewards read a marked answer, and the prompts{of} ask for none: --prompt_template {template}")
         for row in rows:
-            if isinstance(row, FileRow):
+            if isinstance(row, FileRow) and row.source:  # any other row goes by `cfg`, and a program may use it again
                 row.template = template
         templates.append(template)
     cfg.prompt_template = templates if len(set(templates)) > 1 else templates[0]
