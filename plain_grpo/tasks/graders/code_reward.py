@@ -14,7 +14,7 @@ from plain_grpo import console, parallel
 from plain_grpo.config import Config
 from plain_grpo.errors import UserError
 from plain_grpo.tasks.graders import code_text, sandbox
-from plain_grpo.tasks.graders.code_tests import LAYOUTS, Tests, parsed_cell, prepare, tests_of, usual_imports
+from plain_grpo.tasks.graders.code_tests import Tests, parsed_cell, prepare, tests_of, usual_imports
 from plain_grpo.tasks.graders.sandbox_main import agree
 from plain_grpo.tasks.rows import cell_at, place_of, rows_in
 from rewards import Text, text_of
@@ -26,7 +26,7 @@ _DECIMAL = re.compile(r"[-+]?(?:\d*\.\d+(?:e[-+]?\d+)?|\d+e-\d+)", re.IGNORECASE
 
 def load(cfg: Config, rows: list[Row]) -> Callable:
     """Check the rows' tests and the sandbox, and make the reward."""
-    heads, judged = {}, 0  # a reward is given the prompt inside its template, so HumanEval's heads are kept from here
+    heads = {}  # a reward is given the prompt inside its template, so HumanEval's heads are kept from here
     for number, row in enumerate(console.over(rows, len(rows), "checking the tests"), 1):
         try:
             with warnings.catch_warnings(action="ignore"):  # compiling warns of such things as "\d"
@@ -38,9 +38,6 @@ def load(cfg: Config, rows: list[Row]) -> Callable:
         except (ValueError, SyntaxError) as error:
             place = place_of(row, number)
             raise UserError(f"{place}: the reward `code` cannot use this row's tests: {error}.") from None
-        judged += tests is not None
-    if rows and not judged:
-        raise UserError(f"the reward `code` needs tests, and no row has {LAYOUTS}.")
     sandbox.check(cfg.code_sandbox)
 
     def code(

@@ -4,7 +4,6 @@ import json
 import math
 import re
 import signal
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from fractions import Fraction
@@ -115,8 +114,6 @@ def _parse(text: str) -> Any:
 
 
 def load_match(cfg: Config, rows: list[Row]) -> Callable:
-    if rows and all(row.get("answer") is None for row in rows):
-        raise UserError("the reward `json_match` needs `answer`, and no row has it. --answer_column names its column.")
     filled = {path for row in rows for path, value in _padded_cells(row.get("answer")) if value is not None}
     for number, row in enumerate(rows, 1):
         answer, place = row.get("answer"), place_of(row, number)
@@ -149,10 +146,6 @@ def load_schema(cfg: Config, rows: list[Row]) -> Callable:
         from referencing.exceptions import Unresolvable
     except ImportError:
         raise UserError("the reward `json_schema` needs a library. Run `pip install jsonschema`.") from None
-    if threading.current_thread() is not threading.main_thread():
-        raise UserError("the reward `json_schema` limits its time by a signal, so train in the program's main thread.")
-    if rows and not any(map(schema_of, rows)):
-        raise UserError("the reward `json_schema` needs the column `schema`, and no row has it.")
     for number, row in enumerate(rows, 1):
         place = place_of(row, number)
         try:

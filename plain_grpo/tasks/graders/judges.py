@@ -9,7 +9,7 @@ from plain_grpo.config import Config
 from plain_grpo.console import say, warn
 from plain_grpo.errors import UserError
 from plain_grpo.tasks import answers
-from plain_grpo.tasks.graders.code_tests import has_tests
+from plain_grpo.tasks.graders.code_tests import LAYOUTS, has_tests
 from plain_grpo.tasks.graders.json_rewards import is_json, schema_of
 from plain_grpo.tasks.rows import listed, place_of, rows_in
 from rewards import DEFAULT_WEIGHTS, MARKER, NEED_AN_ANSWER, asked_for, gold_answer, single
@@ -19,7 +19,7 @@ _PLAIN_NUMBER = re.compile(r"-?\d+(?:[./]\d+)?")
 _WORDS = re.compile(r"[^\W\d]{3,}(?: [^\W\d]+)*\.?")
 _ROUNDED = re.compile(r"\d\.\d+E\+\d")  # as a spreadsheet shows a long number, whose last digits are then lost
 NEEDS = dict.fromkeys(NEED_AN_ANSWER, "an `answer` that is text or a number")
-NEEDS |= {"json_match": "an `answer`", "json_schema": "a `schema`", "code": "tests"}
+NEEDS |= {"json_match": "an `answer`", "json_schema": "a `schema`", "code": f"tests, in {LAYOUTS}"}
 # Any other reward has 0. So one that looks only at the form comes behind a user's, whatever the order of the flag.
 AUTHORITY = dict.fromkeys((*NEEDS, "copy"), 2) | {"json_schema": 1} | dict.fromkeys((*DEFAULT_WEIGHTS, "random"), -1)
 
@@ -63,9 +63,10 @@ def check_judged(rows: list[Row], chosen: Collection[str], cfg: Config) -> None:
                 f"{lost[0]}: no reward can judge this row, since {wants}. Add a reward for it, or remove it."
                 + f" There are {len(lost)} such rows:{listed(lost, 5)}" * (len(lost) > 1)
             )
-    for name in NEED_AN_ANSWER.intersection(chosen):
+    for name in chosen:
         if rows and not any(name in judges_of(row, [name]) for row in rows):
-            raise UserError(f"the reward {name} needs {NEEDS[name]}, and no row has one. --answer_column names it.")
+            hint = " --answer_column names it." if "`answer`" in NEEDS[name] else ""
+            raise UserError(f"the reward {name} needs {NEEDS[name]}, and no row has one.{hint}")
 
 
 def template_for(rows: list[Row], cfg: Config) -> str:

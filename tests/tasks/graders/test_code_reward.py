@@ -284,7 +284,7 @@ def test_bad_tests_are_refused_with_their_line(code_flags, cells):
 
 
 def test_data_without_tests_is_refused(text_flags):
-    with pytest.raises(UserError, match="no row has `test_list`"):
+    with pytest.raises(UserError, match="no reward can judge this row, since `code` needs tests, in `test_list`"):
         tiny.make_run(**text_flags | dict(reward_funcs=["code"]))
 
 
