@@ -52,8 +52,6 @@ def read_rows(path: str | Path, answer_column: str | None = None) -> list[Row]:
 def read_records(path: Path, wanted: str, prompt_column: str | None = None) -> Records:
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     try:
-        if path.is_dir():
-            raise UserError(f"{path} is a folder. Name a data file inside it.")
         if suffix in (".jsonl", ".ndjson", ".json"):
             yield from read_json_records(path, read_text(path, is_json=True))
         elif suffix in (".csv", ".tsv"):

@@ -56,13 +56,7 @@ def download() -> Path:
 
 def locate(data: str | None) -> Path:
     """The folder with both files: the one that --data names, or else the download."""
-    folder = Path(data) if data else download()
-    if missing := [name for name in SHA256 if not (folder / name).is_file()]:
-        raise UserError(
-            f"--data {folder} has no {missing[0]}. GSM8K is a folder with train.jsonl and test.jsonl; "
-            "for your own data, drop --task, and name a .jsonl, .json, .csv, .tsv or .parquet file or a folder of them."
-        )
-    return folder
+    return Path(data) if data else download()
 
 
 def load(cfg: Config) -> Task:

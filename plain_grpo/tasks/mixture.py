@@ -19,7 +19,7 @@ from plain_grpo.console import say
 from plain_grpo.errors import UserError
 from plain_grpo.tasks import splits
 from plain_grpo.tasks.rows import FileRow, MissingColumn, by_source, rows_of, source_of
-from plain_grpo.tasks.sources import check_exists, is_for_gsm8k
+from plain_grpo.tasks.sources import is_for_gsm8k
 from rollout import Group, Problem, Row, SampleAndScore, Task, shuffled_epochs, stream_seed
 
 SOURCE = "data_source_name"  # the key, in a completion's `extra`, of its source
@@ -69,7 +69,6 @@ def _load_each(flag: str, cfg: Config, load_one: Callable[[Config], Task]) -> li
         raise UserError(f"--{flag} names a source twice. Name it once, and set its share with --data_weights.")
     tasks, lacking = [], dict(prompt_column=0, answer_column=0)
     for source, name, template in zip(sources, names(sources), templates * len(sources)):
-        check_exists(flag, source)
         one, task = replace(cfg, data=source, eval_data=None, data_weights=None, prompt_template=template), None
         while task is None:
             try:

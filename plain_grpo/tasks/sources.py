@@ -69,6 +69,7 @@ def read_split(
         in_header = cfg.prompt_column or (min(cells, key=lambda cell: cell == "answer") if alone else None)
         return list(read_records(file, wanted, in_header))
 
+    check_exists("eval_data" if held_out else "data", source)
     name, config, split = _parts(source)
     path = Path(name)
     if path.is_file():

@@ -13,7 +13,7 @@ from plain_grpo.console import say, warn
 from plain_grpo.errors import UserError
 from plain_grpo.tasks.prompts import cells_shown, problem_key, shown_cells
 from plain_grpo.tasks.rows import answered, by_source, cell_at, make_rows
-from plain_grpo.tasks.sources import check_exists, read_split
+from plain_grpo.tasks.sources import read_split
 from rewards import NEED_AN_ANSWER
 from rollout import Row, Task
 
@@ -70,8 +70,6 @@ def _as_rows(records: list[tuple[str, Row]], source: str, cfg: Config) -> list[R
 def read_eval_data(cfg: Config) -> list[Row]:
     """With several sources, each gives --eval_size rows, and the column `eval_file` tells them apart."""
     sources = [str(source) for source in as_list(cfg.eval_data)]
-    for source in sources:
-        check_exists("eval_data", source)
     if len(sources) == 1:
         return read(sources[0], cfg, held_out=True)
     names = [

@@ -231,10 +231,9 @@ def test_refused_files(read, extension, content, message):
         read(extension, content)
 
 
-@pytest.mark.parametrize("name, message", [("absent.csv", "absent.csv: No such file"), (".", "is a folder")])
-def test_refused_paths(tmp_path, name, message):
-    with pytest.raises(UserError, match=message):
-        read_rows(str(tmp_path / name))
+def test_an_absent_file_is_refused(tmp_path):
+    with pytest.raises(UserError, match=r"absent\.csv: No such file"):
+        read_rows(str(tmp_path / "absent.csv"))
 
 
 def test_answer_column_must_exist(read):
