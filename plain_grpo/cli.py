@@ -176,9 +176,8 @@ def run_command(command: Callable[[], object]) -> None:
     except Interrupted as stop:
         console.say(str(stop))
         parallel.finish()
-        if (
-            stop.abandoned or TimeLimit.ever_raised
-        ):  # a reward's threads or children may still hang, and Python would wait for them
+        # A reward's threads or children may still hang, and Python would wait for them.
+        if stop.abandoned or TimeLimit.ever_raised:
             os._exit(stop.exit_code)
         sys.exit(stop.exit_code)
     except KeyboardInterrupt:

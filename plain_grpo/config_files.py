@@ -198,11 +198,8 @@ def unknown_setting(name: str, known: Collection[str], dashes: str = "--") -> st
 
 
 def read_start(path: Path) -> bytes:
-    try:
-        with path.open("rb") as file:
-            return file.read(100 * MAX_YAML_SIZE)  # enough to tell a run's config.json, and that YAML is too long
-    except OSError as error:
-        raise UserError(f"cannot read the settings in {path}: {error.strerror}.") from None
+    with path.open("rb") as file:
+        return file.read(100 * MAX_YAML_SIZE)  # enough to tell a run's config.json, and that YAML is too long
 
 
 def read_yaml(content: bytes, path: Path, types: dict[str, Any]) -> dict[str, Any]:
@@ -262,9 +259,8 @@ def _value(node: yaml.Node, declared: Any, name: str) -> Any:
     if kind is dict and isinstance(node, yaml.MappingNode):
         with suppress(yaml.YAMLError, TypeError, RecursionError):
             text = yaml.serialize(node)
-            if not any(
-                isinstance(event, yaml.AliasEvent) for event in yaml.parse(text)
-            ):  # a few can stand for billions
+            # A few aliases can stand for billions of values.
+            if not any(isinstance(event, yaml.AliasEvent) for event in yaml.parse(text)):
                 return json.loads(json.dumps(yaml.safe_load(text), default=str))
     if not isinstance(node, yaml.ScalarNode):
         raise ArgumentTypeError(f"must be {_WANTED[kind]}")

@@ -62,7 +62,7 @@ def missing_arguments(function: Callable, available: set[str]) -> list[str]:
 
 
 @cache
-def import_file(path: Path, kind: str = "reward") -> ModuleType:
+def import_file(path: Path, kind: str) -> ModuleType:
     if not path.is_file():
         raise UserError(f"the {kind} file {path} does not exist.")
     importlib.invalidate_caches()

@@ -6,7 +6,6 @@ takes time linear in the text. Only `same_by_algebra`, at the end, does any alge
 
 import importlib.util
 import re
-import threading
 from collections import deque
 from dataclasses import dataclass
 from decimal import Decimal
@@ -48,11 +47,7 @@ PLACEHOLDER = re.compile(r"(?i)[ .,?_]*|[\W_]*(?:\.\.\.|…|nan|inf|(?:your )?(?
 _WRAPPED = re.compile(r"\$([^$]+)\$|\\\((.+)\\\)|\\text\{(.+)\}")
 
 
-def strip_markup(text: str) -> str:
-    return _strip(text, MARKUP)
-
-
-def _strip(text: str, markup: list[tuple[str, str]]) -> str:
+def strip_markup(text: str, markup: list[tuple[str, str]] = MARKUP) -> str:
     text = re.sub(r"(?<=\d)(?:\{,\}|\\,(?=\d{3}))", ",", text.replace("\\!", ""))  # LaTeX's thousands separators
     text = re.sub("[−–]", "-", text)
     for pattern, replacement in markup:
@@ -159,7 +154,8 @@ def _formula(answer: str, as_text: str) -> tuple[str, Any, str]:
         words = (found[1] + (found[2] or "")).casefold()
         if NUMBER.fullmatch(f"1 {words.strip()}") and _read_unit(words, as_text):
             answer, unit = answer[: found.start()], words
-    text = _tidy(_strip(answer.replace("\\\\", ";"), _FORMULA_MARKUP)).casefold()  # two backslashes end a matrix's row
+    answer = answer.replace("\\\\", ";")  # two backslashes end a matrix's row
+    text = _tidy(strip_markup(answer, _FORMULA_MARKUP)).casefold()
     named = _NAMED.fullmatch(text)
     name, text = (named[1], named[2]) if named else ("", text)
     value = _parse(text.strip("* "))
@@ -390,11 +386,7 @@ def same_by_algebra(given: str, expected: str) -> bool:
 
 @lru_cache(maxsize=4096)  # a group often repeats one answer
 def _verify(expected: str, given: str) -> bool:
-    check_math_verify()
     from math_verify import LatexExtractionConfig, parse, verify
-
-    if threading.current_thread() is not threading.main_thread():
-        raise UserError("the reward `math` must run in the main thread, since math-verify's time limit is a signal.")
 
     def read(answer: str) -> list:
         boxed = "\\boxed{" + answer.replace("\\$", "").replace("$", "").strip() + "}"

@@ -11,7 +11,7 @@ from typing import Any
 
 from plain_grpo.config import Config
 from plain_grpo.errors import UserError
-from plain_grpo.files import read_json
+from plain_grpo.files import read_json, too_deep
 from plain_grpo.tasks.tokenizer import splice_messages
 from rollout import Tokenizer
 
@@ -62,13 +62,8 @@ def _checked(function: dict) -> dict:
     if not isinstance(function["name"], str):
         raise TypeError("a tool's name is text")
     arguments = function.get("arguments", {})
-    level = [arguments]
-    for _ in range(MAX_DEPTH + 1):
-        inside = [
-            value.values() if isinstance(value, dict) else value for value in level if type(value) in (dict, list)
-        ]
-        level = [value for values in inside for value in values]
-    return {"type": "function", "function": {"name": function["name"], "arguments": None if level else arguments}}
+    arguments = None if too_deep(arguments, MAX_DEPTH) else arguments
+    return {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
 
 
 # ---------------------------------------------------------------------------------------------------------------------
