@@ -198,8 +198,11 @@ def unknown_setting(name: str, known: Collection[str], dashes: str = "--") -> st
 
 
 def read_start(path: Path) -> bytes:
-    with path.open("rb") as file:
-        return file.read(100 * MAX_YAML_SIZE)  # enough to tell a run's config.json, and that YAML is too long
+    try:
+        with path.open("rb") as file:
+            return file.read(100 * MAX_YAML_SIZE)  # enough to tell a run's config.json, and that YAML is too long
+    except OSError as error:
+        raise UserError(f"cannot read the settings in {path}: {error.strerror}.") from None
 
 
 def read_yaml(content: bytes, path: Path, types: dict[str, Any]) -> dict[str, Any]:

@@ -12,8 +12,9 @@ from safetensors.torch import load_file, save_file
 import tiny
 import train
 from model import Sample
-from plain_grpo.engine import library_model, lora, rounding, run_models
+from plain_grpo.engine import lora, rounding, run_models
 from plain_grpo.errors import UserError
+from plain_grpo.run import migrations
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 IDS = list(range(10, 30))
@@ -122,15 +123,16 @@ def test_off_the_cpu_the_samplers_weight_does_not_depend_on_where_it_is_merged(m
 
 
 @pytest.mark.parametrize("family", MAMBAS)
-def test_a_matrix_that_cannot_be_adapted_gets_no_adapter(family, flags, monkeypatch):
+def test_a_matrix_that_cannot_be_adapted_gets_no_adapter(family, flags):
     flags["model"] = str(tiny.save_checkpoint(Path("base"), family, **MAMBAS[family]))
     policy = tiny.train("run", **flags, lora_rank=2).policy
     assert all(adapter.b.any() for adapter in lora.adapters(policy).values())
     assert same(policy, peft.PeftModel.from_pretrained(tiny.theirs("base"), "run/adapter"))
     assert not same(policy, tiny.theirs("base"))
-    with monkeypatch.context() as earlier_release:
-        earlier_release.setattr(library_model, "can_adapt", lambda *_: True)
-        old = tiny.train("old", **flags, lora_rank=2).policy
+    migrations.follow({"split_rules": 2})  # as an earlier release, until this run ends
+    tiny.train("old", **flags | dict(max_steps=1), lora_rank=2)
+    old = tiny.train("old", **flags, lora_rank=2, resume=True).policy
+    assert len(lora.adapters(old)) > len(lora.adapters(policy))
     for model in ("old/checkpoint/step-00000002", "old/adapter"):
         assert same(old, tiny.make_run(**flags | dict(model=model)).policy)
 

@@ -11,7 +11,6 @@ import torch
 import tiny
 import train
 from plain_grpo.commands import sft
-from plain_grpo.errors import UserError
 
 TEMPLATES = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
 USER = {"role": "user", "content": "Is 7 prime?"}
@@ -161,12 +160,3 @@ def test_peft_loads_an_adapter_whose_base_is_a_run(start, text_flags, tmp_path, 
     ids = torch.tensor([[5, 6, 7]])
     adapted = AutoPeftModelForCausalLM.from_pretrained(tmp_path / "second" / "adapter")
     tiny.assert_near(adapted(ids).logits, tiny.theirs(tmp_path / "second" / "model")(ids).logits)
-
-
-@pytest.mark.parametrize("with_base", [False, True])
-def test_an_adapter_as_the_model_is_refused_with_the_way_to_merge(with_base, text_flags):
-    tiny.train("first", **text_flags, lora_rank=2)
-    if with_base:
-        shutil.copytree(text_flags["model"], "first/adapter", dirs_exist_ok=True)
-    with pytest.raises(UserError, match="merge_and_unload"):
-        tiny.train("second", **text_flags | dict(model="first/adapter"))

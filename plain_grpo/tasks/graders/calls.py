@@ -2,6 +2,7 @@
 
 import os
 import re
+import threading
 import traceback
 from collections.abc import Callable
 from dataclasses import replace
@@ -44,6 +45,9 @@ def load_rewards(
     found = [find(spec, named, device) for spec in cfg.reward_funcs]
     ours = (NAMED_REWARDS | loaded).items()  # by name, or as a function from a program
     chosen = [name for name, function in found if name in judges.NEEDS and (name, function) in ours]
+    timed = {"math", "json_schema"}.intersection(chosen)
+    if timed and threading.current_thread() is not threading.main_thread():
+        raise UserError(f"the reward `{min(timed)}` limits its time by a signal, so train in the main thread.")
     for spec, (name, function), weight in zip(cfg.reward_funcs, found, weights):
         if missing := missing_arguments(function, REWARD_ARGUMENTS | columns):
             raise UserError(

@@ -1,6 +1,7 @@
 """No built-in reward pays a wrong answer or refuses a right one, whatever the row, the format or the other rewards."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
@@ -90,6 +91,12 @@ def test_schemas_as_people_write_them(load, schema, valid, invalid):
 def test_a_schema_that_constrains_nothing_is_refused(load, schema):
     with pytest.raises(UserError, match="line 1: any JSON is valid"):
         load("json_schema", [{"prompt": "?", "schema": schema}])
+
+
+@pytest.mark.parametrize("reward", ["math", "json_schema"])
+def test_a_reward_that_is_timed_by_a_signal_is_refused_in_another_thread(load, reward):
+    with ThreadPoolExecutor(1) as pool, pytest.raises(UserError, match="main thread"):
+        pool.submit(load, reward, [{"prompt": "?", "answer": 1, "schema": INNER}]).result()
 
 
 def parquet(column, values):
