@@ -16,7 +16,7 @@ import grpo
 from plain_grpo import console, parallel
 from plain_grpo.checks import check_values
 from plain_grpo.config import CHOICES, C, Config, as_list, one_or_several
-from plain_grpo.config_files import from_text, shape, unknown_setting, with_config
+from plain_grpo.config_files import from_text, real, run_to_resume, shape, unknown_setting, with_config
 from plain_grpo.console import printable
 from plain_grpo.errors import UserError
 from plain_grpo.interrupt import Interrupted
@@ -105,19 +105,22 @@ def parse(
         hint = unknown_setting(word.removeprefix("--").removeprefix("no-"), names)
         raise UserError(f"{word} is not a flag here.{hint} See --help.")
     given = {name: as_list(values) for name, values in vars(flags).items()}  # a value for each time that a flag stands
+    run = run_to_resume({name: values[-1] for name, values in given.items()})
     if len({str(value) for value in given.get("data", ())}) == 1:  # said twice, it is still one source
         given["data"] = given["data"][:1]
-    settings = {name: _one_value(name, values) for name, values in given.items() if name != "prompt_template"}
+    settings = {name: _one_value(name, values, run) for name, values in given.items() if name != "prompt_template"}
     if "prompt_template" in given:  # they add up only where there are several sources to take them
         several = any(len(as_list(settings.get(name))) > 1 for name in ("data", "eval_data"))
-        settings["prompt_template"] = _one_value("prompt_template", given["prompt_template"], several)
+        settings["prompt_template"] = _one_value("prompt_template", given["prompt_template"], run, several)
     return settings | {name: one_or_several(settings[name]) for name in settings.keys() & {"data", "prompt_template"}}
 
 
-def _one_value(name: str, values: list, adds_up: bool = True) -> Any:
+def _one_value(name: str, values: list, run: dict[str, Any], adds_up: bool = True) -> Any:
     """Of a flag that may be repeated. Lists add up. Otherwise the last one holds, so that a line can be appended to."""
     last = values[-1]
-    if isinstance(last, list) and adds_up:
+    # A run from before lists added up was started with the last alone, and a requeued job repeats its command line.
+    as_it_started = run.get("split_rules", 1) == 1 and real(as_list(run.get(name))) == real(as_list(last))
+    if isinstance(last, list) and adds_up and not as_it_started:
         return [item for items in values for item in items]
     if any(value != last for value in values):
         shown = " ".join(map(str, as_list(last))) or "none"

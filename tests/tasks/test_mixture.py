@@ -1,5 +1,6 @@
 """Several sources in one run."""
 
+import json
 import os
 import signal
 from collections import Counter
@@ -74,6 +75,10 @@ def test_the_flags(flags):
     )
     Path("mix.yaml").write_text("data: [sums.jsonl, code.jsonl]\nprompt_template: [boxed, none]\ndata_weights: [3, 1]")
     assert resolved("--config mix.yaml") == both
+    Path("old").mkdir()
+    Path("old/config.json").write_text(json.dumps(dict(plain_grpo_format=1, data="code.jsonl")))
+    requeued = "--data sums.jsonl --data code.jsonl --resume --output_dir old"
+    assert cli.parse(requeued.split(), None)["data"] == "code.jsonl"
 
 
 @pytest.mark.parametrize(
