@@ -349,7 +349,12 @@ def score(
         values = reward.function(**accepted(reward.function, arguments))
         for c, value in zip(completions, values, strict=True):
             # A value is a number, or None for "no opinion", or for process supervision a list of reasoning steps.
-            numbers = [r for _, r in value] if isinstance(value, list) else [] if value is None else [value]
+            if value is None:
+                numbers = []
+            elif isinstance(value, list):
+                numbers = [r for _, r in value]
+            else:
+                numbers = [value]
             if not all(abs(reward.weight * number) <= MAX_REWARD for number in numbers):  # NaN fails this too
                 raise ValueError(
                     f"the reward {reward.name} gave {value} to {c.text!r}. With its weight, a reward must be within "
