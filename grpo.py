@@ -11,7 +11,7 @@ A reward that is missing is NaN. Losses are minimised. sg() stops the gradient.
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Annotated, Any, TypeVar
 
 import torch
@@ -30,7 +30,7 @@ class Objective:
 
     # --- advantage
     baseline: str = "group"  # what is subtracted from a reward
-    scale_rewards: str = "group"  # whose standard deviation divides the result
+    scale_rewards: str = "group"  # whose standard deviation divides the result; mean divides by the group's mean
     bessel: bool = True  # the std divides by n - 1; off, it is the population std
     std_epsilon: float = 1e-4  # added to the std
     multi_objective_aggregation: str = "sum_then_normalize"  # how several rewards combine; the other way is GDPO
@@ -42,6 +42,7 @@ class Objective:
     epsilon_high: float | None = None  # and at 1 + epsilon_high; unset, it equals epsilon
     delta: float | None = None  # dual clip: also cap the ratio where the advantage is negative
     cispo_cap: Positive[float] = 5.0  # the largest importance weight of CISPO
+    dppo_cap: Positive[float] = 20.0  # and of DPPO
     sapo_temperature_pos: Positive[float] = 1.0  # SAPO's gate for positive advantages
     sapo_temperature_neg: Positive[float] = 1.05  # and for the others
     vespo_k_pos: float = 2.0  # VESPO's power for advantages of 0 or more
@@ -57,6 +58,7 @@ class Objective:
     kl_to_go: bool = False  # in the reward, a token pays only for the KL from itself on (REINFORCE++)
     reference_reset_every: int = 0  # copy the policy into the reference every so many steps; 0: never
     # --- sampler mismatch
+    old_policy: str = "trainer"  # whose log-probs the ratio starts from; with the sampler's, staleness is in the ratio
     tis_cap: Positive[float | None] = None  # the largest importance weight (TIS); unset, 2 for a stale sampler
     importance_correction: str = "token_truncate"  # how --tis_cap bounds that weight
     off_policy_mask_threshold: float | None = None  # skip a completion if A < 0 and mean log(sampler / policy) > this
@@ -111,6 +113,8 @@ PRESETS: dict[str, dict[str, Any]] = {  # --algo: how each differs from the defa
     "reinforce_pp_baseline": dict(scale_rewards="batch_centered", beta=0.01, kl_estimator="k2"),
     "deepseek_v32": dict(scale_rewards="none", aggregation="sequence_mean", beta=0.001, kl_estimator="k3_unbiased",
                          off_policy_mask_threshold=0.5),
+    "dppo":         dict(surrogate="dppo", epsilon=0.15, scale_rewards="none", aggregation="constant"),
+    "maxrl":        dict(scale_rewards="mean"),
 }
 LOSS_TYPES = {  # --loss_type: TRL's names for a surrogate with an aggregation
     "grpo": ("clip", "sequence_mean"),  "dapo": ("clip", "token_mean"),    "dr_grpo": ("clip", "constant"),
@@ -164,6 +168,13 @@ def greedy_reward(rewards: Tensor, greedy: Tensor | None) -> Tensor:
     return greedy[:, None]
 
 
+def success_rate(rewards: Tensor, centered: Tensor, cfg: Objective) -> Tensor:
+    """mean(R_1..R_G). MaxRL (Tajwar et al. 2026): ascends the log of the pass rate, so hard prompts weigh more."""
+    if (rewards < 0).any():
+        raise ValueError("MaxRL divides by the mean reward, and is not defined for a reward below 0")
+    return mean(rewards, 1) + cfg.std_epsilon
+
+
 BASELINES = {
     "group": group_mean,
     "leave_one_out": leave_one_out,
@@ -176,6 +187,7 @@ SCALES: dict[str, Callable[[Tensor, Tensor, Objective], Tensor | float]] = {
     "batch": lambda rewards, centered, cfg: std(rewards, None, cfg),  # a group's own std is noisy, and may be tiny
     "batch_centered": lambda rewards, centered, cfg: std(centered, None, cfg),  # REINFORCE++ with a baseline
     "none": lambda rewards, centered, cfg: 1.0,  # Dr. GRPO: the std overweights very easy and very hard prompts
+    "mean": success_rate,
 }
 
 
@@ -242,6 +254,7 @@ def overlong_penalty(length: int, max_length: int, buffer: float) -> float:
 # The loss.
 
 MAX_LOG = 20.0  # exponents are capped here, so that one wild token cannot turn a gradient into inf or NaN
+STALE_CAP = 2.0  # the largest importance weight of a stale completion, unless --tis_cap gives another
 
 
 @dataclass
@@ -256,6 +269,12 @@ class Tokens:
     advantage: Tensor
     mask: Tensor  # False on padding
     exact_kl: Tensor | None = None  # sum_v pi(v) log(pi(v) / ref(v)), which needs no estimator: --kl_estimator exact
+    replayed: Tensor | None = None  # True in a completion that was not sampled in this step
+    extras: dict[str, Tensor] = field(default_factory=dict)  # a fork's own values, from Sample.extras
+
+    def map(self, f: Callable[[Tensor], Tensor]) -> "Tokens":
+        tensors: dict = {name: f(x) for name, x in vars(self).items() if isinstance(x, Tensor)}
+        return Tokens(**tensors, extras={name: f(x) for name, x in self.extras.items()})
 
     def sequence_mean(self, x: Tensor) -> Tensor:
         return (x * self.mask).sum(-1, keepdim=True) / self.mask.sum(-1, keepdim=True).clamp(min=1)  # (B, 1)
@@ -316,7 +335,28 @@ def vespo(r: Tensor, t: Tokens, cfg: Objective) -> Tensor:
     return -torch.exp(k * log_w + decay * (1 - log_w.exp())) * t.advantage * t.logp
 
 
-SURROGATES = {"clip": clip, "reinforce": reinforce, "cispo": cispo, "sapo": sapo, "vespo": vespo}
+def dppo(r: Tensor, t: Tokens, cfg: Objective) -> Tensor:
+    """-sg(min(r, cap)) A log pi, and 0 once pi has moved by more than eps from pi_old, the way that A pulls it.
+
+    DPPO (Qi et al. 2026): a bound on the ratio holds a rare token back, and lets a likely one swing.
+    """
+    too_low, too_high = out_of_bounds(r, t, cfg)
+    return -r.clamp(max=cfg.dppo_cap).detach() * t.advantage * t.logp * ~(too_low | too_high)
+
+
+SURROGATES = {"clip": clip, "reinforce": reinforce, "cispo": cispo, "sapo": sapo, "vespo": vespo, "dppo": dppo}
+
+
+def out_of_bounds(r: Tensor, t: Tokens, cfg: Objective) -> tuple[Tensor, Tensor]:
+    """The tokens that have fallen below the surrogate's bounds with A < 0, and those that are above with A > 0."""
+    low, high = 0.0, math.inf
+    if cfg.surrogate == "clip":
+        low, high = cfg.clip_range
+    elif cfg.surrogate == "cispo":
+        high = cfg.cispo_cap
+    elif cfg.surrogate == "dppo":  # the same bounds, on the change in probability
+        r, (low, high) = 1 + t.logp.exp() - t.old.exp(), cfg.clip_range
+    return (r < low) & (t.advantage < 0), (r > high) & (t.advantage > 0)
 
 
 def k1(logp: Tensor, ref: Tensor, old: Tensor) -> Tensor:
@@ -418,11 +458,13 @@ def token_weights(
 def loss(t: Tokens, weights: Tensor, cfg: Objective) -> tuple[Tensor, dict[str, Tensor]]:
     """One micro-batch's share of the loss, and sums over its tokens for the log. `weights` is (B,)."""
     # Multiplying by the mask afterwards would not do: 0 * inf is NaN, in the gradient too.
-    t = Tokens(**{name: x.masked_fill(~t.mask, 0) for name, x in vars(t).items() if x is not None})
+    t = t.map(lambda x: x.masked_fill(~t.mask, 0))
     r = RATIOS[cfg.importance_sampling_level](t)
     per_token = SURROGATES[cfg.surrogate](r, t, cfg)
     if cfg.tis_cap is not None:
         per_token = per_token * CORRECTIONS[cfg.importance_correction](t, cfg.tis_cap)
+    elif t.replayed is not None:
+        per_token = per_token * CORRECTIONS[cfg.importance_correction](t, STALE_CAP).where(t.replayed, 1.0)
     if cfg.off_policy_mask_threshold is not None:
         per_token = per_token * off_policy_mask(t, cfg.off_policy_mask_threshold)
     if cfg.kl_in_loss:
@@ -435,16 +477,19 @@ def loss(t: Tokens, weights: Tensor, cfg: Objective) -> tuple[Tensor, dict[str, 
 
 @torch.no_grad()
 def statistics(r: Tensor, t: Tokens, cfg: Objective) -> dict[str, Tensor]:
-    """Sums over the tokens in t.mask. Add a key, and the log shows it as a mean over the tokens of the update."""
-    low, high = 0.0, math.inf  # the range outside which a token counts as clipped
-    if cfg.surrogate == "clip":
-        low, high = cfg.clip_range
-    elif cfg.surrogate == "cispo":
-        high = cfg.cispo_cap
+    """Sums over the tokens in t.mask. Add a key, and the log shows it as a mean over the tokens of the update.
+
+    A key that ends in _max is a largest value, and the log shows the largest of all.
+    """
+    too_low, too_high = out_of_bounds(r, t, cfg)
+    fresh = t.mask if t.replayed is None else t.mask & ~t.replayed
     return {
         "tokens": t.mask.sum(),
-        "clipped_low": ((r < low) & (t.advantage < 0)).sum(),
-        "clipped_high": ((r > high) & (t.advantage > 0)).sum(),
+        "fresh_tokens": fresh.sum(),
+        "clipped_low": too_low.sum(),
+        "clipped_high": too_high.sum(),
+        "ratio_max": (r * t.mask).max() if len(r) else r.sum(),
+        "old_kl": k3(t.old, t.logp, t.old).sum(),  # KL(pi_old || pi), from samples of pi_old
         "kl": (k3(t.old, t.ref, t.old) if t.exact_kl is None else t.exact_kl).sum(),
-        "logp_gap": (t.old - t.sampled).abs().sum(),
+        "logp_gap": ((t.old - t.sampled).abs() * fresh).sum(),
     }

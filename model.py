@@ -96,6 +96,7 @@ class Sample:
     # They are context only: every other per-token field, here and later on, has entries for the model's own alone.
     mask: np.ndarray | None = None
     routes: Any = None  # only in a mixture of experts: those that the tokens took
+    extras: dict[str, np.ndarray] = field(default_factory=dict)  # a fork's own values, each (N,). The loss gets them
 
     @property
     def length(self) -> int:
@@ -105,7 +106,7 @@ class Sample:
     def only(self, tokens: slice | np.ndarray) -> "Sample":
         """A copy in which every array, also one that you have added, is cut to these tokens."""
         arrays: dict = {name: x[tokens] for name, x in vars(self).items() if isinstance(x, np.ndarray)}
-        return replace(self, **arrays)
+        return replace(self, **arrays, extras={name: x[tokens] for name, x in self.extras.items()})
 
 
 # ---------------------------------------------------------------------------------------------------------------------

@@ -1,6 +1,7 @@
 """From prompts to advantages: the first half of a step.
 
     roll_out            takes the next P prompts, and has G completions of each sampled and scored
+    groups_to_train_on  is the place for your own ideas about that, such as hints or a replay buffer
     assign_advantages   compares their rewards, and gives every token its advantage
     minibatches         splits the completions into optimizer steps
     microbatches        splits one of those into pieces that fit in memory
@@ -23,6 +24,7 @@ from typing import Annotated, Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 import grpo
 from grpo import Positive, Share
@@ -115,7 +117,8 @@ class Completion(Sample):
     """It starts as a Sample, with its ids and their log-probs, and gathers the other fields as the step goes on."""
 
     # From its problem.
-    group: int = 0  # its prompt's place in the step
+    group: int = 0  # its group's place in the step
+    seed: int = 0  # of its random numbers. No two completions of a run have the same
     problem: str = ""  # its id
     prompt: str = ""  # as the model saw it
     answer: Any = None  # the data's, for the log
@@ -132,6 +135,7 @@ class Completion(Sample):
     metrics: dict[str, float] = field(default_factory=dict)  # what the rewards passed to log_metric
     extra: dict[str, Any] = field(default_factory=dict)  # and to log_extra
     # For the loss. The three arrays have a number for each token that the model wrote.
+    replayed: bool = False  # True if it was not sampled in this step, so that it needs an importance weight
     selected: bool = True  # False if --selection has left it out of the update
     advantage: np.ndarray = field(default_factory=lambda: np.zeros(1))
     old: np.ndarray | None = None  # log-probs before the update; None if the one update computes them anyway
@@ -157,12 +161,16 @@ class Rollout:
     groups: list[Group]  # the groups to train on
     dropped: list[Group]  # the groups that dynamic sampling threw away, as one-sided or as more than P
     greedy: list[Completion]  # for ReMax's baseline only: the greedy completion of each group's prompt
+    # All groups as they were sampled, for the log. Unless you edit groups_to_train_on, they are `groups` and `dropped`.
+    sampled: list[Group] = field(default_factory=list)
+    prompts_used: int = 0  # how far the step has moved on in the data
     policy_version: int = 0  # the step that the sampler's weights were from
     updates: list[dict[str, float]] = field(default_factory=list)  # the statistics of each optimizer step so far
     seconds: dict[str, float] = field(default_factory=dict)  # how long each phase took
     reward_seconds: float = 0.0  # the part of the phase "sample" that the rewards took
     retired: int = 0  # with --selection, the prompts that were passed over, for good or for now
-    notes: dict[str, dict] = field(default_factory=dict)  # and its notes on the others
+    notes: dict[str, dict] = field(default_factory=dict)  # what later steps' sampling will be told
+    metrics: dict[str, float] = field(default_factory=dict)  # a fork's own numbers, for the step's line of the log
 
     @property
     def completions(self) -> list[Completion]:
@@ -172,11 +180,7 @@ class Rollout:
     @property
     def generated(self) -> list[Completion]:
         """Every completion that was sampled, trained on or not."""
-        return [c for group in self.groups + self.dropped for c in group] + self.greedy
-
-    @property
-    def prompts_used(self) -> int:
-        return len(self.groups) + len(self.dropped) + self.retired
+        return [c for group in self.sampled for c in group] + self.greedy
 
 
 # ---------------------------------------------------------------------------------------------------------------------
@@ -194,6 +198,8 @@ def roll_out(
     cfg: RolloutSettings,
     step: int,
     cursor: int,
+    tokenizer: Tokenizer,
+    memory: dict,
     skip: Callable[[Problem], bool] = lambda problem: False,
     order: Callable[[list[Problem], int, int], Iterator[Problem]] | None = None,
 ) -> Rollout:
@@ -201,35 +207,66 @@ def roll_out(
     P, G = cfg.prompts_per_step, cfg.num_generations
     upcoming = (problem for problem in (order or shuffled_epochs)(data, cfg.seed, cursor) if not skip(problem))
     rollout = Rollout(groups=[], dropped=[], greedy=[])
-    kept: list[Problem] = []  # the problem of each group in rollout.groups
+    asked: dict[int, Problem] = {}  # by a completion's seed, the problem that it answers
+    taken: set[int] = set()  # the seeds of those that are in a group already
+
+    def sample_now(problems: list[Problem], n: int = G) -> list[Group]:
+        groups = sample_groups(sample, problems, n, cfg.temperature, (cfg.seed, step), step - 1, len(rollout.sampled))
+        rollout.sampled += groups
+        rollout.reward_seconds += max((group[0].reward_seconds for group in groups), default=0.0)  # the slowest rank's
+        asked.update({c.seed: problem for problem, group in zip(problems, groups) for c in group})
+        return penalize_overlong(groups, cfg)
 
     # Plain GRPO takes one round of P prompts. DAPO's dynamic sampling drops a group that is all right or all wrong,
     # and takes more rounds until it has P groups or has run out of rounds.
     rounds = cfg.max_sampling_rounds if cfg.dynamic_sampling else 1
-    for round_number in range(rounds):
+    for _ in range(rounds):
         problems = list(islice(upcoming, P))
-        groups = sample_groups(sample, problems, G, cfg.temperature, (cfg.seed, step), step - 1, round_number * P)
-        rollout.reward_seconds += max((group[0].reward_seconds for group in groups), default=0.0)  # the slowest rank's
-        for problem, group in zip(problems, groups):
-            if len(kept) == P or (cfg.dynamic_sampling and is_one_sided(group)):
+        rollout.prompts_used += len(problems)
+        for group in filter(None, groups_to_train_on(problems, sample_now, tokenizer, memory, cfg, step)):
+            group = [c if c.seed in asked and c.seed not in taken else as_replayed(c) for c in group]
+            for c in group:
+                c.group = len(rollout.groups) + len(rollout.dropped)
+                taken.add(c.seed)
+            if cfg.dynamic_sampling and (len(rollout.groups) == P or is_one_sided(group)):
                 rollout.dropped.append(group)
             else:
                 rollout.groups.append(group)
-                kept.append(problem)
-        if len(kept) == P:
+        if len(rollout.groups) == P:
             break
 
     # ReMax's baseline is the reward of one more completion of each prompt, decoded at temperature 0.
     if cfg.baseline == "greedy":
+        kept = [asked.get(c.seed) or next(p for p in data if p.id == c.problem) for c, *_ in rollout.groups]
         key = (cfg.seed, -step)  # any key that the samples above did not use
-        rollout.greedy = [group[0] for group in sample_groups(sample, kept, 1, 0, key, step - 1)]
+        rollout.greedy = [c for (c,) in penalize_overlong(sample_groups(sample, kept, 1, 0, key, step - 1), cfg)]
         rollout.reward_seconds += max((c.reward_seconds for c in rollout.greedy), default=0.0)
-
-    # DAPO's soft penalty for coming close to the length limit. It is 0 unless --overlong_buffer is set.
-    buffer = cfg.overlong_buffer * cfg.max_completion_length
-    for c in rollout.generated:
-        c.penalty = grpo.overlong_penalty(len(c.ids), cfg.max_completion_length, buffer)
     return rollout
+
+
+def groups_to_train_on(
+    problems: list[Problem], sample: Callable, tokenizer: Tokenizer, memory: dict, cfg: RolloutSettings, step: int
+) -> list[Group]:
+    """Edit this to change how training samples. Evaluation never comes here. docs/extending.md has two examples.
+
+    sample(problems, n=G) gives a scored group for each problem, and new ones at every call. You may return any number
+    of groups, of any sizes. `memory` is yours: it lasts from step to step, and through a resume.
+    """
+    return sample(problems)
+
+
+def as_replayed(c: Completion) -> Completion:
+    """A completion that is used again keeps its rewards, and the log-probs that it was sampled with."""
+    return replace(c, replayed=True, old=None, ref=None)
+
+
+def penalize_overlong(groups: list[Group], cfg: RolloutSettings) -> list[Group]:
+    """DAPO's soft penalty for coming close to the length limit. It is 0 unless --overlong_buffer is set."""
+    buffer = cfg.overlong_buffer * cfg.max_completion_length
+    for group in groups:
+        for c in group:
+            c.penalty = grpo.overlong_penalty(len(c.ids), cfg.max_completion_length, buffer)
+    return groups
 
 
 def shuffled_epochs(data: Sequence[Any], seed: int, cursor: int) -> Iterator[Any]:
@@ -261,9 +298,9 @@ def sample_groups(
     numbers = range(first, first + len(problems))
     seeds = [[stream_seed(key, number, g) for g in range(n)] for number in numbers]
     groups = sample(problems, seeds, temperature, steps_done)
-    for number, group in zip(numbers, groups):
-        for c in group:
-            c.group = number
+    for number, group, of_group in zip(numbers, groups, seeds):
+        for c, seed in zip(group, of_group):
+            c.group, c.seed = number, seed
     return groups
 
 
@@ -282,7 +319,7 @@ def sample_and_score(
     temperature: float,
     steps_done: int,
 ) -> list[Group]:
-    """`model` is a GPT, or a wrapper around one that has the same `generate`."""
+    """Training and evaluation both call this. `model` is a GPT, or a wrapper that has the same `generate`."""
     sampling = sampling_at(temperature, tokenizer, cfg)
     sampled = model.generate([problem.ids for problem in problems], seeds, sampling)
     groups = [[completion(s, problem, tokenizer) for s in samples] for problem, samples in zip(problems, sampled)]
@@ -379,7 +416,7 @@ def verdict(c: Completion, rewards: list[Reward]) -> tuple[str | None, bool | No
         if reward.authority == NAMED:
             return (None, None) if value is None else (reward.name, bool(value > 0.5))
         if value is not None:  # of a reward that nobody named, only 1 is known to mean right, and only 0 wrong
-            return reward.name, {1.0: True, 0.0: False}.get(value)
+            return reward.name, bool(value) if value in (0, 1) else None
     return None, None
 
 
@@ -433,7 +470,8 @@ def assign_advantages(rollout: Rollout, rewards: list[Reward], cfg: grpo.Objecti
     """Set c.advantage on every completion: one number for each token, and in plain GRPO the same for all of them."""
     if not rollout.groups:  # dynamic sampling may have dropped them all
         return
-    lengths = torch.tensor([[c.length for c in group] for group in rollout.groups])  # (P, G)
+    # G is the size of the largest group. A smaller one is filled up with completions of no length and no reward.
+    lengths = pad([np.array([c.length for c in group]) for group in rollout.groups], dtype=np.int64)  # (P, G)
     T = int(lengths.max())
     mask = torch.arange(T) < lengths[..., None]  # (P, G, T), False on padding
 
@@ -441,16 +479,19 @@ def assign_advantages(rollout: Rollout, rewards: list[Reward], cfg: grpo.Objecti
     for group, by_outcome in zip(rollout.groups, advantages):
         # Process supervision adds a part from the rewards of reasoning steps. Without it, that part is 0.
         by_process = sum(reward.weight * step_advantages(group, reward.name, T, cfg) for reward in rewards)
-        for c, advantage in zip(group, (by_outcome + by_process).float().numpy()):
+        for c, advantage in zip(group, (by_outcome[: len(group)] + by_process).float().numpy()):
             c.advantage = advantage[: c.length].copy()
 
 
 def outcome_advantages(rollout: Rollout, rewards: list[Reward], mask: Tensor, cfg: grpo.Objective) -> Tensor:
     """From the rewards that judge whole completions: (P, G, 1), or (P, G, T) where each token has its own return."""
-    P, G, T = mask.shape
+
+    def in_groups(rows: Tensor, fill: float) -> Tensor:  # (N, X) -> (P, G, X)
+        return pad_sequence(list(rows.split([len(group) for group in rollout.groups])), True, fill)
+
     # The parts of a reward are the K functions' values and then the overlong penalty, which has a weight of 1.
     weights = torch.tensor([reward.weight for reward in rewards] + [1.0], dtype=torch.float64)  # (K + 1,)
-    parts = outcomes(rollout.completions).view(P, G, -1)  # (P, G, K + 1)
+    parts = in_groups(outcomes(rollout.completions), math.nan)  # (P, G, K + 1)
     greedy_parts = outcomes(rollout.greedy) if rollout.greedy else None  # (P, K + 1), for ReMax only
 
     # GDPO normalises each part on its own, and then adds them up. Everything else adds them up first.
@@ -462,7 +503,7 @@ def outcome_advantages(rollout: Rollout, rewards: list[Reward], mask: Tensor, cf
 
     # GRPO has its KL penalty in the loss. RLOO and REINFORCE++ take it off the reward.
     if cfg.kl_in_reward:
-        kl = token_kl(rollout.completions, cfg).view(P, G, T)
+        kl = in_groups(token_kl(rollout.completions, cfg), 0.0)  # (P, G, T)
         if cfg.kl_to_go:
             return grpo.token_advantages(total, kl, mask, cfg, greedy)
         total = grpo.penalized_rewards(total, kl, cfg)

@@ -46,7 +46,7 @@ def loss_and_gradient(t, max_length=4, split=None, **settings):
     cfg, lengths = Objective(**settings), t.mask.sum(1).tolist()
     split = split or [list(range(len(lengths)))]
     weights = grpo.token_weights([[lengths[i] for i in rows] for rows in split], max_length, cfg)
-    parts = [Tokens(**{name: x[rows] for name, x in vars(t).items() if x is not None}) for rows in split]
+    parts = [t.map(lambda x, rows=rows: x[rows]) for rows in split]
     total = sum(grpo.loss(part, w, cfg)[0] for part, w in zip(parts, weights))
     return total.item(), torch.autograd.grad(total, t.logp)[0]
 
@@ -115,6 +115,13 @@ def test_a_missing_reward_is_not_zero():
     assert total.tolist() == approx([2, 1, NAN], nan_ok=True)
 
 
+def test_maxrl_divides_by_the_pass_rate():
+    got = advantages([[1, 0, 0, 0], [0, 0, 0, 0], [1, 1, 0, NAN]], **PRESETS["maxrl"], std_epsilon=0)
+    assert got.flatten().tolist() == approx([3, -1, -1, -1, 0, 0, 0, 0, 0.5, 0.5, -1, 0])
+    with pytest.raises(ValueError, match="below 0"):
+        advantages([[1, -1]], **PRESETS["maxrl"])
+
+
 def test_gdpo_gives_each_reward_the_same_voice():
     parts = tensor([[[100, 0], [0, 0], [100, 1], [0, 1]]])  # each z-score is +-1
     cfg = Objective(bessel=False, std_epsilon=0)
@@ -144,7 +151,7 @@ def test_soft_overlong_penalty():
 def test_advantages_sum_to_zero_and_ignore_shifts_and_order(seed):
     g = torch.Generator().manual_seed(seed)
     rewards, order = torch.randn(5, 2 + seed, generator=g).double(), torch.randperm(2 + seed, generator=g)
-    for baseline, scale in itertools.product(["group", "leave_one_out"], grpo.SCALES):
+    for baseline, scale in itertools.product(["group", "leave_one_out"], ["group", "batch", "batch_centered", "none"]):
         settings = dict(baseline=baseline, scale_rewards=scale)
         got = advantages(rewards, **settings)
         assert got.sum(1).abs().max() < 1e-8
@@ -262,6 +269,38 @@ def test_gradients_of_the_other_surrogates():
         assert at_ratio(r, A, surrogate=surrogate)[1] == approx(expected), surrogate
 
 
+@pytest.mark.parametrize(
+    "q, p, A, dppo, ppo",
+    [
+        (0.01, 0.05, 1, -5, 0),  # a rare token may grow many times over
+        (0.82, 0.98, 1, 0, -1.195),  # and a likely one may not swing
+        (0.98, 0.82, -1, 0, 0.837),
+        (0.82, 0.98, -1, 1.195, 1.195),  # a move against the advantage is always pulled back
+        (0.001, 0.1, 1, -20, 0),  # the cap
+    ],
+)
+def test_dppo_bounds_the_change_in_probability(q, p, A, dppo, ppo):
+    t = batch([1], [A], math.log(p), old=math.log(q))
+    assert loss_and_gradient(t, max_length=1, **PRESETS["dppo"])[1].item() == approx(dppo, abs=1e-3)
+    assert loss_and_gradient(t)[1].item() == approx(ppo, abs=1e-3)
+    stats = grpo.loss(t, torch.ones(1), Objective(**PRESETS["dppo"]))[1]
+    assert stats["clipped_low"] + stats["clipped_high"] == (dppo == 0)
+
+
+def test_a_replayed_completion_alone_gets_the_weight_of_a_stale_sample():
+    t = batch([1, 1, 1], [1, 1, 1], math.log(0.3), sampled=tensor([[0.2], [0.2], [0.01]]).log())
+    t.replayed = torch.tensor([[False], [True], [True]])
+    assert loss_and_gradient(t, aggregation="sequence_sum")[1].flatten().tolist() == approx([-1 / 3, -0.5, -2 / 3])
+    assert loss_and_gradient(t, aggregation="sequence_sum", tis_cap=6)[1].flatten().tolist() == approx([-0.5, -0.5, -2])
+
+
+def test_the_statistics_show_how_far_the_policy_has_moved():
+    t = batch([2, 1], [1, -1], tensor([[0.2, 0.1], [0.4, 0.9]]).log(), old=math.log(0.2))
+    stats = grpo.loss(t, torch.ones(2), Objective())[1]
+    assert stats["ratio_max"] == approx(2)  # 4.5 is on the padding
+    assert stats["old_kl"] == approx(sum(r - 1 - math.log(r) for r in (1, 0.5, 2)))
+
+
 def test_one_wild_token_barely_moves_the_sequence_ratio():
     t = batch([1000], [1])
     t.old[0, 7] -= math.log(4)
@@ -360,7 +399,7 @@ def test_padding_changes_nothing_whatever_it_holds(name, junk):
 def test_a_wild_live_token_stays_finite(name, estimator):
     for logp, old, ref in [(-100, -100, 0), (-1, -101, -1), (-100, 0, 0), (0, 0, -100)]:
         t = batch([2, 1], [1, -1], logp, old=old, ref=ref)
-        t = Tokens(**{key: x if key == "mask" else x.float() for key, x in vars(t).items() if x is not None})
+        t = t.map(lambda x: x.float() if x.is_floating_point() else x)
         loss, gradient = loss_and_gradient(t, **PRESETS[name] | dict(beta=0.1, kl_in="loss", kl_estimator=estimator))
         assert math.isfinite(loss) and gradient.isfinite().all()
 
@@ -379,7 +418,7 @@ def test_the_core_learns_the_toy_task():
 
     accuracies = []
     for step in range(1, 101):
-        drawn = rollout.roll_out(sample, problems, cfg, step, cursor=3 * (step - 1))
+        drawn = rollout.roll_out(sample, problems, cfg, step, 3 * (step - 1), task.tokenizer, {})
         rollout.assign_advantages(drawn, rewards, cfg)
         completions = drawn.completions
         logp, entropy, mask = policy.logprobs(completions)

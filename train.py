@@ -1,7 +1,7 @@
 """Train a language model with GRPO, or with any of its family.
 
 python train.py                                              # the toy task, in seconds on a CPU
-python train.py --algo dapo                                  # any of the 16 presets
+python train.py --algo dapo                                  # any of the 18 presets
 torchrun --standalone --nproc_per_node=8 train.py            # under torchrun, the default task is GSM8K
 python train.py --config recipes/dapo.yaml                   # settings from a file
 python train.py --model M --data mine.jsonl --reward_funcs mine.py:check
@@ -12,7 +12,6 @@ From a program: train(cli.resolve({"algo": "dapo", "max_steps": 10})).
 """
 
 import math
-from collections import Counter
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -24,12 +23,13 @@ from torch import Tensor, nn
 
 import grpo
 from model import GPT, pad
-from plain_grpo import cli, console, interrupt, parallel
+from plain_grpo import cli, console, encoding, interrupt, parallel
 from plain_grpo.config import Config
 from plain_grpo.engine import exact_kl, experts, sharding
 from plain_grpo.engine.muon import MuonAndAdamW
 from plain_grpo.engine.weights import copy_weights
 from plain_grpo.errors import UserError, out_of_memory
+from plain_grpo.logs.metrics import added_up
 from plain_grpo.run import checkpoint, overlap
 from plain_grpo.run.evaluation import evaluate_run
 from plain_grpo.run.lifecycle import is_last_step, open_run, start_training, with_length
@@ -103,17 +103,25 @@ def step(run: Run) -> Rollout:
     run.cursor += rollout.prompts_used
     run.tokens += sum(c.length for c in rollout.generated)
     run.seconds += sum(rollout.seconds.values())
-    run.env.notes.update(rollout.notes)  # empty, unless there is a --selection
+    run.env.notes.update(rollout.notes)  # empty, unless the sampling has something to remember
     return rollout
 
 
 def draw_rollout(run: Run, step: int, cursor: int, notes: dict) -> Rollout:
-    """Sample G completions of each of the next P prompts, and give every completion its reward."""
+    """Sample G completions of each of the next P prompts, and give every completion its reward.
+
+    To change how, edit rollout.groups_to_train_on. An edit to `sample` would reach the evaluation too.
+    """
     cfg, env = run.cfg, run.env
     sample = sample_function(run.sampler, env, cfg)  # rollout.sample_and_score, shared out over the ranks
+    memory = encoding.thaw(notes["memory"]) if "memory" in notes else {}  # a copy, since a stopped step is done again
     if cfg.selection:  # the same as below, but it may skip prompts by its `notes`, and leave completions out
-        return roll_out_selecting(sample, env.train, cfg, step, cursor, notes)
-    return roll_out(sample, env.train, cfg, step, cursor, order=mixture.order(cfg))
+        rollout = roll_out_selecting(sample, env.train, cfg, step, cursor, env.tokenizer, memory, notes)
+    else:
+        rollout = roll_out(sample, env.train, cfg, step, cursor, env.tokenizer, memory, order=mixture.order(cfg))
+    if memory or "memory" in notes:
+        rollout.notes["memory"] = encoding.freeze(memory)
+    return rollout
 
 
 def record_old_and_ref(rollout: Rollout, policy: GPT, reference: GPT | None, cfg: Config) -> None:
@@ -125,7 +133,10 @@ def record_old_and_ref(rollout: Rollout, policy: GPT, reference: GPT | None, cfg
     # The old policy is the policy as it is now. If there is only one update, its own forward pass will give the same
     # numbers, so this extra pass is saved and c.old stays None.
     updates = cfg.minibatches * cfg.num_iterations
-    if updates > 1 or cfg.kl_in_reward:
+    if cfg.old_policy == "sampler":  # as in asynchronous RL: the ratio then shows how stale the sampler was, too
+        for c in completions:
+            c.old = c.logp
+    elif updates > 1 or cfg.kl_in_reward:
         for c, logp in zip(completions, all_logprobs(policy, completions, cfg)):
             c.old = logp
 
@@ -182,11 +193,8 @@ def backward(policy: GPT, completions: list[Completion], cfg: Config, reference:
         my_stats.append(stats | experts.statistics(batches[i]))  # the second is empty, unless the model has experts
 
     # For the log, add up the statistics of all micro-batches.
-    total: Counter = Counter(active_tokens=sum(c.length for c in completions))
-    for share in from_all_ranks([{name: float(x) for name, x in stats.items()} for stats in my_stats]):
-        for numbers in share:
-            total.update(numbers)
-    return dict(total)
+    shares = from_all_ranks([{name: float(x) for name, x in stats.items()} for stats in my_stats])
+    return added_up(stats for share in shares for stats in share) | {"active_tokens": sum(map(sum, lengths))}
 
 
 def forward(policy: GPT, batch: list[Completion], cfg: Config, reference: GPT | None = None) -> grpo.Tokens:
@@ -205,6 +213,8 @@ def forward(policy: GPT, batch: list[Completion], cfg: Config, reference: GPT | 
             return logp.detach()
         return pad(rows, logp.device)
 
+    replayed = [np.full(c.length, c.replayed) for c in batch]
+    own_names = {name for c in batch for name in c.extras}
     return grpo.Tokens(
         logp=logp,  # the policy's, now
         old=recorded([c.old for c in batch]),
@@ -214,6 +224,8 @@ def forward(policy: GPT, batch: list[Completion], cfg: Config, reference: GPT | 
         advantage=pad([c.advantage for c in batch], logp.device),
         mask=mask,
         exact_kl=kl,
+        replayed=pad(replayed, logp.device, bool) if any(c.replayed for c in batch) else None,
+        extras={name: pad([c.extras[name] for c in batch], logp.device) for name in own_names},
     )
 
 
@@ -363,7 +375,7 @@ def train(cfg: Config, task: Task | None = None) -> Run:
 
     with open_run(cfg, env, device, backend, make_optimizer) as (run, report):  # loads or resumes, and at last exports
         save_and_evaluate(run, report)
-        while not is_last_step(run):  # at cfg.max_steps, or earlier if a --selection has left no prompt
+        while not is_last_step(run):  # at --max_steps or --max_tokens, or when a --selection has left no prompt
             rollout = step(run)
             log_step(report, step_metrics(run, rollout), rollout)
             save_and_evaluate(run, report)

@@ -7,7 +7,8 @@ from datetime import date
 
 import torch
 
-from plain_grpo.config import CHOICES, Config, tagged
+import grpo
+from plain_grpo.config import CHOICES, AppliedPreset, Config, tagged
 from plain_grpo.errors import UserError
 from plain_grpo.files import TOO_DEEP, too_deep
 
@@ -58,6 +59,22 @@ def _check_date(text: str) -> None:
         raise UserError(f"--chat_template_date {text} is not a date like 2025-01-31.") from None
 
 
+def check_presets(c: Config) -> None:
+    """A program may have put a preset's name into a Config, where nothing applies it."""
+    wanted = {
+        "algo": asdict(grpo.Objective(**grpo.PRESETS.get(str(c.algo), {}))) | {"kl_estimator": c.kl_estimator},
+        "loss_type": dict(zip(("surrogate", "aggregation"), grpo.LOSS_TYPES.get(str(c.loss_type), ()))),
+    }
+    for name, settings in wanted.items():
+        if (preset := getattr(c, name)) and not isinstance(preset, AppliedPreset):
+            check_choice(name, preset, CHOICES[name])
+            if other := [key for key, value in settings.items() if getattr(c, key) != value]:
+                raise UserError(
+                    f"{name} is {preset}, but {other[0]} is not that preset's. Only cli.resolve applies a preset, so "
+                    f'make the settings with cli.resolve({{"{name}": "{preset}", ...}}).'
+                )
+
+
 def check_training(c: Config) -> None:
     """Settings that contradict each other."""
     if c.temperature == 0:
@@ -97,6 +114,15 @@ def check_training(c: Config) -> None:
         )
     if c.kl_in_reward and c.multi_objective_aggregation == "normalize_then_sum":
         raise UserError("normalize_then_sum would normalise the KL penalty's --beta away. Use --kl_in loss.")
+    if c.scale_rewards == "mean" and (c.overlong_buffer or c.kl_in_reward):
+        raise UserError(
+            "--scale_rewards mean (MaxRL) is not defined for a reward below 0, which --overlong_buffer and --kl_in "
+            "reward can make. Drop that flag."
+        )
+    if c.ends_by_tokens and c.num_train_epochs is None and (c.lr_scheduler_type != "constant" or c.warmup_ratio):
+        raise UserError("--lr_scheduler_type and --warmup_ratio go by steps, so --max_tokens needs --max_steps too.")
+    if c.eval_top_p is not None and not c.eval_temperature:
+        raise UserError("--eval_top_p needs an --eval_temperature above 0. At 0, evaluation is greedy.")
     if c.sampler_lag and c.sampler_refresh_every > 1:
         raise UserError("--sampler_lag (or --sampler_ranks) and --sampler_refresh_every both set staleness. Drop one.")
     if c.reference_model and not c.beta:
@@ -166,16 +192,19 @@ def notices(c: Config, stepwise: Collection[bool] = ()) -> list[str]:
 def _idle(c: Config, stepwise: Collection[bool]) -> list[str]:
     clip, sapo = "epsilon epsilon_high delta", "sapo_temperature_pos sapo_temperature_neg"
     vespo = "vespo_k_pos vespo_lambda_pos vespo_k_neg vespo_lambda_neg"
-    on_policy = c.minibatches * c.num_iterations == 1
-    fresh = not c.samples_stale
+    fresh, by_sampler = not c.samples_stale, c.old_policy == "sampler"
+    on_policy = c.minibatches * c.num_iterations == 1 and (fresh or not by_sampler)
     level = "importance_sampling_level"
     by_token = any(stepwise) or (c.kl_in_reward and c.kl_to_go)
     by_ratio = ("" if c.surrogate == "reinforce" else "surrogate ") + ("" if by_token else level)
     idle = [  # these settings, when this holds, and why
-        (f"{clip} cispo_cap {sapo} {vespo} {by_ratio}", on_policy,
-         "with one update a rollout the ratio is always 1; raise --minibatches or --num_iterations"),
+        (f"{clip} cispo_cap dppo_cap {sapo} {vespo} {by_ratio}", on_policy,
+         "with one update a rollout the ratio is always 1; raise --minibatches or --num_iterations"
+         + ", or pass --old_policy sampler" * (not fresh)),
         (clip, c.surrogate in ("reinforce", "cispo", "sapo", "vespo"), f"--surrogate {c.surrogate} does not clip"),
         ("cispo_cap", c.surrogate != "cispo", "the surrogate is not cispo"),
+        ("dppo_cap", c.surrogate != "dppo", "the surrogate is not dppo"),
+        ("delta", c.surrogate == "dppo", "dppo's own cap is --dppo_cap"),
         (sapo, c.surrogate != "sapo", "the surrogate is not sapo"),
         (vespo, c.surrogate != "vespo", "the surrogate is not vespo"),
         (level, c.surrogate in ("reinforce", "vespo"), f"--surrogate {c.surrogate} does not use that ratio"),
@@ -184,6 +213,7 @@ def _idle(c: Config, stepwise: Collection[bool]) -> list[str]:
         ("off_policy_mask_threshold", on_policy and fresh,
          "with one update a rollout and a fresh sampler, only rounding separates the sampler from the policy"),
         ("tis_cap", fresh and c.dtype == "float32", "a fresh float32 sampler is the old policy"),
+        ("tis_cap", by_sampler, "with --old_policy sampler, the sampler is the old policy"),
         ("importance_correction", c.tis_cap is None, "--tis_cap, the bound, is not given"),
         ("bessel std_epsilon", c.scale_rewards == "none" and c.multi_objective_aggregation == "sum_then_normalize"
          and not any(stepwise), "nothing is divided by a std"),
@@ -217,6 +247,8 @@ def _seldom_meant(c: Config, stepwise: Collection[bool]) -> list[str]:
             "--surrogate reinforce has no ratio, so only the first update on each rollout is unbiased; the papers make "
             "one, with --num_iterations 1 --minibatches 1"
         )
-    if c.samples_stale and c.tis_cap is None:
+    if c.samples_stale and c.old_policy == "trainer" and c.tis_cap is None:
         lines.append("--tis_cap is none, so nothing corrects for the stale sampler; --tis_cap 2 would")
+    if c.samples_stale and c.old_policy == "sampler" and c.surrogate == "reinforce":
+        lines.append("--surrogate reinforce has no ratio, so nothing corrects for the stale sampler")
     return lines

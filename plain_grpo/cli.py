@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 import grpo
 from plain_grpo import console, parallel
 from plain_grpo.checks import check_values
-from plain_grpo.config import CHOICES, C, Config, as_list, one_or_several
+from plain_grpo.config import CHOICES, AppliedPreset, C, Config, as_list, one_or_several
 from plain_grpo.config_files import from_text, real, run_to_resume, shape, unknown_setting, with_config
 from plain_grpo.console import printable
 from plain_grpo.errors import UserError
@@ -45,6 +45,8 @@ def resolve_as(cls: type[C], flags: dict[str, Any]) -> C:
         raise UserError("--optimizer sgd needs a --learning_rate, such as 0.1. At AdamW's it would learn nothing.")
     if flags.get("warmup_ratio"):  # it takes the place of the task's own warm-up
         settings.pop("warmup_steps", None)
+    if flags.get("max_tokens"):  # it takes the place of the task's own length
+        settings["max_steps"] = flags["max_tokens"]
     if "max_steps" in flags and cls().num_train_epochs is None:
         flags["num_train_epochs"] = None
     if flags.get("algo"):
@@ -53,16 +55,17 @@ def resolve_as(cls: type[C], flags: dict[str, Any]) -> C:
         for name, value in zip(("surrogate", "aggregation"), grpo.LOSS_TYPES[flags["loss_type"]]):
             if flags.setdefault(name, value) != value:
                 raise UserError(f"--loss_type {flags['loss_type']} means --{name} {value}. Drop one of the two.")
+    flags |= {name: AppliedPreset(flags[name]) for name in ("algo", "loss_type") if flags.get(name)}
     cfg = cls(**settings | flags)
-    if cfg.samples_stale and cfg.tis_cap is None and "tis_cap" not in flags:
-        cfg.tis_cap = 2.0
+    if cfg.samples_stale and cfg.old_policy == "trainer" and cfg.tis_cap is None and "tis_cap" not in flags:
+        cfg.tis_cap = grpo.STALE_CAP
     weights = cfg.reward_weights or [DEFAULT_WEIGHTS.get(name, 1.0) for name in cfg.reward_funcs]
     return replace(cfg, kl_estimator=cfg.kl_name, reward_weights=weights)
 
 
 def choose_task(flags: dict[str, Any]) -> str:
     data = [str(source) for source in as_list(flags.get("data") or None)]
-    for source in data:
+    for source in data if flags.get("task") in (None, *TASKS) else ():  # a task file reads --data in its own way
         sources.check_exists("data", source)
     if task := flags.get("task"):
         return task

@@ -3,13 +3,18 @@
 Config inherits the settings that the core reads: those of grpo.Objective, and of rollout.RolloutSettings.
 """
 
+import json
+import os
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from functools import cache
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Annotated, Any, TypeVar, get_type_hints
 
 import grpo
 from grpo import Positive, Share, Signed
+from plain_grpo.errors import UserError
 from rollout import RolloutSettings
 
 # A setting's type says what it is like, so a new setting is one line below. `tagged` finds those of each kind.
@@ -41,6 +46,36 @@ def _named(function: Any) -> str:
     name = FunctionName(f"{getattr(inner, '__module__', None)}:{getattr(inner, '__name__', type(inner).__name__)}")
     name.function = function
     return name
+
+
+class AppliedPreset(str):
+    """An --algo or a --loss_type whose settings cli.resolve has filled in. A plain text there would be only a label."""
+
+
+# Rows that a program gives as `data` are read from a file, as any others are. Each folder lasts as long as the process.
+ROW_FILES: dict[str, TemporaryDirectory] = {}
+
+
+def plain(value: Any, name: str = "") -> Any:
+    """A program's value for the setting `name`, as a command line would give it: without numpy's types and paths."""
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if as_python := getattr(value, "tolist", None) or getattr(value, "to_list", None):
+        value = as_python()
+    if name in ("data", "eval_data") and isinstance(value, list | tuple) and value and isinstance(value[0], dict):
+        folder = TemporaryDirectory()
+        ROW_FILES[str(path := Path(folder.name, f"{name}.jsonl"))] = folder
+        path.write_text("".join(json.dumps(row, default=_for_json) + "\n" for row in value))
+        return str(path)
+    return [plain(item) for item in value] if isinstance(value, list | tuple) else value
+
+
+def _for_json(cell: Any) -> Any:
+    if (converted := plain(cell)) is cell:
+        raise UserError(
+            f"a row of the data holds {cell!r:.100}, which JSON cannot. For such rows, pass a rollout.Task."
+        )
+    return converted
 
 
 @dataclass
@@ -94,6 +129,7 @@ class Config(RolloutSettings):
     routing_replay: str | None = None  # in a mixture of experts, whose routes the update takes; unset, the sampler's
     # --- batch
     num_train_epochs: Free[Positive[float | None]] = None  # passes over the prompts, in place of max_steps
+    max_tokens: Free[Positive[int | None]] = None  # end with the step that has sampled so many tokens in all, in place of max_steps
     sampler_refresh_every: Positive[int] = 1  # give the sampler new weights only every so many steps, as if it ran apart
     sampler_lag: Share[int] = 0  # 1: each rollout is drawn a step early, by the weights from before the last update
     sampler_ranks: OfMachine[int] = 0  # the last so many ranks only sample, while the others train; it implies --sampler_lag 1
@@ -129,7 +165,8 @@ class Config(RolloutSettings):
     eval_every: Free[int] = 50  # also at step 0 and at the end; 0: never
     eval_size: OfTask[Positive[int | None]] = None  # held-out problems; unset, the whole test set, or a tenth of --data up to 256
     eval_temperature: float = 0.0  # 0 is greedy
-    eval_generations: Positive[int] = 1  # samples of each held-out problem
+    eval_top_p: Share[Positive[float | None]] = None  # unset, it is --top_p
+    eval_generations: Positive[int] = 1  # samples of each held-out problem; above 1, the log has pass@k and maj@k too
     save_every: Free[int] = 50  # also at the end and on any stop; 0: only then
     save_total_limit: Free[Positive[int | None]] = 1  # checkpoints kept; none: all
     keep_best: Free[bool] = False  # keep the model with the best held-out accuracy in best/
@@ -141,6 +178,7 @@ class Config(RolloutSettings):
     # fmt: on
 
     def __post_init__(self) -> None:
+        vars(self).update({name: plain(value, name) for name, value in vars(self).items()})
         self.reward_funcs = [_named(function) for function in as_list(self.reward_funcs)]
         if self.reward_funcs == ["none"]:
             self.reward_funcs = []
@@ -164,6 +202,11 @@ class Config(RolloutSettings):
     @property
     def samples_stale(self) -> bool:
         return self.sampler_lag > 0 or self.sampler_refresh_every > 1
+
+    @property
+    def ends_by_tokens(self) -> bool:
+        """Whether --max_steps sets no limit. A step has at least one token."""
+        return self.max_tokens is not None and self.max_steps >= self.max_tokens
 
     def is_sharded(self, ranks: int) -> bool:
         return self.fsdp and ranks > 1
@@ -212,6 +255,7 @@ CHOICES: dict[str, Collection[str]] = {
     "aggregation": grpo.AGGREGATIONS,
     "kl_estimator": (*grpo.KL_ESTIMATORS, "exact"),
     "optimizer": ("adamw", "sgd", "muon"),
+    "old_policy": ("trainer", "sampler"),
     "kl_in": ("loss", "reward"),
     "importance_correction": grpo.CORRECTIONS,
     "routing_replay": ("sampler", "old", "none"),

@@ -17,7 +17,7 @@ import yaml
 
 import grpo
 from plain_grpo.checks import suggest
-from plain_grpo.config import CHOICES, as_list, tagged
+from plain_grpo.config import CHOICES, as_list, plain, tagged
 from plain_grpo.errors import UserError
 from plain_grpo.files import RUN_MARK, TOO_DEEP, located, stored_settings
 from plain_grpo.selection import SELECTIONS
@@ -40,6 +40,7 @@ _REPLACES = {  # a flag, and the settings of a file or of an earlier run that ma
     "reward_funcs": ("reward_weights", "accuracy_reward"),
     "chat_template": ("chat_template_kwargs",),
     "num_train_epochs": ("max_steps",),
+    "max_tokens": ("max_steps", "num_train_epochs"),
     "warmup_steps": ("warmup_ratio",),
     "warmup_ratio": ("warmup_steps",),
     "loss_type": ("surrogate", "aggregation"),
@@ -70,7 +71,7 @@ def with_config(flags: dict[str, Any], cls: type, only: Collection[str] = ()) ->
 
 def _respelled(settings: dict[str, Any]) -> dict[str, Any]:
     """With ~ written out in paths, and with our values in the place of TRL's."""
-    settings = dict(settings)
+    settings = {name: plain(value, name) for name, value in settings.items()}
     for name in settings.keys() & {*tagged("file"), "output_dir", "config"}:
         settings[name] = _from_home(settings[name])
     for name in settings.keys() & NULL_IS_ZERO:

@@ -72,6 +72,16 @@ def write_then_rename(path: Path, partial_name: str | None = None) -> Iterator[P
         _remove(partial)
 
 
+def keep_file(path: Path, content: bytes) -> None:
+    """Write one of a run's small files, whole or not at all."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with write_then_rename(path) as partial:
+            partial.write_bytes(content)
+    except OSError as error:
+        raise UserError(f"could not write {path}: {error}. Make room, and add --resume.") from error
+
+
 def finish_swaps(folder: Path) -> None:
     """Tidy up after a process that was killed while it put one folder in the place of another."""
     for replaced in list(folder.glob(".*.replaced")):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -251,6 +252,15 @@ def command(script, *words, fails=False, timeout=240, **flags):
     done = subprocess.run(command_line(script, *words, **flags), capture_output=True, text=True, timeout=timeout)
     assert bool(done.returncode) == fails, done.stdout[-3000:] + done.stderr[-6000:]
     return done
+
+
+def fork(folder):
+    """A copy of the source, to edit."""
+    for path in ROOT.glob("*.py"):
+        shutil.copy(path, folder)
+    for name in ("plain_grpo", "examples"):
+        shutil.copytree(ROOT / name, folder / name)
+    return folder
 
 
 def user_file(name, source):

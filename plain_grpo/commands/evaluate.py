@@ -8,7 +8,6 @@ If it is stopped, the same command goes on from where it was.
 """
 
 import json
-import math
 import os
 import shutil
 from collections.abc import Iterator
@@ -29,21 +28,18 @@ from plain_grpo.engine import run_models
 from plain_grpo.errors import UserError
 from plain_grpo.files import append, read_json, write_then_rename
 from plain_grpo.logs import curves, statistics
-from plain_grpo.logs.metrics import judged
 from plain_grpo.logs.narration import describe_rewards
 from plain_grpo.run import checkpoint
-from plain_grpo.run.evaluation import Scores, by_problem, interval, is_count, log_lines, measure, not_tried
+from plain_grpo.run.evaluation import Scores, by_k, by_problem, interval, is_count, log_lines, measure, not_tried
 from plain_grpo.run.folder import ASKED, PLAN, claim, inherit, pin, prompting_of, settings_of
 from plain_grpo.run.resumption import check_runs_data, code_of, warn_of_earlier_training
 from plain_grpo.run.rollouts import sample_function
 from plain_grpo.run.state import load_model, make_sampler, start
 from plain_grpo.sampling.sampler import Sampler
-from plain_grpo.tasks.answers import vote_key
 from plain_grpo.tasks.prompts import problem_key
 from plain_grpo.tasks.tokenized import Environment, digest, initial_weights, load_environment, load_task
 from plain_grpo.user_code import closing_environments
-from rewards import as_written, extract_answer
-from rollout import Completion, Group, by_authority, sample_groups
+from rollout import Group, by_authority, sample_groups
 
 
 @dataclass
@@ -95,30 +91,6 @@ def asked_as_in(run: dict[str, Any], flags: dict[str, Any], cfg: EvalConfig) -> 
     own = asdict(Config()) | overridden(run, flags)
     own["chat_template_date"] = own["chat_template_date"] or cfg.chat_template_date
     return replace(cfg, **{name: own[name] for name in ASKED})
-
-
-def vote(c: Completion) -> str | None:
-    """Its answer, or where it has neither a marker nor a number, its whole text."""
-    return (extract_answer(c.own_text, strict=not c.finished) or c.own_text.strip() * c.finished).casefold() or None
-
-
-def by_k(groups: list[Group], cfg: EvalConfig) -> Scores:
-    def rank(c: Completion) -> float:
-        value = float(c.logp.mean()) if cfg.best_of_by == "logp" else c.rewards[cfg.best_of_by]
-        return -math.inf if value is None else value
-
-    ks = sorted({2**i for i in range(cfg.num_generations.bit_length())} | {cfg.num_generations})
-    names = [f"pass@{k}" for k in ks] + [f"{kind}{k}" for kind in ("maj@", "best-of-") for k in ks[1:]]
-    scores: Scores = {name: [None] * len(groups) for name in names}
-    for i, group in enumerate(judged(groups)):  # a row has a value at k if k of its samples have a verdict
-        right, ranks = [bool(c.right) for c in group], [rank(c) for c in group]
-        answers = [vote_key(as_written(c.own_text, strict=not c.finished)) or vote(c) for c in group]
-        for k in (k for k in ks if k <= len(group)):
-            scores[f"pass@{k}"][i] = statistics.pass_at_k(len(group), sum(right), k)
-            if k > 1:
-                scores[f"maj@{k}"][i] = statistics.majority_at_k(answers, right, k)
-                scores[f"best-of-{k}"][i] = statistics.best_of_k(ranks, right, k)
-    return scores
 
 
 def answer(
@@ -322,7 +294,9 @@ def evaluate(flags: dict[str, Any]) -> dict[str, dict[str, statistics.Interval]]
             console.say(f"scoring {model.about}")
             for kind, groups in answer(c, env, device, backend, (folder / PLAN).parent / str(i)):
                 by_row = {f"{kind} {name}": values for name, values in measure(groups, env).items()}
-                by_row |= by_k(groups, c) if kind == "sampled" else {}
+                if kind == "sampled":
+                    ks = sorted({2**i for i in range(c.num_generations.bit_length())} | {c.num_generations})
+                    by_row |= by_k(groups, ks, c.best_of_by)
                 scores[i] |= by_problem(by_row, envs[0], configs[0], f"{kind} accuracy")  # alike, so that they pair up
                 tokens[i] += sum(completion.length for group in groups for completion in group)
                 lines = [dict(model=model.name, kind=kind) | line for line in log_lines(groups, env, c)]

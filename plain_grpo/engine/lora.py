@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from model import GPT, Head, Linear, Sample
 from plain_grpo.engine import extend, library_model
 from plain_grpo.engine.library_model import LibraryConfig
-from plain_grpo.engine.pretrained import hf_modules, is_added
+from plain_grpo.engine.pretrained import ADDED, added_weights, hf_modules, is_added
 from plain_grpo.engine.rounding import dither, fits_bf16, sample_of
 from plain_grpo.engine.sharding import whole
 from plain_grpo.errors import UserError
@@ -74,6 +74,8 @@ class AdaptedLinear(Linear):
 def add_lora(model: GPT, rank: int, alpha: float, seed: int = 0, everywhere: bool = False) -> None:
     """`everywhere` is for merging stored adapters, which works even for a matrix that could not train one."""
     model.requires_grad_(False)
+    for p in added_weights(model).values():  # a fork's own have no pretrained value to adapt, so they train in full
+        p.requires_grad_().data = p.data.float()
     in_blocks = set(model.blocks.modules())
     for name, linear in list(model.named_modules()):
         is_published = isinstance(linear, Linear) and linear in in_blocks and not is_added(f"{name}.weight")
@@ -125,7 +127,7 @@ class Base:
 def merged_weight(linear: Any, dtype: torch.dtype) -> Tensor:
     """The adapter is rounded to `dtype` first, as it is in a forward pass and on its way to a sampling rank."""
     if not isinstance(linear, AdaptedLinear):  # one that a fork has added
-        return linear.weight
+        return linear.weight.detach().to(dtype)
     a, b = (p.to(dtype).float() for p in (linear.lora.a, linear.lora.b))
     return linear.lora.merged(linear.weight, a, b, dtype == torch.bfloat16, a.device.type).to(dtype)
 
@@ -182,6 +184,7 @@ def export(model: GPT, weights: dict[str, Tensor], base: str, folder: Path) -> N
     )  # fmt: skip
     (folder / "adapter_config.json").write_text(json.dumps(settings, indent=2))
     tensors = {f"base_model.model.{name}": view.clone() for name, view in views.items()}
+    tensors |= {ADDED + name: weights[name] for name in added_weights(model)}  # PEFT passes over these
     save_file(tensors, folder / "adapter_model.safetensors", metadata={"format": "pt"})
 
 
@@ -218,6 +221,7 @@ class Stored:
             raise UserError(f"cannot read the adapter {self.folder} (only safetensors are read): {error}") from error
         weights, scale = dict(initial_weights(model, seed)), self.alpha / next(iter(adapters(model).values())).alpha
         views = {_bare(name): view for name, view in _as_in_peft(model, weights).items()}
+        weights |= {name: stored.pop(ADDED + name) for name in added_weights(model) if ADDED + name in stored}
         for name, tensor in stored.items():
             view, is_b = views.get(_bare(name)), name.endswith(".lora_B.weight")
             if view is not None and view.shape == tensor.shape:

@@ -173,12 +173,16 @@ def hf_modules(module: str, c: GPTConfig) -> dict[str, int | None]:
 
 def is_added(name: str) -> bool:
     """Whether a weight is one that a fork has added to model.py, which no published checkpoint has."""
-    if name.startswith(library_model.PREFIX):
+    if name.startswith(library_model.PREFIX) or ".lora." in name:
         return False
     module, _, kind = re.sub(r"^blocks\.\d+\.", "", name).rpartition(".")
     if module == "experts":
         return kind not in ("router", "up", "down")
     return module not in LLAMA_NAMES | GPT2_NAMES or kind not in ("weight", "bias")
+
+
+def added_weights(model: GPT) -> dict[str, Tensor]:
+    return {name: p for name, p in model.named_parameters() if is_added(name)}
 
 
 def to_hf(name: str, tensor: Tensor, c: GPTConfig, fused_experts: bool = False) -> dict[str, Tensor]:

@@ -203,6 +203,7 @@ def _merged(base: Weights, skeleton: GPT, saved: dict[str, Tensor], for_bf16: bo
         if f"{(adapter := name.removesuffix('weight') + 'lora')}.a" in saved:
             weight = adapters[adapter].merged(weight, saved[f"{adapter}.a"], saved[f"{adapter}.b"], for_bf16, device)
         yield name, weight
+    yield from ((name, weight) for name, weight in saved.items() if pretrained.is_added(name))
 
 
 def digest(model: str) -> str:

@@ -21,7 +21,7 @@ EPISODE_MEASURES: dict[str, Callable[[Any], float]] = {  # of a PlayedCompletion
 }
 _USUAL_STATISTICS = {  # of an optimizer step. Any other is one that a fork has added to grpo.statistics
     "loss", "tokens", "active_tokens", "clipped_low", "clipped_high", "kl", "logp_gap", "routes_changed", "grad_norm",
-    "learning_rate",
+    "learning_rate", "fresh_tokens", "old_kl", "ratio_max",
 }  # fmt: skip
 
 
@@ -33,6 +33,15 @@ def mean(values: Iterable[float | None]) -> float | None:
 def spread(values: Iterable[float | None]) -> float | None:
     present = [value for value in values if value is not None]
     return float(np.std(present)) if present else None
+
+
+def added_up(statistics: Iterable[dict[str, float]]) -> dict[str, float]:
+    """The sum of each, or the largest value if its name ends in _max."""
+    total: dict[str, float] = {}
+    for numbers in statistics:
+        for name, x in numbers.items():
+            total[name] = max(total.get(name, x), x) if name.endswith("_max") else total.get(name, 0) + x
+    return total
 
 
 def is_graded(c: Completion) -> bool:
@@ -50,15 +59,15 @@ def judged(groups: list[Group]) -> list[Group]:
 
 
 def rollout_metrics(rollout: Rollout, env: Environment, cfg: Config) -> dict[str, Any]:
-    """Rewards and lengths are of all that was sampled, so that dynamic sampling and filtering do not colour them."""
-    groups = rollout.groups + rollout.dropped
+    """Rewards and lengths are of all that was sampled, so that no filtering or replay colours them."""
+    groups, total = rollout.sampled, added_up(rollout.updates)
     sampled = [c for group in groups for c in group]
+    norms = [update["grad_norm"] for update in rollout.updates]
     tokens = sum(c.length for c in sampled)
     with_verdict = [c for group in judged(groups) for c in group]
 
     def ratio(name: str, over: str) -> float | None:
-        denominator = sum(update.get(over, 0) for update in rollout.updates)
-        return sum(update.get(name, 0) for update in rollout.updates) / denominator if denominator else None
+        return total.get(name, 0) / total[over] if total.get(over) else None
 
     low, high = (ratio(f"clipped_{side}", "active_tokens") or 0.0 for side in ("low", "high"))
     row = {
@@ -73,6 +82,7 @@ def rollout_metrics(rollout: Rollout, env: Environment, cfg: Config) -> dict[str
             f"logged/{name}": mean(c.metrics.get(name) for c in sampled)
             for name in sorted({n for c in sampled for n in c.metrics})
         },
+        **{f"logged/{name}": float(value) for name, value in rollout.metrics.items()},
         "accuracy": mean(c.right for c in with_verdict),
         **{
             f"accuracy/{source}": mean(c.right for c in with_verdict if c.extra.get(mixture.SOURCE) == source)
@@ -84,21 +94,24 @@ def rollout_metrics(rollout: Rollout, env: Environment, cfg: Config) -> dict[str
         "groups/attempted": len(groups),
         "groups/kept": len(rollout.groups),
         **({"groups/skipped": rollout.retired} if cfg.selection else {}),
-        "length/mean": tokens / len(sampled),
+        "length/mean": mean(c.length for c in sampled),
         "length/right": mean(c.length for c in with_verdict if c.right),
         "length/wrong": mean(c.length for c in with_verdict if not c.right),
         "truncated": mean(not c.finished for c in sampled),
         **({name: mean(map(of, sampled)) for name, of in EPISODE_MEASURES.items()} if env.partner else {}),
-        "entropy": sum(float(c.entropy.sum()) for c in sampled) / tokens,
+        "entropy": sum(float(c.entropy.sum()) for c in sampled) / tokens if tokens else None,
         "kl": ratio("kl", "tokens") if cfg.beta else None,
         "clip_ratio": low + high,
         "clip_ratio/low": low,
         "clip_ratio/high": high,
-        "logp_gap": ratio("logp_gap", "tokens"),
+        "old_kl": ratio("old_kl", "tokens"),
+        "ratio_max": total.get("ratio_max"),
+        "logp_gap": ratio("logp_gap", "fresh_tokens") if cfg.old_policy == "trainer" else None,
         **({"routes_changed": ratio("routes_changed", "tokens")} if env.architecture.moe else {}),
         "policy_version": rollout.policy_version,
         "loss": mean(update.get("loss", 0.0) for update in rollout.updates),
-        "grad_norm": rollout.updates[0]["grad_norm"],
+        "grad_norm": mean(norms),
+        "grad_norm_max": float(np.max(norms)),
         "learning_rate": rollout.updates[0]["learning_rate"],
         "completion_tokens": tokens,
         **{f"time/{phase}": seconds for phase, seconds in rollout.seconds.items()},
@@ -106,8 +119,8 @@ def rollout_metrics(rollout: Rollout, env: Environment, cfg: Config) -> dict[str
         "time/step": sum(rollout.seconds.values()),
         "tokens_per_second": tokens / sum(rollout.seconds.values()),
     }
-    for name in sorted({name for update in rollout.updates for name in update} - _USUAL_STATISTICS):
-        row[f"loss/{name}" if name in row else name] = ratio(name, "tokens")
+    for name in sorted(total.keys() - _USUAL_STATISTICS):
+        row[f"loss/{name}" if name in row else name] = total[name] if name.endswith("_max") else ratio(name, "tokens")
     return row
 
 
@@ -138,7 +151,7 @@ def completion_row(c: Completion, tokenizer: Tokenizer, cfg: Config) -> dict[str
 def training_row(c: Completion, dropped: bool, tokenizer: Tokenizer, cfg: Config) -> dict[str, Any]:
     row = completion_row(c, tokenizer, cfg) | {"overlong_penalty": c.penalty, "advantage": float(c.advantage[0])}
     varies = {"token_advantages": c.advantage.tolist()} if (c.advantage != c.advantage[0]).any() else {}
-    optional = {"steps": c.steps, "dropped": dropped, "left_out": not c.selected}
+    optional = {"steps": c.steps, "dropped": dropped, "left_out": not c.selected, "replayed": c.replayed}
     return row | varies | {name: value for name, value in optional.items() if value}
 
 

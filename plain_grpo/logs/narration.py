@@ -6,7 +6,6 @@ from datetime import timedelta
 from pathlib import Path
 
 from plain_grpo.config import Config, as_list
-from plain_grpo.files import read_log
 from plain_grpo.tasks.tokenized import TASKS, Environment, task_module
 from rollout import NAMED, by_authority
 
@@ -17,7 +16,10 @@ def opening(cfg: Config, env: Environment, folder: Path) -> str:
     if env.rewards:
         lines.append(_wrapped(describe_rewards(env) + "."))
     lines += ["--- the first prompt, as the model sees it", env.train[0].text, "---"]
-    lines += [_wrapped(f"The run has {cfg.max_steps} steps. {_method(cfg)}"), f"It is writing to {folder}", ""]
+    length = f"The run has {cfg.max_steps} steps"
+    if cfg.ends_by_tokens:
+        length = f"The run takes steps until it has sampled {cfg.max_tokens} tokens"
+    lines += [_wrapped(f"{length}. {_method(cfg)}"), f"It is writing to {folder}", ""]
     return "\n".join(lines + _legend(cfg, env) + [""])
 
 
@@ -65,8 +67,8 @@ def _legend(cfg: Config, env: Environment) -> list[str]:
     return [f"  {word:11}{meaning}" for shown, word, meaning in words if shown]
 
 
-def ending(steps: int, seconds: float, env: Environment, folder: Path) -> str:
-    rows, change = list(read_log(folder / "metrics.jsonl")), ""
+def ending(steps: int, seconds: float, rows: list[dict], env: Environment, folder: Path) -> str:
+    change = ""
     measures = {
         "eval/kl": "the KL in evaluation", "eval/accuracy": "accuracy in evaluation", "reward": "the reward",
         "sft_loss": "the loss",

@@ -7,17 +7,18 @@ checkpoint/step-00000012/
     reference.safetensors  if there is a reference model
     sampler.safetensors    if the sampler is stale
     rollout.json           if a signal came during an update; the folder is then step-00000012+UPDATES_DONE
+    own.json, own.safetensors   run.state, if a fork has put something in it
     ahead.json             with --sampler_lag, the rollouts that are drawn already, by step
 """
 
 import json
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from threading import Thread
-from typing import Any, get_args, get_type_hints
+from typing import Any, get_type_hints
 
 import numpy as np
 import torch
@@ -28,12 +29,13 @@ from torch.optim import Optimizer
 
 from plain_grpo import console, interrupt, parallel
 from plain_grpo.config import Config
+from plain_grpo.encoding import decode, encode
 from plain_grpo.engine import experts, run_models, sharding, weights
 from plain_grpo.engine.weights import Weights
 from plain_grpo.errors import UserError
 from plain_grpo.files import flush, read_json
 from plain_grpo.run import memory, migrations
-from plain_grpo.run.folder import FORMAT, LOGS, atomic_folder, cut_log, holds_a_run, log_sizes, set_aside
+from plain_grpo.run.folder import FORMAT, LOGS, atomic_folder, cut_log, git_commit, holds_a_run, log_sizes, set_aside
 from plain_grpo.run.resumption import check_same_run, keep_code
 from plain_grpo.run.state import Run
 from plain_grpo.tasks.episodes.play import PlayedCompletion
@@ -60,11 +62,20 @@ def tensor_files(run: Run) -> dict[str, Weights]:
     files: dict[str, Weights] = {"policy": weights.read(policy, trained_only=True)}
     for file, tensors in _take_apart(run.optimizer, policy)[0].items():
         files[file] = ((name, sharding.whole(tensor).contiguous()) for name, tensor in tensors.items())
+    if own := _own_state(run)[1]:
+        files["own"] = (
+            (name, sharding.whole(tensor).clone(memory_format=torch.contiguous_format)) for name, tensor in own.items()
+        )
     if _has_own_reference(run):
         files["reference"] = weights.read(run.reference)
     if (stale := run.sampler.to_save(policy, run.step, in_an_update=run.rollout is not None)) is not None:
         files["sampler"] = stale
     return files
+
+
+def _own_state(run: Run) -> tuple[Any, dict[str, Tensor]]:
+    tensors: dict[str, Tensor] = {}
+    return encode(run.state, tensors, "run.state"), tensors
 
 
 def saved(folder: Path) -> list[Path]:
@@ -115,6 +126,8 @@ def _snapshot_fits(run: Run) -> bool:
 def _texts(run: Run, folder: Path) -> dict[str, str]:
     """The JSON files, as the run stands now. state.json has yet to get the hashes."""
     texts = {"optimizer.json": json.dumps(_take_apart(run.optimizer, run.policy)[1])}
+    if run.state:
+        texts["own.json"] = json.dumps(_own_state(run)[0])
     if run.rollout:
         texts["rollout.json"] = json.dumps(asdict(run.rollout), default=for_json)
     begun = run.step + (run.rollout is not None)
@@ -122,7 +135,7 @@ def _texts(run: Run, folder: Path) -> dict[str, str]:
         texts["ahead.json"] = json.dumps(ahead, default=for_json)
     keep_code(run.cfg, folder, run.env.fingerprint)
     state = dict(format=FORMAT, settings=migrations.to_store(run.cfg), fingerprint=run.env.fingerprint)
-    state |= dict(working_dir=os.getcwd(), notes=run.env.notes)
+    state |= dict(working_dir=os.getcwd(), notes=run.env.notes, git_commit=git_commit())
     state["logs"] = log_sizes(folder)
     state["counters"] = {name: getattr(holder, name) for name, holder in counters(run).items()}
     return texts | {"state.json": json.dumps(state)}
@@ -242,6 +255,9 @@ def load(run: Run, path: Path) -> dict[str, int]:
         weights.load(run.reference, read_file(path / "reference.safetensors"))
     stale = path / "sampler.safetensors"
     run.sampler.restore(policy, read_file(stale) if stale.exists() else weights.read(policy))
+    if (path / "own.json").exists():
+        own = dict(read_file(path / "own.safetensors")) if (path / "own.safetensors").exists() else {}
+        run.state = decode(read_json(path / "own.json"), lambda name: own[name].clone(), policy.device)
     if (path / "ahead.json").exists():
         for step, data in read_json(path / "ahead.json").items():
             run.rollout_source.ahead[int(step)] = _rollout(data)
@@ -252,7 +268,8 @@ def load(run: Run, path: Path) -> dict[str, int]:
 
 
 def _rollout(data: dict) -> Rollout:
-    for name in ("groups", "dropped"):
+    data = migrations.rollout(data)
+    for name in ("groups", "dropped", "sampled"):
         data[name] = [[completion(c) for c in group] for group in data[name]]
     data["greedy"] = [completion(c) for c in data["greedy"]]
     return Rollout(**data)
@@ -261,12 +278,17 @@ def _rollout(data: dict) -> Rollout:
 def completion(data: dict) -> Completion:
     data = migrations.completion(data)
     for name, kind in _FIELDS.items():  # every array, also one that a fork has added
-        if np.ndarray in (kind, *get_args(kind)) and data.get(name) is not None:
-            array = np.array(data[name])
-            data[name] = array.astype({"f": np.float32, "i": np.int32, "b": bool}[array.dtype.kind])
+        if kind in (np.ndarray, np.ndarray | None) and data.get(name) is not None:
+            data[name] = _array(data[name])
+    data["extras"] = {name: _array(values) for name, values in data.get("extras", {}).items()}
     if data.get("routes"):
         data["routes"] = experts.from_json(data["routes"])
     return PlayedCompletion(**data) if "turns" in data else Completion(**data)
+
+
+def _array(values: list) -> np.ndarray:
+    array = np.array(values)
+    return array.astype({"f": np.float32, "i": np.int32, "b": bool}[array.dtype.kind])
 
 
 # ---------------------------------------------------------------------------------------------------------------------
@@ -299,39 +321,11 @@ def _take_apart(optimizer: Optimizer, policy: nn.Module) -> tuple[dict[str, dict
             else:
                 rest[key] = value
         if rest:
-            state[name] = _encode(rest, inner)
-    groups = [_encode({k: v for k, v in group.items() if k != "params"}, inner) for group in optimizer.param_groups]
+            state[name] = encode(rest, inner, "the optimizer")
+    groups = [{k: v for k, v in group.items() if k != "params"} for group in optimizer.param_groups]
+    groups = encode(groups, inner, "the optimizer")
     files = {_optimizer_file(key): by_key[key] for key in sorted(by_key)} | ({"optimizer": inner} if inner else {})
     return files, dict(kind=type(optimizer).__name__, keys=sorted(by_key), state=state, groups=groups, inner=len(inner))
-
-
-def _encode(value: Any, tensors: dict[str, Tensor]) -> Any:
-    """JSON, in which a tensor is its name in `tensors`."""
-    if isinstance(value, Tensor):
-        tensors[name := str(len(tensors))] = value
-        return {"tensor": name}
-    if isinstance(value, dict):
-        return {"dict": [[_encode(key, tensors), _encode(item, tensors)] for key, item in value.items()]}
-    if isinstance(value, tuple):
-        return {"tuple": _encode(list(value), tensors)}
-    if isinstance(value, list):
-        return [_encode(item, tensors) for item in value]
-    if value is None or isinstance(value, str | int | float):
-        return value
-    raise UserError(
-        f"the optimizer holds a {type(value).__name__}, which cannot be saved. Keep tensors, numbers, texts, lists and "
-        "dicts in its `state` and `param_groups`."
-    )
-
-
-def _decode(value: Any, tensor: Callable[[str], Tensor]) -> Any:
-    if isinstance(value, list):
-        return [_decode(item, tensor) for item in value]
-    if not isinstance(value, dict):
-        return value
-    if "tensor" in value:
-        return tensor(value["tensor"])
-    return dict(_decode(value["dict"], tensor)) if "dict" in value else tuple(_decode(value["tuple"], tensor))
 
 
 def _load_optimizer(optimizer: Optimizer, policy: nn.Module, checkpoint: Path) -> None:
@@ -350,9 +344,9 @@ def _load_optimizer(optimizer: Optimizer, policy: nn.Module, checkpoint: Path) -
         for name, tensor in read_file(checkpoint / f"{_optimizer_file(key)}.safetensors"):
             put(parameters[name], {key: _beside(parameters[name], tensor)})
     for name, rest in saved["state"].items():
-        put(p := parameters[name], _decode(rest, lambda n: _beside(p, inner[n])))
+        put(p := parameters[name], decode(rest, lambda n: _beside(p, inner[n])))
     for group, entries in zip(optimizer.param_groups, saved["groups"]):
-        group.update(_decode(entries, lambda n: inner[n].to(next(policy.parameters()).device)))
+        group.update(decode(entries, lambda n: inner[n].to(next(policy.parameters()).device)))
 
 
 def _beside(p: Tensor, tensor: Tensor) -> Tensor:

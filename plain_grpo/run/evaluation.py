@@ -1,5 +1,6 @@
 """Sampling and scoring the held-out problems, for the log of a run and for grpo-evaluate alike."""
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -15,10 +16,11 @@ from plain_grpo.logs import statistics
 from plain_grpo.logs.metrics import EPISODE_MEASURES, completion_row, finite, judged, mean
 from plain_grpo.run import exports, migrations
 from plain_grpo.run.state import Run, move_seen
+from plain_grpo.tasks.answers import vote_key
 from plain_grpo.tasks.prompts import problem_key
 from plain_grpo.tasks.rows import cell_at, source_of
 from plain_grpo.tasks.tokenized import Environment
-from rewards import is_correct, single
+from rewards import as_written, extract_answer, is_correct, single
 from rollout import Completion, Group, microbatches
 
 Scores = dict[str, list[float | None]]  # for each measure, one value a problem. None where it does not apply
@@ -48,6 +50,37 @@ def measure(groups: list[Group], env: Environment) -> Scores:
 
 def _is_one_value(answer: Any) -> bool:
     return isinstance(single(answer), str | int | float)
+
+
+def vote(c: Completion) -> str | None:
+    """Its answer, or where it has neither a marker nor a number, its whole text."""
+    strict, text = not c.finished, c.own_text
+    return (
+        vote_key(as_written(text, strict=strict))
+        or (extract_answer(text, strict=strict) or text.strip() * c.finished).casefold()
+        or None
+    )
+
+
+def by_k(groups: list[Group], ks: list[int], best_of_by: str | None = None) -> Scores:
+    """For each row, pass@k and maj@k, and best-of-k if there is something to rank by."""
+
+    def rank(c: Completion) -> float:
+        value = float(c.logp.mean()) if best_of_by == "logp" else c.rewards[str(best_of_by)]
+        return -math.inf if value is None else value
+
+    kinds = ("maj@", "best-of-") if best_of_by else ("maj@",)
+    names = [f"pass@{k}" for k in ks] + [f"{kind}{k}" for kind in kinds for k in ks if k > 1]
+    scores: Scores = {name: [None] * len(groups) for name in names}
+    for i, group in enumerate(judged(groups)):  # a row has a value at k if k of its samples have a verdict
+        right, answers = [bool(c.right) for c in group], [vote(c) for c in group]
+        for k in (k for k in ks if k <= len(group)):
+            scores[f"pass@{k}"][i] = statistics.pass_at_k(len(group), sum(right), k)
+            if k > 1:
+                scores[f"maj@{k}"][i] = statistics.majority_at_k(answers, right, k)
+            if k > 1 and best_of_by:
+                scores[f"best-of-{k}"][i] = statistics.best_of_k([rank(c) for c in group], right, k)
+    return scores
 
 
 def by_problem(scores: Scores, env: Environment, cfg: Config, accuracy: str = "accuracy") -> Scores:
@@ -147,7 +180,8 @@ def _is_best(row: dict[str, Any], folder: Path, env: Environment) -> bool:
 
 
 def _summary(split: str, groups: list[Group], env: Environment, cfg: Config) -> dict[str, Any]:
-    scores = by_problem(measure(groups, env), env, cfg)
+    of_all_samples = by_k(groups, [cfg.eval_generations]) if cfg.eval_generations > 1 else {}
+    scores = by_problem(measure(groups, env) | of_all_samples, env, cfg)
     row = {"problems": len(scores["accuracy"])} | {name: mean(values) for name, values in scores.items()}
     ends = (None, None) if row["accuracy"] is None else interval("accuracy", scores["accuracy"])[1:]
     row["accuracy_low"], row["accuracy_high"] = ends

@@ -14,15 +14,18 @@ from plain_grpo.config import Config, as_list
 from plain_grpo.engine import lora, pretrained, rounding, run_models, weights
 from plain_grpo.errors import UserError
 from plain_grpo.files import read_json
-from plain_grpo.run.folder import atomic_folder
+from plain_grpo.run.folder import ASKED, atomic_folder
 from plain_grpo.tasks.prompts import read_template
 from plain_grpo.tasks.tokenized import Environment, initial_weights
 from plain_grpo.tasks.tokenizer import read_chat_template
 
-_ASKING = (
-    "system_prompt", "chat_template_kwargs", "chat_template_date", "stop", "max_completion_length", "temperature",
-    "top_k", "top_p",
-)  # fmt: skip
+
+def warn_of_added_weights(policy: GPT) -> None:
+    if names := list(pretrained.added_weights(policy)):
+        console.warn(
+            f"model.py has {len(names)} weights of its own, such as {names[0]}. The exports hold them, but only this "
+            "code uses them: transformers and PEFT load an export without them, and so as another model"
+        )
 
 
 def export(policy: GPT, env: Environment, cfg: Config, folder: Path, step: int) -> None:
@@ -45,6 +48,7 @@ def export(policy: GPT, env: Environment, cfg: Config, folder: Path, step: int) 
         _write(whole, policy, env, cfg, folder / "model", {"step": step})
 
     parallel.on_main(write)
+    warn_of_added_weights(policy)
 
 
 def keep_as_best(policy: GPT, env: Environment, cfg: Config, folder: Path, note: dict[str, Any]) -> None:
@@ -64,9 +68,8 @@ def _exact_base(whole: dict[str, Tensor], env: Environment, cfg: Config) -> dict
     """The frozen base is read again if it has been rounded to bf16."""
     if cfg.model and "model" in env.fingerprint and run_models.digest(cfg.model) != env.fingerprint["model"]:
         raise UserError(f"--model {cfg.model} has changed during the run. Put it back, and --resume to export.")
-    if cfg.dtype == "float32":
-        return {name: weight for name, weight in whole.items() if ".lora." not in name}
-    return dict(initial_weights(cfg, env)[1])
+    base = whole.items() if cfg.dtype == "float32" else initial_weights(cfg, env)[1]
+    return {name: weight for name, weight in base if ".lora." not in name and not pretrained.is_added(name)}
 
 
 def _name_for_peft(base: dict[str, Tensor], policy: GPT, env: Environment, cfg: Config, folder: Path) -> str:
@@ -100,13 +103,13 @@ def _write_how_to_ask(env: Environment, cfg: Config, folder: Path, note: dict[st
     generation |= dict(eos_token_id=list(env.tokenizer.stop_ids), max_new_tokens=cfg.max_completion_length)
     generation |= dict(do_sample=cfg.eval_temperature > 0, repetition_penalty=1.0)
     if cfg.eval_temperature:
-        generation |= dict(temperature=cfg.eval_temperature, top_k=cfg.top_k, top_p=cfg.top_p)
+        generation |= dict(temperature=cfg.eval_temperature, top_k=cfg.top_k, top_p=cfg.eval_top_p or cfg.top_p)
     if spare_rows := list(range(env.tokenizer.size, env.architecture.vocab_size)):  # our sampler never draws these
         generation["suppress_tokens"] = spare_rows
     file.write_text(json.dumps(generation, indent=2))
     if not env.folder:
         return
-    asking = {name: getattr(cfg, name) for name in _ASKING}
+    asking = {name: getattr(cfg, name) for name in (*ASKED, "max_completion_length") if name != "chat_template"}
     templates = [read_template(name) if os.path.isfile(name) else name for name in as_list(cfg.prompt_template)]
     asking["prompt_template"] = templates if len(templates) > 1 else templates[0]
     if cfg.chat_template == "none":

@@ -9,6 +9,7 @@ import subprocess
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 from importlib import metadata
 from itertools import count
 from pathlib import Path
@@ -23,7 +24,7 @@ from plain_grpo.config import tagged
 from plain_grpo.config_files import STARTED_FROM, is_run, overridden, run_settings
 from plain_grpo.engine import run_models
 from plain_grpo.errors import UserError
-from plain_grpo.files import WARNINGS, finish_swaps, read_json, read_log, write_then_rename
+from plain_grpo.files import WARNINGS, finish_swaps, keep_file, read_json, read_log, write_then_rename
 from plain_grpo.run import memory, migrations
 
 ROOT = Path(__file__).resolve().parents[2]  # the checkout, or site-packages
@@ -156,25 +157,25 @@ def atomic_folder(folder: Path) -> Iterator[Path]:
         ) from error
 
 
+@cache
+def git_commit() -> str | None:
+    if not (ROOT / ".git").exists() or not shutil.which("git"):
+        return None
+    command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+    return subprocess.run(command, cwd=ROOT, capture_output=True, text=True).stdout.strip() or None
+
+
 def write_config(folder: Path, settings: dict[str, Any], fingerprint: dict[str, str], split: dict[str, list]) -> None:
     versions = {"python": platform.python_version()}
     for package in ("torch", "transformers", "numpy", "flash-attn"):
         with suppress(metadata.PackageNotFoundError):
             versions[package] = metadata.version(package)
-    commit = None
-    if (ROOT / ".git").exists() and shutil.which("git"):
-        command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
-        commit = subprocess.run(command, cwd=ROOT, capture_output=True, text=True).stdout.strip() or None
-    about = dict(plain_grpo_format=FORMAT, versions=versions, git_commit=commit, ranks=parallel.world())
+    about = dict(plain_grpo_format=FORMAT, versions=versions, git_commit=git_commit(), ranks=parallel.world())
     about |= dict(memory_gb=memory_gb(settings["device"]), had_a_gpu=torch.cuda.is_available())
     about["working_dir"] = os.getcwd()  # where the settings' relative paths start
-    try:
-        with write_then_rename(folder / "config.json") as partial:
-            partial.write_text(json.dumps(settings | about | {"fingerprint": fingerprint}, indent=2) + "\n")
-        with write_then_rename(folder / SPLIT) as partial:
-            partial.write_text(json.dumps(split) + "\n")
-    except OSError as error:
-        raise UserError(f"could not write {folder / 'config.json'}: {error}. Make room, and add --resume.") from error
+    about["fingerprint"] = fingerprint
+    keep_file(folder / "config.json", json.dumps(settings | about, indent=2).encode() + b"\n")
+    keep_file(folder / SPLIT, json.dumps(split).encode() + b"\n")
 
 
 def memory_gb(device: str) -> int:

@@ -14,11 +14,11 @@ import torch
 
 from plain_grpo import console, interrupt, parallel
 from plain_grpo.checks import check_training, notices
-from plain_grpo.config import Config
+from plain_grpo.config import ROW_FILES, Config
 from plain_grpo.config_files import MODELS, STARTED_FROM, pinned_model, real, run_settings
 from plain_grpo.engine import run_models
 from plain_grpo.errors import UserError
-from plain_grpo.files import WARNINGS
+from plain_grpo.files import WARNINGS, keep_file
 from plain_grpo.logs.trackers import check_installed
 from plain_grpo.run import checkpoint, exports, migrations, overlap, resumption
 from plain_grpo.run.folder import SPLIT, atomic_folder, check_renames, claim, pin, write_config
@@ -82,11 +82,13 @@ def open_run(
         env.fingerprint |= resumption.contents_of(cfg)
         saved, edits = parallel.on_main(lambda: checkpoint.find(folder, cfg, env.fingerprint))
         record = _start_from_copies(cfg, env, folder, resumes=bool(saved)) | ({"edits": edits} if edits else {})
+        _keep_a_programs_rows(cfg, folder)
         parallel.on_main(lambda: resumption.keep_code(cfg, folder, env.fingerprint))
         run = make()
         run.optimizer = make_optimizer(run.policy, run.cfg)
         checkpoint.restore(run, folder, saved)
         _check_time_to_save(run)
+        exports.warn_of_added_weights(run.policy)
         with open_report(run, folder, record) as report, interrupt.deferred():
             with _saving_on_a_stop(run, report):
                 yield run, report
@@ -119,6 +121,15 @@ def _start_from_copies(cfg: Config, env: Environment, folder: Path, resumes: boo
     return given
 
 
+def _keep_a_programs_rows(cfg: Config, folder: Path) -> None:
+    """So that the run can be resumed and evaluated without the program."""
+    for name in ("data", "eval_data"):
+        if isinstance(rows := getattr(cfg, name), str) and rows in ROW_FILES:
+            copy = folder / STARTED_FROM / Path(rows).name
+            parallel.on_main(partial(keep_file, copy, Path(rows).read_bytes()))
+            setattr(cfg, name, str(copy))
+
+
 def _check_time_to_save(run: Run) -> None:
     """torchrun reads its limit before any worker starts, so a worker cannot raise it."""
     gigabytes = 12e-9 * sum(p.numel() for p in run.policy.parameters() if p.requires_grad)
@@ -132,7 +143,9 @@ def _check_time_to_save(run: Run) -> None:
 
 
 def is_last_step(run: Run) -> bool:
-    """The run ends at --max_steps, or as soon as its selection has retired every prompt."""
+    """The run ends at --max_steps, at --max_tokens, or as soon as its selection has retired every prompt."""
+    if run.tokens >= (run.cfg.max_tokens or math.inf) and not run.rollout:
+        run.cfg.max_steps = run.step
     if run.step < run.cfg.max_steps and all_retired(run.env.train, run.env.notes):
         console.say(f"--selection {run.cfg.selection} has retired every prompt, so the run ends at step {run.step}")
         run.cfg.max_steps = run.step

@@ -9,6 +9,7 @@ import json
 import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, redirect_stderr, redirect_stdout
+from copy import deepcopy
 from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
@@ -95,6 +96,15 @@ def checkpoint_files(path: Path, state: dict[str, Any]) -> dict[str, str | None]
 def optimizer_record(path: Path) -> dict[str, Any]:
     adamw = dict(kind="AdamW", keys=["step", "exp_avg", "exp_avg_sq"], state={}, groups=[], inner=0)
     return read_json(path) if path.exists() else adamw
+
+
+def rollout(data: dict[str, Any]) -> dict[str, Any]:
+    """Of a checkpoint. All its groups were sampled in its own step, one for each prompt."""
+    if "sampled" in data:
+        return data
+    groups = deepcopy(data["groups"] + data["dropped"])
+    updates = [update | {"fresh_tokens": update.get("tokens", 0)} for update in data["updates"]]
+    return data | dict(sampled=groups, prompts_used=len(groups) + data.get("retired", 0), updates=updates)
 
 
 def completion(data: dict[str, Any]) -> dict[str, Any]:

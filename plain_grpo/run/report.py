@@ -34,6 +34,7 @@ class Report:
     cfg: Config
     tokenizer: Tokenizer | None = None
     trackers: list[Tracker] = field(default_factory=list)
+    history: list[dict] = field(default_factory=list)  # the run's
     first: list[dict] = field(default_factory=list)  # the first WINDOW training rows,
     recent: deque[dict] = field(default_factory=lambda: deque(maxlen=WINDOW))  # and the last
     evaluated: int = -1  # the last step that has an evaluation
@@ -50,21 +51,23 @@ class Report:
 @contextmanager
 def open_report(run: Run, folder: Path, record: dict[str, Any]) -> Iterator[Report]:
     """`record` is what config.json has beside the run's settings, or in their place."""
-    report = Report(folder, run.cfg, run.env.tokenizer, shown={"curves": time.monotonic()}, logged=run.step)
+    report = Report(folder, run.cfg, run.env.tokenizer, history=run.history, logged=run.step)
+    report.shown["curves"] = time.monotonic()
 
-    def begin() -> int:
+    def begin() -> list[dict]:
         settings = migrations.to_store(run.cfg) | {"output_dir": str(folder)} | record
         write_config(folder, settings, run.env.fingerprint, run.env.split)
         report.trackers = [
             open_tracker(name, folder, settings, run.step) for name in run.cfg.report_to if name != "none"
         ]
         _keep_warnings(report)
-        for row in read_log(folder / "metrics.jsonl"):
-            remember(report, row)
-        # A run that was stopped, and is resumed to end at that very step, has yet to score its test split.
-        return -1 if run.env.final_test and run.step == run.cfg.max_steps else report.evaluated
+        return list(read_log(folder / "metrics.jsonl"))
 
-    report.evaluated = parallel.on_main(begin)
+    for row in parallel.on_main(begin):
+        remember(report, row)
+    # A run that was stopped, and is resumed to end at that very step, has yet to score its test split.
+    if run.env.final_test and run.step == run.cfg.max_steps:
+        report.evaluated = -1
     console.say(narration.opening(run.cfg, run.env, folder))
     try:
         yield report
@@ -75,7 +78,7 @@ def open_report(run: Run, folder: Path, record: dict[str, Any]) -> Iterator[Repo
     if parallel.rank() == 0:
         _keep_warnings(report)
         drawing.draw(folder, migrations.read_samples)
-        console.say(narration.ending(run.step, run.seconds, run.env, folder))
+        console.say(narration.ending(run.step, run.seconds, run.history, run.env, folder))
 
 
 def _keep_warnings(report: Report) -> None:
@@ -85,6 +88,7 @@ def _keep_warnings(report: Report) -> None:
 
 
 def remember(report: Report, row: dict) -> None:
+    report.history.append(row)
     if "eval/accuracy" in row:  # an evaluation has this key even where its value is null
         report.evaluated = row["step"]
     else:
@@ -143,7 +147,7 @@ def step_metrics(run: Run, rollout: Rollout) -> dict[str, Any]:
 
 def log_step(report: Report, row: dict[str, Any], rollout: Rollout) -> None:
     cfg, step = report.cfg, row["step"]
-    sampled = rollout.groups + rollout.dropped  # when nothing is kept, the dropped ones show why
+    sampled = rollout.groups + rollout.dropped or rollout.sampled  # when nothing is kept, the others show why
     groups = sampled if cfg.log_samples < 0 else sampled[: cfg.log_samples]
     if parallel.rank() == 0:
         assert report.tokenizer
@@ -186,7 +190,10 @@ def number(x: float | None, spec: str = ".3f") -> str:
 
 
 def time_left(report: Report) -> timedelta:
-    steps = report.cfg.max_steps - report.recent[-1]["step"]
+    cfg, last = report.cfg, report.recent[-1]
+    steps = cfg.max_steps - last["step"]
+    if cfg.max_tokens:
+        steps = min(steps, max(cfg.max_tokens - last["total_tokens"], 0) * last["step"] / max(last["total_tokens"], 1))
     return timedelta(seconds=round(steps * (mean(row["time/step"] for row in report.recent) or 0)))
 
 
@@ -196,13 +203,14 @@ def progress_line(report: Report, row: dict[str, Any]) -> str:
     if kept and row["groups/all_right"] is not None:
         kept += f" ({row['groups/all_right']:.0%} all right, {row['groups/all_wrong']:.0%} all wrong)"
     kl = f" | KL {number(row['kl'], '.2g')}" if cfg.beta else ""
-    calls = f" | calls {row['tool_calls']:.2f}" if cfg.plays_episodes else ""
-    head = f"step {row['step']}/{cfg.max_steps}"
+    calls = f" | calls {number(row['tool_calls'], '.2f')}" if cfg.plays_episodes else ""
+    head = f"step {row['step']}" + f"/{cfg.max_steps}" * (not cfg.ends_by_tokens)
+    head += f" | tokens {row['total_tokens']}/{cfg.max_tokens}" * bool(cfg.max_tokens)
     if not cfg.only_distils:
         head = f"reward {number(row['reward'])} | {head} | accuracy {number(row['accuracy'])}"
-        head += f" | tied {row['frac_reward_zero_std']:.0%}"
+        head += f" | tied {number(row['frac_reward_zero_std'], '.0%')}"
     return (
-        f"{head}{kept} | length {row['length/mean']:.1f}{calls} | "
+        f"{head}{kept} | length {number(row['length/mean'], '.1f')}{calls} | "
         f"entropy {number(row['entropy'])}{kl} | {row['tokens_per_second']:.0f} tokens/s | "
         f"{row['time/step']:.2f} s/step | {time_left(report)} left"
     )
@@ -225,7 +233,7 @@ def _in_full(group: Group) -> str:
 def symptoms(report: Report) -> dict[str, str]:
     """What looks wrong in the last few steps, each with its remedy."""
     cfg, last, found = report.cfg, report.recent[-1], {}
-    if last["groups/kept"] < cfg.prompts_per_step:
+    if cfg.dynamic_sampling and last["groups/kept"] < cfg.prompts_per_step:
         found["short"] = (
             f"dynamic sampling kept only {last['groups/kept']} of {cfg.prompts_per_step} groups in "
             f"{cfg.max_sampling_rounds} rounds, and trains on those. --max_sampling_rounds sets the bound."
@@ -253,12 +261,11 @@ def symptoms(report: Report) -> dict[str, str]:
             f"entropy has collapsed, from {before['entropy']:.3f} to {now['entropy']:.3f}. Lower --learning_rate, "
             "or raise --epsilon_high, --beta or --entropy_coef."
         )
-    expected = cfg.sampler_lag and cfg.tis_cap is not None
+    expected = cfg.samples_stale and cfg.tis_cap is not None
     if not expected and (now["logp_gap"] > 0.05 or now["logp_gap"] > max(0.02, 3 * before["logp_gap"])):
         found["gap"] = (
             f"the gap between the sampler's log-probs and the trainer's has grown to {now['logp_gap']:.3f}. "
-            f"{'Set --tis_cap 2, or lower' if cfg.tis_cap is None else 'Lower'} --sampler_refresh_every, or use "
-            "--dtype float32."
+            f"{'Set --tis_cap 2, or use' if cfg.tis_cap is None else 'Use'} a more exact --dtype."
         )
     return found | _imbalance(report)
 

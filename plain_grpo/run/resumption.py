@@ -14,14 +14,14 @@ from plain_grpo.config import C, Config, FunctionName, as_list, tagged
 from plain_grpo.config_files import MODELS, real, run_settings
 from plain_grpo.engine import run_models
 from plain_grpo.errors import UserError
-from plain_grpo.files import read_json
+from plain_grpo.files import keep_file, read_json
 from plain_grpo.run import migrations
-from plain_grpo.run.folder import SPLIT, memory_gb, settings_of
+from plain_grpo.run.folder import ROOT, SPLIT, git_commit, memory_gb, settings_of
 from plain_grpo.tasks.tokenized import Environment, digest
 from plain_grpo.user_code import names_a_function, origin
 
 # These may change on a resume, unless best/ holds a model that was measured with them.
-_MEASURE = ("eval_size", "eval_temperature", "eval_generations", "accuracy_reward")
+_MEASURE = ("eval_size", "eval_temperature", "eval_top_p", "eval_generations", "accuracy_reward")
 
 
 def settle(cfg: C) -> C:
@@ -124,15 +124,21 @@ def check_same_run(folder: Path, saved: Path, cfg: Config, fingerprint: dict[str
         )
     if saved.name != "state.json":  # without a checkpoint, the run starts again
         return []
-    return _accept(folder, saved.parent.name, state["counters"]["step"], edits | _edited_code(old, cfg), cfg)
+    return _accept(folder, saved.parent.name, state, edits | _edited_code(old, cfg), cfg)
 
 
-def _accept(folder: Path, checkpoint: str, step: int, changes: dict[str, tuple], cfg: Config) -> list[dict]:
-    """The edits up to this checkpoint, and its own. A stop before the next one does not undo their acceptance."""
-    recorded = read_json(folder / "config.json").get("edits", []) if (folder / "config.json").exists() else []
+def _accept(folder: Path, checkpoint: str, state: dict, theirs: dict[str, tuple], cfg: Config) -> list[dict]:
+    """The edits up to this checkpoint, and its own. A stop before the next one does not undo their acceptance.
+
+    Edits to our own code are never refused, since an upgrade looks the same.
+    """
+    run = read_json(folder / "config.json") if (folder / "config.json").exists() else {}
+    recorded, step = run.get("edits", []), state["counters"]["step"]
+    changes = theirs | _edited_own_code(state["fingerprint"], (run | state).get("git_commit"))
     edits = [dict(step=step, checkpoint=checkpoint, of=of, was=was, now=now) for of, (was, now) in changes.items()]
-    said = " and ".join(f"{e['of']}, which was {e['was']} and is now {e['now']}" for e in edits if e not in recorded)
-    if said and not cfg.accept_edits:
+    new = [edit for edit in edits if edit not in recorded]
+    said = " and ".join(f"{edit['of']}, which was {edit['was']} and is now {edit['now']}" for edit in new)
+    if any(edit["of"] in theirs for edit in new) and not cfg.accept_edits:
         raise UserError(
             f"cannot resume {folder}: since its last checkpoint, there are edits to {said}. "
             "Add --accept_edits to go on with them, or put back what the run had."
@@ -196,7 +202,7 @@ def warn_of_earlier_training(model: str | None, held_out: list[str]) -> list[Pat
 
 
 # ---------------------------------------------------------------------------------------------------------------------
-# Whether the user's code that shapes a run is still what it was at the checkpoint.
+# Whether the code that shapes a run is still what it was at the checkpoint.
 
 _CODE_SETTINGS = ("task", "reward_funcs", "tools", "selection", "interaction", "environment_factory")
 
@@ -221,20 +227,41 @@ def _hash(source: bytes) -> str:
     return hashlib.sha256(source.replace(b"\r\n", b"\n")).hexdigest()
 
 
+def _read_own_code() -> dict[str, bytes]:
+    """The root files whole, and of the package a list of its files' hashes."""
+    code = {f"root/0/{name}.py": (ROOT / f"{name}.py").read_bytes() for name in sorted(user_code.OURS - {"plain_grpo"})}
+    files = sorted((ROOT / "plain_grpo").rglob("*.py"))
+    listing = "".join(f"{_hash(file.read_bytes())[:16]} {file.relative_to(ROOT).as_posix()}\n" for file in files)
+    return code | {"root/0/plain_grpo.txt": listing.encode()}
+
+
+OWN_CODE = _read_own_code()  # now, as it is imported: in a notebook, a later edit to the files is not what runs
+
+
 def keep_code(cfg: Config, folder: Path, fingerprint: dict[str, str]) -> None:
     """Copy into the run's folder the code that is new to `fingerprint`. A reward may import more as it runs."""
-    for key, source in code_of(cfg).items():
+    for key, source in (OWN_CODE | code_of(cfg)).items():
         if key not in fingerprint:
             fingerprint[key] = _hash(source)
             copy = folder / "code" / fingerprint[key][:8] / key.split("/", 2)[2].replace(":", ".")
-            copy.parent.mkdir(parents=True, exist_ok=True)
-            copy.write_bytes(source)
+            if not copy.exists():
+                keep_file(copy, source)
+
+
+def _edited_own_code(saved: dict[str, str], commit: str | None) -> dict[str, tuple]:
+    found: dict[str, tuple] = {}
+    for key, source in OWN_CODE.items():
+        if key in saved and saved[key] != _hash(source):
+            found[key.rpartition("/")[2]] = saved[key][:8], _hash(source)[:8]
+    if commit != git_commit() and (found or saved.keys().isdisjoint(OWN_CODE)):
+        found["the git commit"] = commit, git_commit()
+    return found
 
 
 def _edited_code(saved: dict[str, str], cfg: Config) -> dict[str, tuple[str, str]]:
     """Each file's two versions, as code/ names them. `saved` is a fingerprint, where only the keys of code have a /."""
     loaded, found = code_of(cfg), {}
-    for key in (key for key in saved if "/" in key):
+    for key in (key for key in saved if "/" in key and not key.startswith("root/")):
         setting, i, name = key.split("/", 2)
         path = _file(as_list(getattr(cfg, setting))[int(i)])
         if key not in loaded and path and (path.parent / name).is_file():  # it is imported only when it is needed

@@ -1,13 +1,14 @@
 """When and where a run's rollouts are drawn: over the ranks, and at their own step or a step early."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 from model import GPT
 from plain_grpo import console, interrupt, parallel
 from plain_grpo.config import Config
+from plain_grpo.errors import UserError
 from plain_grpo.sampling.sampler import Sampler, up_to_date
 from plain_grpo.selection import all_retired
 from plain_grpo.tasks import mixture
@@ -29,9 +30,20 @@ def sample_function(sampler: Sampler, env: Environment, cfg: Config) -> SampleAn
         mine = sample(problems[rank::world], seeds[rank::world], temperature, steps_done)
         interrupt.agree()
         shares = parallel.gather(mine)
-        return [shares[i % world][i // world] for i in range(len(problems))]
+        groups = [shares[i % world][i // world] for i in range(len(problems))]
+        if cfg.scale_rewards == "mean":
+            _refuse_negative_rewards(groups)
+        return groups
 
     return mixture.naming_sources(shared) if isinstance(cfg.data, list) else shared
+
+
+def _refuse_negative_rewards(groups: list[Group]) -> None:
+    for c in (c for group in groups for c in group if (c.score or 0) < 0):
+        interrupt.fail(UserError(
+            f"--scale_rewards mean (MaxRL) is not defined for a reward below 0, and {c.text!r:.200} got {c.score:g}, "
+            f"from {c.rewards}. Shift the rewards so that the worst is 0."
+        ))  # fmt: skip
 
 
 def sample_test(
@@ -42,8 +54,9 @@ def sample_test(
     The random streams are evaluation's own, and the same at every step and for every model.
     """
     problems = env.test + env.final_test if step == cfg.max_steps else env.test
+    sample = sample_function(sampler, env, replace(cfg, top_p=cfg.eval_top_p or cfg.top_p))
     with console.heading("evaluation"):
-        return sample_groups(sample_function(sampler, env, cfg), problems, n, temperature, (cfg.seed, "eval"), step)
+        return sample_groups(sample, problems, n, temperature, (cfg.seed, "eval"), step)
 
 
 @dataclass

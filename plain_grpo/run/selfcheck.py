@@ -12,13 +12,14 @@ from typing import Any
 import torch
 
 import model as gpt
+from grpo import STALE_CAP
 from model import GPT, GPTConfig, Sample, Sampling, Slots, allocate_slots, decode_eagerly, pad, token_logprobs
 from plain_grpo import console, parallel
 from plain_grpo.config import Config
 from plain_grpo.engine import library_model, lora, weights
 from plain_grpo.engine.cpu_kernels import prepacked
 from plain_grpo.engine.experts import MoE, can_fuse, check_fused, with_routes
-from plain_grpo.engine.pretrained import skeleton
+from plain_grpo.engine.pretrained import added_weights, skeleton
 from plain_grpo.errors import UserError
 from plain_grpo.sampling import shared_prompts
 from plain_grpo.sampling.cuda_graphs import SHORTEST_SPAN, Graphs
@@ -35,6 +36,9 @@ def probe_model(config: GPTConfig, dtype: torch.dtype, device: torch.device, wid
         small = replace(small, moe=MoE(experts=4, active=4, width=width))
     model = weights.allocate(skeleton(small), device)
     model.dtype = dtype
+    generator = torch.Generator().manual_seed(0)
+    for p in added_weights(model).values():  # a fork's new weight often starts at 0, where it would hide its effect
+        p.data += 0.2 * torch.randn(p.shape, generator=generator).to(device)
     return weights.load(model, weights.random_weights(small, seed=0))
 
 
@@ -95,12 +99,14 @@ def check_edits(config: GPTConfig, cfg: Config, trains: bool = True) -> Config:
         return not torch.allclose(a, b, atol=1e-4)
 
     samples, by_sampler = sampled()
+    meant_to_differ = cfg.tis_cap not in (None, STALE_CAP if cfg.samples_stale else None)  # a default excuses nothing
     with torch.no_grad():
-        if trains and cfg.tis_cap is None and differ(by_sampler, token_logprobs(model, samples)[0]):
+        if trains and not meant_to_differ and differ(by_sampler, token_logprobs(model, samples)[0]):
             raise UserError(
-                "the sampler and the trainer do not compute the same model. An edit to model.py has reached only one "
-                "of packed_attention and cached_attention, or of GPT.logits and ChunkedHead. Edit both or, if they are "
-                "meant to differ, correct for that with --tis_cap."
+                "the sampler and the trainer do not compute the same model. An edit to model.py may mix the rows of a "
+                "block's input, which in decoding belong to different sequences. Or it has reached only one of "
+                "packed_attention and cached_attention, or of GPT.logits and ChunkedHead. Edit both or, if they are "
+                "meant to differ, correct for that with --tis_cap (if the sampler is stale, with another than 2)."
             )
     if cfg.share_prompts is not False and differ(sampled(shared_prompts.allocate(model, 2, 2, 1, 5, 3))[1], by_sampler):
         cfg = _without_sharing(cfg, "it does not follow the edit to cached_attention in model.py")

@@ -1,7 +1,7 @@
 """Everything that a run holds, and how it is put together."""
 
 import os
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from threading import Thread
 from typing import Any
@@ -11,12 +11,13 @@ from torch.utils.checkpoint import checkpoint
 
 from model import GPT, RECOMPUTE, GPTConfig, Sampling, choose_backend
 from plain_grpo import console, parallel
+from plain_grpo.checks import check_presets
 from plain_grpo.config import C, Config
 from plain_grpo.engine import lora, rounding, run_models, sharding, weights
 from plain_grpo.engine.compiling import compile_model
 from plain_grpo.engine.cpu_kernels import use_onednn
 from plain_grpo.engine.experts import MoE, MoEGPT
-from plain_grpo.engine.pretrained import skeleton
+from plain_grpo.engine.pretrained import added_weights, skeleton
 from plain_grpo.errors import UserError, out_of_memory
 from plain_grpo.run import memory, resumption, selfcheck
 from plain_grpo.run.rollouts import Lag, RolloutSource
@@ -46,12 +47,15 @@ class Run:
     skipped: int = 0  # and not taken, because the gradient was not finite
     skipped_in_a_row: int = 0
     rollout: Rollout | None = None  # one that is sampled, but not yet done with
+    history: list[dict] = field(default_factory=list)  # the lines of metrics.jsonl
+    state: dict = field(default_factory=dict)  # a fork's own JSON values and tensors, which every checkpoint keeps
     first_weights: Any = None  # in bf16, a sample of those that the run started from
     saving: Thread | None = None  # on rank 0, it writes the last checkpoint
 
 
 def start(cfg: C) -> tuple[C, torch.device, str]:
     """Join the other ranks, settle the device, the dtype and the attention backend, and say what they are."""
+    check_presets(cfg)
     console.say(f"task: {cfg.task}, with {run_models.describe(cfg.model) if cfg.model else 'a new random model'}")
     console.warnings.clear()
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # torch then asks Linux for huge pages: page faults are slow
@@ -180,7 +184,8 @@ def make_run(cfg: Config, env: Environment, device: torch.device, backend: str, 
             empty = empty_model(architecture, replace(cfg, lora_rank=0), device, policy.backend, "reference")
             reference = weights.load(empty, fixed)
     elif cfg.beta:
-        reference = lora.Base(policy) if cfg.lora_rank else copy("reference")
+        only_adapters_move = cfg.lora_rank and not added_weights(policy)
+        reference = lora.Base(policy) if only_adapters_move else copy("reference")
     sampler = Sampler(policy, slots=1)
     if samples:
         model = copy("sampler") if memory.needs_copy(cfg, parallel.world()) else policy

@@ -1,24 +1,34 @@
 """The recipes of docs/extending.md, applied to a copy of the source as they are written."""
 
+import ast
 import re
-import shutil
 import subprocess
 import sys
 
 import pytest
+import torch
+from safetensors.torch import load_file
 
 import tiny
 from examples.countdown_task import countdown
+from plain_grpo.logs.comparison import differences, experiments
 
 *SECTIONS, FROM_A_PROGRAM = (tiny.ROOT / "docs" / "extending.md").read_text().split("\n## ")[1:]
-RECIPES = [section for section in SECTIONS if "```" in section]
+HINT, REPLAY = (section for section in SECTIONS if section.startswith("Changing how training samples"))
+SWEEP = SECTIONS[-1]
+RECIPES = [section for section in SECTIONS if "```" in section and section not in (HINT, SWEEP)]
 
 
 def apply(recipe, fork):
-    for words, code in re.findall(r"((?:Create|Put above) `[^:]*):\n\n```python\n(.*?)```", recipe, re.DOTALL):
+    for words, code in re.findall(r"((?:Create|Put above|Replace) `[^:]*):\n\n```python\n(.*?)```", recipe, re.DOTALL):
         *table, name = re.findall(r"`(.*?)`", words)
         if words.startswith("Create"):
             (fork / name).write_text(code)
+            continue
+        if words.startswith("Replace"):
+            source = (fork / name).read_text()
+            function = re.search(rf"^def {table[0]}\(.*?\n(?=\n\n\S)", source, re.MULTILINE | re.DOTALL)[0]
+            (fork / name).write_text(source.replace(function, code))
             continue
         source, entry = (fork / name).read_text(), re.search(r"Add `(.*?)` to that dictionary", recipe)[1]
         found = re.search(rf"^{table[0]}(: .*)? = {{", source, re.MULTILINE)
@@ -43,12 +53,53 @@ def test_a_loop_of_your_own(capsys):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("recipe", [HINT, REPLAY], ids=["hint", "replay"])
+def test_a_sampling_edit_gives_one_run_on_any_ranks_and_resumes_exactly(recipe, tmp_path, text_flags, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(tiny.fork(tmp_path)))
+    apply(recipe, tmp_path)
+    assert len(re.search(r"```python\n(.*?)```", recipe, re.DOTALL)[1].splitlines()) < 30
+    flags = dict(max_steps=8, num_generations=8, eval_generations=4, log_samples=-1)
+    if recipe == HINT:
+        rare = "def rare(completion_ids): return [float(ids[0] % 8 == 0) for ids in completion_ids]"
+        flags |= text_flags | dict(reward_funcs=tiny.user_file("rare.py", rare) + ":rare")
+
+    def run(folder, **more):
+        tiny.command(str(tmp_path / "train.py"), **flags | more, output_dir=folder)
+        return tiny.results(tmp_path / folder), tiny.read_lines(tmp_path / folder / "samples.jsonl")
+
+    whole, samples = run("whole")
+    edited = [s for s in samples if "Hint:" in s["prompt"] or s.get("replayed")]
+    assert 0 < len(edited) < len(samples) and max(s["step"] for s in edited) > 4
+    assert not any("Hint:" in s["prompt"] for s in tiny.read_lines(tmp_path / "whole" / "eval_samples.jsonl"))
+
+    run("split", max_steps=4, eval_every=0, hold_out=True)
+    resumed, _ = run("split", resume=True, eval_every=50)
+    assert resumed.pop("metrics") == whole.pop("metrics")[1:] and resumed == whole
+
+    _, on_two = run("two", ranks=2)
+    assert [(s["completion_ids"], s["advantage"]) for s in on_two] == [
+        (s["completion_ids"], s["advantage"]) for s in samples
+    ]
+    weights = [load_file(tmp_path / folder / "model" / "model.safetensors") for folder in ("whole", "two")]
+    tiny.assert_near(*(torch.cat([w.flatten() for w in of_run.values()]) for of_run in weights), 1e-3)
+
+
+@pytest.mark.slow
+def test_the_sweep(tmp_path):
+    done = subprocess.run([sys.executable, *apply(SWEEP, tmp_path)], check=True, capture_output=True, text=True)
+    final = ast.literal_eval(done.stdout.splitlines()[-1])
+    assert [len(seeds) for seeds in final.values()] == [3, 3, 3] and min(map(min, final.values())) > 0.7
+    assert len((tmp_path / "sweep.py").read_text().splitlines()) <= 15 and (tmp_path / "sweep.pdf").stat().st_size
+    folders = sorted((tmp_path / "runs" / "sweep").iterdir())
+    assert differences([seeds[0] for seeds in experiments(folders)]) == ["algo=dapo", "algo=dr_grpo", "algo=grpo"]
+    for folder in folders:
+        assert 60_000 <= tiny.read_lines(folder / "metrics.jsonl")[-2]["total_tokens"] < 66_000
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", RECIPES, ids=lambda recipe: recipe.split(":")[0])
 def test_a_recipe(recipe, tmp_path, checkpoints):
-    for path in tiny.ROOT.glob("*.py"):
-        shutil.copy(path, tmp_path)
-    for folder in ("plain_grpo", "examples"):
-        shutil.copytree(tiny.ROOT / folder, tmp_path / folder)
+    tiny.fork(tmp_path)
     if recipe.startswith("A new family"):
         words = apply(recipe, tmp_path)
         folder = tiny.save_checkpoint(tmp_path / "tiny", "seed_oss", head_dim=16)

@@ -1,5 +1,6 @@
-"""What forks commonly do to model.py: add a weight, or another cut of the distribution."""
+"""What forks commonly do to the root files: add a weight, another cut of the distribution, or flip a sign."""
 
+import json
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,7 @@ import model
 import tiny
 import train
 from plain_grpo.errors import UserError
+from plain_grpo.run import checkpoint, folder, resumption
 
 
 @pytest.fixture
@@ -51,9 +53,71 @@ def test_an_added_weight_starts_as_written_trains_resumes_and_is_exported(kind, 
     assert torch.equal(tiny.make_run(**flags | dict(model="whole")).policy.blocks[1].gain, trained)
 
 
-def test_an_added_weight_is_a_part_of_loras_frozen_base(text_flags, with_additions):
-    tiny.train("run", **text_flags, lora_rank=2)
-    assert load_file("run/model/model.safetensors")["plain_grpo.blocks.1.gain"].tolist() == [0.5] * 32
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_under_lora_an_added_weight_trains_in_full(dtype, text_flags, with_additions, monkeypatch):
+    monkeypatch.setattr(model.Block, "mlp", lambda self, x, route, mlp=model.Block.mlp: mlp(self, x, route).to(x.dtype))
+    flags = text_flags | dict(lora_rank=2, beta=0.1, dtype=dtype)
+    start, run = tiny.make_run(**flags).policy, tiny.train("whole", **flags)
+    name = "blocks.1.side.weight"
+    trained = run.policy.get_parameter(name)
+    assert trained.dtype == torch.float32 and not torch.equal(trained, start.get_parameter(name))
+    assert torch.equal(run.policy.blocks[1].qkv.weight, start.blocks[1].qkv.weight)
+
+    samples = [model.Sample([1, 2, 3], [4, 5, 6])]
+    with torch.no_grad():
+        assert torch.equal(run.reference.logprobs(samples)[0], start.logprobs(samples)[0]), "the reference stays"
+
+    for steps in (1, 3):
+        tiny.train("split", **flags, max_steps=steps, resume=True)
+    assert tiny.results(Path("split")) == tiny.results(Path("whole"))
+    for source in ("model", "adapter", "checkpoint/step-00000003"):
+        assert torch.equal(
+            tiny.make_run(**text_flags | dict(model=f"whole/{source}")).policy.get_parameter(name), trained
+        )
+    assert torch.equal(tiny.make_run(**flags | dict(model="whole/adapter")).policy.get_parameter(name), trained)
+
+
+def test_the_run_says_at_its_start_and_at_its_export_that_transformers_lacks_an_added_weight(with_additions, capsys):
+    tiny.train("run")
+    assert capsys.readouterr().err.count("transformers and PEFT load an export without them") == 2
+
+
+@pytest.mark.parametrize("flags", [{}, {"sampler_lag": 1}], ids=str)
+def test_an_edit_that_mixes_sequences_is_refused_though_its_weight_starts_at_zero(flags, monkeypatch):
+    init, forward = model.Block.__init__, model.Block.forward
+
+    def with_smear(self, *args):
+        init(self, *args)
+        self.smear = nn.Parameter(torch.zeros(1))
+
+    monkeypatch.setattr(model.Block, "__init__", with_smear)
+    monkeypatch.setattr(
+        model.Block, "forward", lambda self, x, *rest: forward(self, x + self.smear * x.roll(1, 0), *rest)
+    )
+    with pytest.raises(UserError, match="belong to different sequences"):
+        tiny.make_run(**flags)
+
+
+def test_an_edit_to_a_root_file_is_announced_on_a_resume_and_both_versions_stay(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(tiny.fork(tmp_path)))
+    flags, source = dict(output_dir="run", eval_every=0, resume=True), Path("grpo.py").read_text()
+    tiny.command(str(tmp_path / "train.py"), **flags, max_steps=1)
+    Path("grpo.py").write_text(flipped := source.replace("return -torch.minimum(", "return torch.minimum("))
+    assert "the edits to grpo.py" in tiny.command(str(tmp_path / "train.py"), **flags, max_steps=2).stdout
+    (edit,) = json.loads(Path("run/config.json").read_text())["edits"]
+    kept = [Path("run/code", edit[version], "grpo.py").read_text() for version in ("was", "now")]
+    assert edit["step"] == 1 and kept == [source, flipped] and source != flipped
+
+
+def test_the_commit_that_a_run_began_with_stays_on_record(monkeypatch):
+    for steps, commit in enumerate(["first", "second", "second"], 1):
+        for module in (checkpoint, folder, resumption):
+            monkeypatch.setattr(module, "git_commit", lambda commit=commit: commit)
+        monkeypatch.setitem(resumption.OWN_CODE, "root/0/model.py", commit.encode())
+        tiny.train("run", max_steps=steps, resume=True)
+    record = json.loads(Path("run/config.json").read_text())
+    assert [edit["of"] for edit in record["edits"]] == ["model.py", "the git commit"]
+    assert (record["edits"][1]["was"], record["git_commit"]) == ("first", "second")
 
 
 def min_p(probs, sampling):

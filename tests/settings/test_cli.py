@@ -46,7 +46,7 @@ def test_the_launcher_and_the_data_choose_the_task(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     "line, message",
     [
-        ("--lerning_rate 1", "Did you mean --learning_rate"), ("--algo dappo", "Did you mean dapo"),
+        ("--lerning_rate 1", "Did you mean --learning_rate"), ("--algo dapoo", "Did you mean dapo"),
         ("--max_steps x", "max_steps"), ("--beta nan", "finite"), ("--slots 0", "above 0"), ("--top_p 2", "at most 1"),
         ("--epsilon -1", "at least 0"), ("--data nowhere.csv", "does not exist"), ("--temperature 0", "greedy"),
         ("--top_p 0.9", "needs --top_k"), ("--num_generations 1", "every advantage 0"),
