@@ -4,6 +4,7 @@ grpo-plot runs/a runs/b --by tokens --output compare.png
 grpo-plot runs/a runs/b --output compare.html
 
 In a picture, runs that differ only in --seed become one line, their mean, in a band from the lowest to the highest.
+Runs whose code or data differ are never averaged. Each line is named by the settings that set it apart.
 """
 
 import argparse
@@ -30,8 +31,6 @@ def main() -> None:
     parser.add_argument("--problems", nargs="+", default=[], metavar="ID", help="a page gets only their samples")
     args = parser.parse_args()
     try:
-        if missing := [run for run in args.runs if not (run / "metrics.jsonl").is_file()]:
-            raise UserError(f"{missing[0]} is not a run folder: it has no metrics.jsonl.")
         if args.steps and args.steps[0] > args.steps[1]:
             raise UserError("--steps takes the first step and then the last.")
         if args.output.suffix.lower() in (".html", ".htm"):
