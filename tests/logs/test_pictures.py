@@ -1,6 +1,9 @@
 """A picture of several runs: what is averaged, what each line is called, and what its key says."""
 
 import json
+import re
+import subprocess
+import sys
 from dataclasses import asdict
 from pathlib import Path
 
@@ -145,3 +148,16 @@ def test_a_program_draws_a_pdf_and_hears_of_its_mistakes(with_curves):
     ]:
         with pytest.raises(UserError, match=message):
             curves.draw_runs(folders, "sweep.pdf", by)
+
+
+@pytest.mark.slow
+def test_a_fork_with_a_flipped_loss_is_no_third_seed(draw):
+    tiny.fork(Path.cwd())
+    for seed in range(3):
+        if seed == 2:
+            with open("grpo.py", "a") as file:
+                file.write("SURROGATES['clip'] = lambda *args, usual=clip: -usual(*args)\n")
+        flags = f"--seed {seed} --max_tokens 3000 --eval_generations 4 --output_dir run{seed}"
+        subprocess.run([sys.executable, "-E", "train.py", *flags.split()], check=True)
+    same, other = key(draw(["run0", "run1", "run2"], "tokens"))
+    assert re.fullmatch(r"code/grpo.py=\w+ \(2 seeds\)", same) and re.fullmatch(r"code/grpo.py=\w+ \(1 seed\)", other)
