@@ -494,6 +494,7 @@ def torch_varlen(
 # called `kept`, (rows, k), padded with -1. Where nothing was cut, `kept` has no columns.
 
 DRAW_BLOCK = 256
+HEAD_SLICE = 1024  # ids
 NEVER = -1e30  # a logit whose probability is 0. With -inf, the entropy would be NaN
 
 
@@ -506,9 +507,15 @@ class Vocabulary:
 
     def fp32_product(self, a: Tensor, b: Tensor) -> Tensor:
         """a @ b with an fp32 result: in bf16, logits around 20 would be rounded to eighths."""
-        if a.is_cuda and a.dtype != torch.float32 and not torch.is_grad_enabled():  # this way has no derivative
+        if b.dtype == torch.float32 or b.is_mps or torch.is_grad_enabled():
+            return self.matmul(a.float(), b.float())
+        if not b.is_cpu:  # this way has no derivative
             return torch.mm(a, b, out_dtype=torch.float32)
-        return self.matmul(a.float(), b.float())
+        # A CPU has no such product. A slice of the head in fp32 stays in its cache, and a whole copy would not.
+        a, out = a.float(), a.new_empty(len(a), b.shape[1], dtype=torch.float32)
+        for columns, of_head in zip(out.split(HEAD_SLICE, dim=1), b.split(HEAD_SLICE, dim=1)):
+            columns.copy_(self.matmul(a, of_head.float()))
+        return out
 
     def tempered(self, logits: Tensor, temperature: float) -> Tensor:
         """Divide by the temperature, and rule out a head's spare rows, which are no token."""
@@ -547,8 +554,9 @@ class Vocabulary:
         if not with_entropy and not kept.shape[1]:  # the usual case, in the fewest passes over the logits
             probs = normalised(logits, torch.softmax)
             at_ids = (1 - probs.gather(1, ids[:, None])) * d_logp
-            grad = probs if dtype == probs.dtype else torch.empty_like(probs, dtype=dtype)
-            return torch.mul(probs, -d_logp, out=grad).scatter_(1, ids[:, None], at_ids.to(dtype))
+            # A GPU rounds as it writes the product. A CPU would first write it to fresh memory in fp32.
+            grad = probs if dtype == probs.dtype or probs.is_cpu else torch.empty_like(probs, dtype=dtype)
+            return torch.mul(probs, -d_logp, out=grad).scatter_(1, ids[:, None], at_ids.to(grad.dtype)).to(dtype)
 
         logp = normalised(logits)
         by_entropy = logp.exp() * (logp + entropy(logp)[:, None]) * -d_entropy if with_entropy else None
@@ -629,6 +637,7 @@ def inverse_cdf(weights: Tensor, u: Tensor) -> Tensor:
 # 4. Log-probs for training, with each prompt computed once and nothing padded.
 
 CHUNK = 2**26  # logits in a chunk. With only a few hundred rows, a product with the head is up to twice as slow
+SLOPE_SCALE = 256.0  # ChunkedHead keeps its slopes times this, or fp16 would round the small probabilities to 0
 AnySample = TypeVar("AnySample", bound=Sample)
 
 
@@ -700,7 +709,10 @@ class Targets:
     def logits(self, hidden: Tensor, weight: Tensor) -> Tensor:
         return self.vocabulary.tempered(self.vocabulary.fp32_product(hidden, weight.T), self.temperature)
 
-    # For one chunk of them, the `rows`. plain_grpo/engine/exact_kl.py overrides these two, to add a third score.
+    # plain_grpo/engine/exact_kl.py overrides these three, to add a third score. The `rows` are those of one chunk.
+
+    def only_logp(self) -> bool:
+        return not self.with_entropy
 
     def scores(self, logits: Tensor, rows: slice) -> Tensor:
         return self.vocabulary.scores(logits, self.ids[rows], self.kept[rows], self.with_entropy)
@@ -738,31 +750,44 @@ class ChunkedHead(torch.autograd.Function):
 
     The (tokens, V) logits would be the largest tensor of the update. Here one chunk of them exists at a time. The
     backward pass starts from the last chunk, which is still there, and computes the others again.
+
+    A frozen head, as with LoRA, needs no second pass. All that a log-prob's gradient takes from the logits is its slope
+    d log p(id) / d hidden = W[id] - p W. That is only (tokens, C), so the forward pass computes it and keeps it.
     """
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, t: Targets) -> Tensor:
         size = math.ceil(chunk_size(hidden.device.type, len(hidden) * len(weight)) / len(weight))  # in rows
-        ctx.save_for_backward(hidden, weight)
         # Cut from the end, so that the chunk which is kept for backward is a full one.
         ctx.targets, ctx.chunks = t, [slice(max(end - size, 0), end) for end in range(len(hidden), 0, -size)]
-        scores = []
+        ctx.by_slopes = ctx.needs_input_grad[0] and not ctx.needs_input_grad[1] and t.only_logp()
+        scores, slopes = [], []
         for rows in reversed(ctx.chunks):
-            ctx.logits = None  # free the last chunk before making the next
-            ctx.logits = t.logits(hidden[rows], weight)
-            # This may turn ctx.logits into log-probs, which serve as logits all the same.
-            scores.append(t.scores(ctx.logits, rows))
+            chunk = t.logits(hidden[rows], weight)
+            scores.append(t.scores(chunk, rows))  # this may turn them into log-probs, which serve just as well
+            if ctx.by_slopes:
+                chunk = t.gradient(chunk, rows, torch.full_like(scores[-1], SLOPE_SCALE), weight.dtype)
+                slopes.append(t.vocabulary.matmul(chunk, weight))
+            elif rows == ctx.chunks[0]:
+                ctx.logits = chunk
+            del chunk  # before the next is made
+        ctx.save_for_backward(*([torch.cat(slopes)] if ctx.by_slopes else [hidden, weight]))
         return torch.cat(scores)
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor, Tensor | None, None]:  # type: ignore[override]
-        (hidden, weight), t = ctx.saved_tensors, ctx.targets
+        t = ctx.targets
+        d_out = d_out / t.temperature
+        if ctx.by_slopes:
+            return d_out[:, :1] / SLOPE_SCALE * ctx.saved_tensors[0], None, None
+
+        hidden, weight = ctx.saved_tensors
         d_hidden, d_weight = torch.empty_like(hidden), None
         for rows in ctx.chunks:
             chunk, ctx.logits = ctx.logits, None  # the logits, and below their gradient
             if chunk is None:
                 chunk = t.logits(hidden[rows], weight)
-            chunk = t.gradient(chunk, rows, d_out[rows] / t.temperature, weight.dtype)
+            chunk = t.gradient(chunk, rows, d_out[rows], weight.dtype)
             d_hidden[rows] = t.vocabulary.matmul(chunk, weight)
             if ctx.needs_input_grad[1]:  # several chunks' shares are added in fp32
                 share = t.vocabulary.matmul(chunk.T, hidden[rows])

@@ -22,7 +22,7 @@ from plain_grpo.engine.experts import Experts
 # The library is chosen by the maker and not by a timing, since the two round differently and a run must repeat exactly.
 ON_INTEL = Path("/proc/cpuinfo").exists() and "GenuineIntel" in Path("/proc/cpuinfo").read_text()
 MIN_WEIGHTS = 2**17  # below this, oneDNN's cost for each call outweighs the gain
-MIN_HEAD_WEIGHTS = 2**22
+MIN_HEAD_WORK = 2**24  # and below so many multiplications, in a product with the head
 _MIN_EXPERT_ROWS = 8  # with fewer, reading the weight is all of the cost
 
 
@@ -123,7 +123,7 @@ def use_onednn(model: GPT, device: torch.device) -> None:
 
 
 def _head_matmul(a: Tensor, b: Tensor) -> Tensor:
-    if a.dtype != torch.float32 or max(a.numel(), b.numel()) < MIN_HEAD_WEIGHTS or torch.is_grad_enabled():
+    if a.dtype != torch.float32 or len(a) * b.numel() < MIN_HEAD_WORK or torch.is_grad_enabled():
         return a @ b
     if a.numel() > b.numel() and not a.is_contiguous():  # it would copy a, and only b may be a transpose
         return _head_matmul(b.T, a.T).T

@@ -74,7 +74,7 @@ def test_equals_a_padded_batch_through_transformers(checkpoint, settings, monkey
 @pytest.mark.parametrize("by_onednn", [False, True])
 @pytest.mark.parametrize("k", [0, 4])
 def test_the_chunked_head_equals_autograd(k, by_onednn, monkeypatch):
-    monkeypatch.setattr(cpu_kernels, "MIN_HEAD_WEIGHTS", 0)
+    monkeypatch.setattr(cpu_kernels, "MIN_HEAD_WORK", 0)
     vocabulary = gpt.Vocabulary(10, cpu_kernels._head_matmul if by_onednn else torch.matmul)
     monkeypatch.setattr(gpt, "CHUNK", 4 * 16)
     torch.manual_seed(0)

@@ -46,13 +46,7 @@ class Counted(TorchDispatchMode):
 
 @pytest.fixture(autouse=True)
 def as_on_a_card(monkeypatch):
-    """Two operators that a card has as one kernel each."""
-    product = gpt.Vocabulary.fp32_product
-
-    def in_fp32(self, a, b):
-        return torch.mm(a, b, out_dtype=torch.float32) if a.is_meta else product(self, a, b)
-
-    monkeypatch.setattr(gpt.Vocabulary, "fp32_product", in_fp32)
+    """A card has this as one kernel."""
     monkeypatch.setattr(gpt.F, "rms_norm", lambda x, shape, weight, eps: x * weight)
 
 

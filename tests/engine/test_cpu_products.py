@@ -12,7 +12,7 @@ from plain_grpo.engine import cpu_kernels
 
 def everywhere(monkeypatch, intel=False):
     monkeypatch.setattr(cpu_kernels, "ON_INTEL", intel)
-    for name in ("MIN_WEIGHTS", "MIN_HEAD_WEIGHTS"):
+    for name in ("MIN_WEIGHTS", "MIN_HEAD_WORK"):
         monkeypatch.setattr(cpu_kernels, name, 0)
 
 
@@ -36,7 +36,7 @@ def test_the_gradient_is_the_same(flags, text_flags, checkpoints, monkeypatch):
     other.policy.load_state_dict(run.policy.state_dict())
     assert any(isinstance(module, cpu_kernels.OneDNNLinear) for module in other.policy.modules())
     train.backward(other.policy, batch, other.cfg)
-    monkeypatch.setattr(cpu_kernels, "MIN_HEAD_WEIGHTS", 2**30)
+    monkeypatch.setattr(cpu_kernels, "MIN_HEAD_WORK", 2**30)
     train.backward(run.policy, batch, run.cfg)
     tiny.assert_near(tiny.gradient(other.policy), tiny.gradient(run.policy))
 
