@@ -21,9 +21,10 @@ from plain_grpo.sampling.sampler import LONG_BUDGET
 GB = 1e9
 USABLE = 0.85  # of a device's memory; the rest is for fragmentation
 RUNTIME = {"cpu": 0.55 * GB, "mps": 0.55 * GB, "cuda": 1.0 * GB}  # Python with its libraries, or CUDA's context
-MOST_SLOTS = {"cpu": 64, "mps": 64, "cuda": 512}  # beyond these, there is no more speed to gain
+MOST_SLOTS = {"cpu": 256, "mps": 64, "cuda": 512}  # beyond these, there is little speed to gain
 FEWEST_SLOTS = 8  # fewer would save little, and cost most of the speed
 MOST_TOKENS = {"cpu": 1280, "mps": 2048, "cuda": 16384}
+_MODEST_SLOTS = 64
 _LONG_PROMPT = 2048
 PHASES = {"sample": ("KV cache", "packed weights", "sampling"), "update": ("gradients", "activations")}
 
@@ -165,6 +166,8 @@ def _sizes(
         parts = plan(cfg, c, prompt, ranks, phases, flash)
         return peak(parts, cfg), sum(parts.values())
 
+    if cfg.device == "cpu" and not cfg.slots and plan(fitted, c, prompt, ranks, phases)["KV cache"] > size / 4:
+        fitted = replace(fitted, slots=min(wanted, _MODEST_SLOTS))  # other programs need that memory too
     while need(fitted)[0] > USABLE * size:
         options = []
         if not cfg.slots and fitted.slots and fitted.slots > FEWEST_SLOTS:

@@ -42,6 +42,13 @@ def test_what_is_not_given_is_chosen_to_fit_and_what_is_given_stays():
     assert small.slots < large.slots == 256 and small.microbatch_tokens < large.microbatch_tokens and given.slots == 99
 
 
+def test_a_cpu_decodes_a_whole_step_at_once_only_if_a_quarter_of_its_memory_holds_the_cache():
+    granite = GPTConfig(100352, 100352, 32768, 28, 1024, 16, 4, 64, 2048)  # 160 rows of 512 tokens take 2.3 GB
+    cfg = Config(device="cpu", dtype="bfloat16", lora_rank=4, max_completion_length=384, share_prompts=False)
+    slots = [memory.choose(cfg, granite, 128, 160, 1, size, ("sample", "update")).slots for size in (10e9, 9e9)]
+    assert slots == [160, 64]
+
+
 def test_the_plan_is_for_the_attention_kernel_in_use(monkeypatch):
     monkeypatch.setattr(memory, "capacity", lambda device: 66e9)
     cfg, given = replace(GPU, lora_rank=16, max_completion_length=2048), (SEVEN_B, 256, 0, torch.device("cuda"))
