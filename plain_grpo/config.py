@@ -218,7 +218,7 @@ CHOICES: dict[str, Collection[str]] = {
     "reward_inputs": ("plain", "trl"),
     "lr_scheduler_type": ("constant", "linear", "cosine"),
     "export_dtype": ("float32", "bfloat16", "float16"),
-    "dtype": ("auto", "float32", "bfloat16"),
+    "dtype": ("auto", "float32", "bfloat16", "float16"),
     "device": ("auto", "cpu", "cuda", "mps"),
     "report_to": ("tensorboard", "wandb", "none"),
 }
