@@ -11,7 +11,7 @@ Two things differ from nanoGPT:
   - There is no batch axis and no padding. The model maps one flat row of T tokens, which may hold many sequences, and
     the caller passes the attention function, `attend`, which knows who may see whom. In training that row is
     [prompt, completion, completion, ...], so a prompt is computed once. In decoding it is one token of each completion.
-  - Weights are cast to the activations' dtype where they are used, so fp32 weights and their bf16 copy compute alike.
+  - Weights are cast to the activations' dtype where they are used, so fp32 weights and their 16-bit copy work alike.
 
 LoRA, experts, prepacked weights, compiling, gradient checkpointing, sharding and CUDA graphs are not here. Each is done
 to a finished model by a file of plain_grpo/engine/ or sampling/, as a wrapper or a subclass that calls the code below.

@@ -85,14 +85,13 @@ def _using(module: Any, feature: type, packed: Callable) -> Iterator[None]:
 def _usable(model: GPT) -> bool:
     if model.device.type != "cpu" or not torch.backends.mkldnn.is_available() or model.head_weight.dtype != model.dtype:
         return False
-    bf16 = model.dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported()
-    return bf16 or model.dtype == torch.float32
+    return model.dtype != torch.bfloat16 or torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
 
 def _packed(weight: Tensor, rows: int) -> Callable:
     if weight.dtype == torch.float32 and ON_INTEL and torch.backends.mkl.is_available():
         return _mkl_packed(weight.detach(), rows)
-    return partial(linear, torch.ops.mkldnn._reorder_linear_weight(weight.detach(), rows))
+    return partial(linear, torch.ops.mkldnn._reorder_linear_weight(_widened(weight.detach()), rows))
 
 
 def _expert_product(x: Tensor, weight: Tensor) -> Tensor:
@@ -111,19 +110,20 @@ def _packed_experts(experts: Experts, rows: int) -> Callable[[Tensor, Tensor], T
 
 # ---------------------------------------------------------------------------------------------------------------------
 # Products in fp32 by oneDNN, on a CPU that is not Intel's. torch's MKL leaves AMD's AVX-512 unused.
+# Few CPUs have products in fp16, and torch's stand-in is very slow. So on all, those are done in fp32 and then rounded.
 
 
 def use_onednn(model: GPT, device: torch.device) -> None:
-    if device.type != "cpu" or ON_INTEL or not torch.backends.mkldnn.is_available():
+    if device.type != "cpu" or (ON_INTEL and model.dtype != torch.float16) or not torch.backends.mkldnn.is_available():
         return
     model.vocabulary = replace(model.vocabulary, matmul=_head_matmul)
     for module in model.blocks.modules():
-        if isinstance(module, Linear) and model.dtype == torch.float32 and module.weight.numel() >= MIN_WEIGHTS:
+        if isinstance(module, Linear) and model.dtype != torch.bfloat16 and module.weight.numel() >= MIN_WEIGHTS:
             extend(module, OneDNNLinear)
 
 
 def _head_matmul(a: Tensor, b: Tensor) -> Tensor:
-    if a.dtype != torch.float32 or len(a) * b.numel() < MIN_HEAD_WORK or torch.is_grad_enabled():
+    if a.dtype == torch.bfloat16 or len(a) * b.numel() < MIN_HEAD_WORK or torch.is_grad_enabled():
         return a @ b
     if a.numel() > b.numel() and not a.is_contiguous():  # it would copy a, and only b may be a transpose
         return _head_matmul(b.T, a.T).T
@@ -134,24 +134,23 @@ class OneDNNLinear(Linear):
     def product(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         if hasattr(self, "packed"):  # while sampling, `prepacked` has a faster way still
             return super().product(x, weight, bias)
-        y = _Product.apply(x, weight)
-        return y if bias is None else y + bias
+        return _Product.apply(x, weight, bias)
 
 
 class _Product(torch.autograd.Function):
-    """x W^T. oneDNN's operator has no derivative of its own."""
+    """x W^T + bias. oneDNN's operator has no derivative of its own."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(x, weight)
-        return linear(weight, x)
+        return linear(weight, x, bias)
 
     @staticmethod
-    def backward(ctx: Any, d_y: Tensor) -> tuple[Tensor | None, Tensor | None]:  # type: ignore[override]
+    def backward(ctx: Any, d_y: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         x, weight = ctx.saved_tensors
         d_x = linear(weight.T, d_y) if ctx.needs_input_grad[0] else None
         d_weight = linear(x.T, d_y.T) if ctx.needs_input_grad[1] else None
-        return d_x, d_weight
+        return d_x, d_weight, d_y if ctx.needs_input_grad[2] else None  # autograd sums it to the bias's shape
 
 
 def linear(weight: Tensor, x: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -162,9 +161,15 @@ def linear(weight: Tensor, x: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 def _by_onednn(weight: Tensor, x: Tensor, bias: Tensor | None = None) -> Tensor:
+    if x.dtype == torch.float16:
+        return _by_onednn(_widened(weight), x.float(), None if bias is None else bias.float()).half()
     if bias is not None and bias.ndim == 2:  # an adapter's output, with a row for each of x's
         return torch.ops.mkldnn._linear_pointwise.binary(x, bias, weight, None, "add")
     return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
+
+
+def _widened(weight: Tensor) -> Tensor:
+    return weight.float() if weight.dtype == torch.float16 else weight
 
 
 # ---------------------------------------------------------------------------------------------------------------------

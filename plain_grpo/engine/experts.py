@@ -99,7 +99,7 @@ class Experts(nn.Module):
         An expert's number is nearly always new, so we pad it to one of a few. The small numbers of decoding recur.
         """
         rows = x.shape[0]
-        by_onednn = x.is_cpu and (x.dtype == torch.bfloat16 or self.linear is not F.linear)
+        by_onednn = x.is_cpu and (x.dtype != torch.float32 or self.linear is not F.linear)
         if by_onednn and rows > _ROW_MULTIPLE:
             return self.linear(F.pad(x, (0, 0, 0, -rows % _ROW_MULTIPLE)), weight)[:rows]
         return self.linear(x, weight)

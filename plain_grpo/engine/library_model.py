@@ -185,12 +185,14 @@ class AnyShapeLinear(Linear):
         return super().forward(x.reshape(-1, self.in_features)).view(*x.shape[:-1], self.out_features)
 
 
-class ReadInBF16(nn.Module):
-    """As in model.py, a weight is cast where it is used, so that fp32 weights and their bf16 copy compute alike."""
+class CastWhenRead(nn.Module):
+    """As in model.py, a weight is cast where it is used, so that fp32 weights and their 16-bit copy compute alike."""
+
+    read_as: torch.dtype
 
     def __getattr__(self, name: str) -> Any:
         found = super().__getattr__(name)
-        return found.bfloat16() if isinstance(found, nn.Parameter) else found
+        return found.to(self.read_as) if isinstance(found, nn.Parameter) else found
 
 
 @dataclass(frozen=True)
@@ -231,7 +233,8 @@ class LibraryModel(GPT):
         for name, module in self.library.named_modules():
             masters = any(type(p) is nn.Parameter and p.dtype != self.dtype for p in module.parameters(recurse=False))
             if masters and not name.endswith(".lora"):  # FSDP's weights are of another type, and it casts them itself
-                extend(module, ReadInBF16)
+                module.read_as = self.dtype
+                extend(module, CastWhenRead)
         return self
 
     @property

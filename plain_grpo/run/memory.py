@@ -97,11 +97,13 @@ def plan(
     activations += (4 if cfg.device == "cpu" else 10) * min(logits, chunk_size(cfg.device, logits))
     if cfg.kl_is_exact:  # the reference's logits, p and their product, and a copy of a sharded reference's head
         activations += 12 * min(logits, chunk_size(cfg.device, logits)) + low * head * (shards > 1)
-    if not cfg.lora_rank:  # the head's gradient and the embedding's before they are added, and the head in bf16
+    if not cfg.lora_rank:  # the head's gradient and the embedding's before they are added, and the head in 16 bits
         activations += (8 + 2 * (low == 2)) * head
     if shards > 1:  # the root and two blocks, gathered, and their gradients on the way out
         activations += (low + 4 * (not cfg.lora_rank)) * (base - sum(blocks) + 2 * max(blocks))
     packed = low * (base - head) + 4 * head - (low * experts if low == 4 else 0)  # fp32 experts are not packed
+    if cfg.dtype == "float16":  # a CPU packs those in fp32
+        packed = 4 * (base - experts)
     if cfg.device != "cpu":  # there, the only such copy is the one with the adapters merged in
         packed = low * (sum(blocks) - experts) * bool(cfg.lora_rank and cfg.merge_lora)
     if c.moe:  # one byte for each of a token's experts, beside its keys and values

@@ -110,7 +110,7 @@ def _part(lengths: Tensor, Q: int, cache: Tensor, backend: str) -> Part:
     B, _, _, Hk, L, D = cache.shape
     if backend == "plain":
         unused = torch.arange(L, device=cache.device) >= lengths[:, None]
-        mask = cache.new_zeros(B, 1, 1, L).masked_fill(unused[:, None, None], NEVER)
+        mask = cache.new_zeros(B, 1, 1, L).masked_fill(unused[:, None, None], max(NEVER, torch.finfo(cache.dtype).min))
 
         def on_a_cpu(q: Tensor, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
             q = q.reshape(B, Q, Hk, -1, D).transpose(1, 2).reshape(B, Hk, -1, D)  # all that read one KV head, together

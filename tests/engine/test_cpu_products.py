@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
@@ -39,6 +40,29 @@ def test_the_gradient_is_the_same(flags, text_flags, checkpoints, monkeypatch):
     monkeypatch.setattr(cpu_kernels, "MIN_HEAD_WORK", 2**30)
     train.backward(run.policy, batch, run.cfg)
     tiny.assert_near(tiny.gradient(other.policy), tiny.gradient(run.policy))
+
+
+@pytest.mark.parametrize("intel", [False, True])
+@pytest.mark.parametrize(
+    "family, flags",
+    [("qwen2", {}), ("qwen2", dict(lora_rank=2)), ("qwen2", dict(lora_rank=2, merge_lora=False)), ("qwen3_moe", {}),
+     ("qwen2", dict(beta=0.1, kl_estimator="exact", entropy_coef=0.1)), ("qwen2", dict(model_impl="transformers"))],
+    ids=str,
+)  # fmt: skip
+def test_fp16_samples_and_learns_as_fp32_does(family, flags, intel, text_flags, checkpoints, monkeypatch):
+    everywhere(monkeypatch, intel)
+    flags = text_flags | flags | dict(model=str(checkpoints[family]), learning_rate=0.02)
+    half, full = tiny.make_run(**flags, dtype="float16"), tiny.make_run(**flags)
+    assert any(isinstance(module, cpu_kernels.OneDNNLinear) for module in half.policy.modules())
+    train.step(half)  # so that the adapters have left 0, and the policy its reference
+    batch = train.draw_rollout(half, 2, 0, {}).completions
+    for i, c in enumerate(batch):
+        c.advantage = np.full(c.length, 100.0 * (-1) ** i, np.float32)  # large, in place of a loss scale
+    full.policy.load_state_dict(half.policy.state_dict())
+    for run in (half, full):
+        stats = train.backward(run.policy, batch, run.cfg, run.reference)
+        assert stats["logp_gap"] / stats["tokens"] < 0.003
+    tiny.assert_near(tiny.gradient(half.policy), tiny.gradient(full.policy), 0.02)
 
 
 @pytest.mark.parametrize("intel", [False, True])

@@ -50,9 +50,10 @@ def assert_like_fp32(fast, checkpoint):
     tiny.assert_near(tiny.gradient(fast).cpu(), tiny.gradient(plain), 0.06)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize("backend", ["flash", "torch"])
-def test_flash_kernels_are_called_as_their_contract_asks(checkpoint, backend, stand_ins):
-    assert_like_fp32(tiny.ours(checkpoint, torch.bfloat16, backend), checkpoint)
+def test_flash_kernels_are_called_as_their_contract_asks(checkpoint, backend, dtype, stand_ins):
+    assert_like_fp32(tiny.ours(checkpoint, dtype, backend), checkpoint)
 
 
 def test_the_stand_in_is_strict(checkpoints, stand_ins):

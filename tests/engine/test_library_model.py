@@ -141,9 +141,10 @@ def test_weights_that_are_not_trained_reach_every_copy_and_the_export(folders, t
     assert torch.equal(tiny.theirs(tmp_path / "run" / "model").get_buffer(name), bias)
 
 
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 @pytest.mark.parametrize("family", FAMILIES)
-def test_in_bf16_the_masters_and_their_copy_compute_alike(family, folders, text_flags):
-    run = tiny.make_run(**text_flags | dict(model=str(folders(family)), dtype="bfloat16", beta=0.1))
+def test_in_16_bits_the_masters_and_their_copy_compute_alike(family, dtype, folders, text_flags):
+    run = tiny.make_run(**text_flags | dict(model=str(folders(family)), dtype=dtype, beta=0.1))
     samples = tiny.sample(run.sampler.model, PROMPTS, Sampling(4, ()), n=1)
     logp = run.policy.logprobs(samples)[0]
     torch.testing.assert_close(logp, run.reference.logprobs(samples)[0], atol=1e-5, rtol=0)

@@ -40,7 +40,9 @@ EPISODES = dict(interaction="r.py:reply", stop=list("abcdefghijklmnopqrstuv"), m
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
-@pytest.mark.parametrize("more", [{}, EPISODES, dict(algo="remax"), dict(dtype="bfloat16")], ids=str)
+@pytest.mark.parametrize(
+    "more", [{}, EPISODES, dict(algo="remax"), dict(dtype="bfloat16"), dict(dtype="float16")], ids=str
+)
 def test_a_step_is_the_same(family, more, text_flags, checkpoints):
     tiny.user_file("r.py", REPLY)
     flags = text_flags | more | dict(model=str(checkpoints[family]), slots=7)
