@@ -107,18 +107,14 @@ def test_in_bf16_an_adapter_keeps_its_update(flags):
     assert all(torch.equal(p, q) for p, q in zip(a.parameters(), b.parameters()))
 
 
-def test_off_the_cpu_the_samplers_weight_does_not_depend_on_where_it_is_merged(monkeypatch):
+def test_an_export_merges_the_weight_that_the_sampler_had():
+    """The sampler has the base in bf16 and may get the adapter rounded. An export has both in fp32."""
     generator = torch.Generator().manual_seed(0)
     weight = torch.randn(600, 500, generator=generator).bfloat16()
     a, b = torch.randn(2, 500, generator=generator), 3e-4 * torch.randn(600, 2, generator=generator)
-    adapter, drawn, randint = lora.Adapter(500, {"w": 600}, 2, 2, "w", 0), [], torch.randint
-    monkeypatch.setattr(torch, "randint", lambda *args, **more: drawn.append(randint(*args, **more)) or drawn[-1])
-    rounding.dither(weight.float().to("meta"), 0, "w", period=lora._GPU_PERIOD)  # meta stands in for the GPU
-    exported = adapter.merged(weight.float(), a, b, True, "cuda").bfloat16()
-    assert torch.equal(*drawn) and len(drawn[0]) < weight.numel() / 10
-    assert torch.equal(
-        exported, adapter.merged(weight, a.bfloat16().float(), b.bfloat16().float(), True, "cuda").bfloat16()
-    )
+    adapter = lora.Adapter(500, {"w": 600}, 2, 2, "w", 0)
+    exported = adapter.merged(weight.float(), a, b, torch.bfloat16).bfloat16()
+    assert torch.equal(exported, adapter.merged(weight, a.bfloat16(), b.bfloat16(), torch.bfloat16).bfloat16())
     assert 0.9 < rounding.share_seen((b @ a).flatten(), (exported.float() - weight).flatten()) < 1.1
 
 
