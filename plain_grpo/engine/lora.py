@@ -18,12 +18,11 @@ from model import GPT, Head, Linear, Sample
 from plain_grpo.engine import extend, library_model
 from plain_grpo.engine.library_model import LibraryConfig
 from plain_grpo.engine.pretrained import hf_modules, is_added
-from plain_grpo.engine.rounding import dither, fits_bf16, sample_of
+from plain_grpo.engine.rounding import dither, needs_dither, sample_of
 from plain_grpo.engine.sharding import whole
 from plain_grpo.errors import UserError
 from plain_grpo.files import read_json
 
-_GPU_PERIOD = 16411  # a prime. A GPU's sampler cannot wait for the CPU to draw a dither for every weight
 _VARIANTS = (  # of LoRA, by their keys in PEFT's adapter_config.json. Others show in the tensors' names
     "use_dora", "use_qalora", "use_bdlora", "rank_pattern", "alpha_pattern", "target_parameters", "layer_replication",
     "alora_invocation_tokens", "revision",
@@ -49,16 +48,13 @@ class Adapter(nn.Module):
         pairs = zip(a.split(self.rank), b.split([*self.parts.values()]))
         return self.alpha / self.rank * torch.cat([b_part @ a_part for a_part, b_part in pairs])
 
-    def merged(self, weight: Tensor, a: Tensor, b: Tensor, for_bf16: bool, device: str) -> Tensor:
-        """The adapted weight, in fp32. A base that bf16 holds exactly needs a dither, or rounding undoes the sum.
+    def merged(self, weight: Tensor, a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
+        """The adapted weight, in fp32, for a model that computes in `dtype`. Without a dither, rounding would undo it.
 
-        `device` is the run's. Wherever this is computed, it gives the weight that the run's sampler had there.
+        The adapter is rounded to `dtype` first, as it is in a forward pass and on its way to a sampling rank.
         """
-        period = 0 if device == "cpu" else _GPU_PERIOD
-        if for_bf16 and period:
-            a, b = a.bfloat16().float(), b.bfloat16().float()
-        total = self.matrix(a, b).add_(weight)
-        return dither(total, self.seed, self.name, torch.bfloat16, period) if for_bf16 and fits_bf16(weight) else total
+        total = self.matrix(a.to(dtype).float(), b.to(dtype).float()).add_(weight)
+        return dither(total, self.seed, self.name, dtype) if needs_dither(weight, dtype) else total
 
 
 class AdaptedLinear(Linear):
@@ -123,25 +119,24 @@ class Base:
 
 @torch.no_grad()
 def merged_weight(linear: Any, dtype: torch.dtype) -> Tensor:
-    """The adapter is rounded to `dtype` first, as it is in a forward pass and on its way to a sampling rank."""
     if not isinstance(linear, AdaptedLinear):  # one that a fork has added
         return linear.weight
-    a, b = (p.to(dtype).float() for p in (linear.lora.a, linear.lora.b))
-    return linear.lora.merged(linear.weight, a, b, dtype == torch.bfloat16, a.device.type).to(dtype)
+    return linear.lora.merged(linear.weight, linear.lora.a, linear.lora.b, dtype).to(dtype)
 
 
 @torch.no_grad()
 def moves(model: GPT, merged: bool) -> tuple[Tensor, Tensor]:
-    """A sample of what the adapters add to the weights, and the same as a sampler in bf16 has it."""
+    """A sample of what the adapters add to the weights, and the same as a sampler in 16 bits has it."""
     exact, seen = [], []
     for name, adapter in adapters(model).items():
-        base = whole(model.get_parameter(name.removesuffix("lora") + "weight")).bfloat16()
+        base = whole(model.get_parameter(name.removesuffix("lora") + "weight")).to(model.dtype)
         a, b = whole(adapter.a), whole(adapter.b)
-        low = a.bfloat16().float(), b.bfloat16().float()
-        total = adapter.merged(base, *low, True, a.device.type) if merged else None
-        in_bf16 = adapter.matrix(*low) if total is None else total.bfloat16().float() - base
+        if merged:
+            rounded = adapter.merged(base, a, b, model.dtype).to(model.dtype).float() - base
+        else:
+            rounded = adapter.matrix(a.to(model.dtype).float(), b.to(model.dtype).float())
         exact.append(sample_of([(name, adapter.matrix(a, b))]))
-        seen.append(sample_of([(name, in_bf16)]))
+        seen.append(sample_of([(name, rounded)]))
     return torch.cat(exact), torch.cat(seen)
 
 
@@ -150,7 +145,7 @@ def merge(model: GPT, weights: dict[str, Tensor]) -> None:
     for name, adapter in adapters(model).items():
         matrix = name.removesuffix("lora") + "weight"
         a, b = weights.pop(f"{name}.a"), weights.pop(f"{name}.b")
-        weights[matrix] = adapter.merged(weights[matrix], a, b, model.dtype == torch.bfloat16, model.device.type)
+        weights[matrix] = adapter.merged(weights[matrix], a, b, model.dtype)
 
 
 # ---------------------------------------------------------------------------------------------------------------------

@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
@@ -150,7 +151,7 @@ def architecture_of(model: str, files: Path, model_impl: str) -> GPTConfig:
 
 
 def open_weights(
-    model: str, architecture: GPTConfig, for_bf16: bool = False, lora_rank: int = 0
+    model: str, architecture: GPTConfig, dtype: str = "float32", lora_rank: int = 0
 ) -> tuple[GPTConfig, Weights]:
     """`architecture` is what small_files gave, or the task's own. An adapter of `lora_rank` gives only its base."""
     base: Weights
@@ -162,7 +163,7 @@ def open_weights(
         if adapter.rank == lora_rank:
             return config, base
         lora.add_lora(skeleton := pretrained.skeleton(config), adapter.rank, adapter.alpha, note.get("seed", 0), True)
-        return config, _merged(base, skeleton, adapter.weights_for(skeleton, 0), for_bf16, note.get("device", "cpu"))
+        return config, _merged(base, skeleton, adapter.weights_for(skeleton, 0), dtype)
     if not (checkpoint := checkpoint_of(model)):
         return pretrained.open_weights(model, architecture)
     state, path = stored_settings(checkpoint / "state.json"), checkpoint / "policy.safetensors"
@@ -187,21 +188,22 @@ def open_weights(
         return config, ((name, saved(name)) for name in shapes)
 
     # With LoRA, a checkpoint holds only the adapters.
-    config, base, in_bf16 = architecture, random_weights(architecture, state["seed"]), state["dtype"] == "bfloat16"
+    config, base = architecture, random_weights(architecture, state["seed"])
     if state["model"]:
         if digest(state["model"]) != state["fingerprint"]["model"]:
             raise UserError(f"{checkpoint} holds adapters for {state['model']}, whose weights have changed since.")
-        config, base = open_weights(state["model"], architecture, in_bf16, state["lora_rank"])
+        config, base = open_weights(state["model"], architecture, state["dtype"], state["lora_rank"])
     skeleton = pretrained.skeleton(config)
     lora.add_lora(skeleton, state["lora_rank"], state["lora_alpha"] or state["lora_rank"], state["seed"], True)
-    return config, _merged(base, skeleton, {name: saved(name) for name in shapes}, in_bf16, state["device"])
+    return config, _merged(base, skeleton, {name: saved(name) for name in shapes}, state["dtype"])
 
 
-def _merged(base: Weights, skeleton: GPT, saved: dict[str, Tensor], for_bf16: bool, device: str) -> Weights:
+def _merged(base: Weights, skeleton: GPT, saved: dict[str, Tensor], dtype: str) -> Weights:
     adapters = lora.adapters(skeleton)
     for name, weight in base:
         if f"{(adapter := name.removesuffix('weight') + 'lora')}.a" in saved:
-            weight = adapters[adapter].merged(weight, saved[f"{adapter}.a"], saved[f"{adapter}.b"], for_bf16, device)
+            a, b = saved[f"{adapter}.a"], saved[f"{adapter}.b"]
+            weight = adapters[adapter].merged(weight, a, b, getattr(torch, dtype))
         yield name, weight
 
 

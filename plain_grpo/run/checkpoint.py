@@ -4,6 +4,7 @@ checkpoint/step-00000012/
     state.json             the format, the settings, the counters, the other files' hashes, and the logs' lengths
     policy.safetensors     the trained weights
     adam_*, optimizer*     the optimizer's state, as the end of this file lays it out
+    first.safetensors      in 16 bits without LoRA, a sample of the weights at the start, for eval/move_seen
     reference.safetensors  if there is a reference model
     sampler.safetensors    if the sampler is stale
     rollout.json           if a signal came during an update; the folder is then step-00000012+UPDATES_DONE
@@ -28,7 +29,7 @@ from torch.optim import Optimizer
 
 from plain_grpo import console, interrupt, parallel
 from plain_grpo.config import Config
-from plain_grpo.engine import experts, run_models, sharding, weights
+from plain_grpo.engine import experts, rounding, run_models, sharding, weights
 from plain_grpo.engine.weights import Weights
 from plain_grpo.errors import UserError
 from plain_grpo.files import flush, read_json
@@ -64,6 +65,8 @@ def tensor_files(run: Run) -> dict[str, Weights]:
         files["reference"] = weights.read(run.reference)
     if (stale := run.sampler.to_save(policy, run.step, in_an_update=run.rollout is not None)) is not None:
         files["sampler"] = stale
+    if run.first_weights is not None:
+        files["first"] = [("sample", run.first_weights)]
     return files
 
 
@@ -237,6 +240,10 @@ def load(run: Run, path: Path) -> dict[str, int]:
         setattr(holder, name, state["counters"][name])
     run.env.notes = state.get("notes", {})
     weights.load(policy, read_file(path / "policy.safetensors"))
+    if (first := path / "first.safetensors").exists():
+        run.first_weights = dict(read_file(first))["sample"].clone()
+    elif run.first_weights is not None:  # then the move counts from here
+        run.first_weights = rounding.sample_of(weights.read(policy))
     _load_optimizer(run.optimizer, policy, path)
     if _has_own_reference(run):
         weights.load(run.reference, read_file(path / "reference.safetensors"))

@@ -33,7 +33,7 @@ def export(policy: GPT, env: Environment, cfg: Config, folder: Path, step: int) 
             base = _exact_base(whole, env, cfg)
             whole.update(base)
             name = _name_for_peft(base, policy, env, cfg, folder)
-            note = dict(step=step, seed=cfg.seed, device=cfg.device, base=pretrained.digest(name))
+            note = dict(step=step, seed=cfg.seed, base=pretrained.digest(name))
             if Path(name).is_relative_to(folder.resolve()):  # so that the run can be moved
                 note["base_in_run"] = str(Path(name).relative_to(folder.resolve()))
             with atomic_folder(folder / "adapter") as partial:

@@ -83,7 +83,7 @@ def open_run(
         saved, edits = parallel.on_main(lambda: checkpoint.find(folder, cfg, env.fingerprint))
         record = _start_from_copies(cfg, env, folder, resumes=bool(saved)) | ({"edits": edits} if edits else {})
         parallel.on_main(lambda: resumption.keep_code(cfg, folder, env.fingerprint))
-        run = make()
+        run = make(resumes=bool(saved))
         run.optimizer = make_optimizer(run.policy, run.cfg)
         checkpoint.restore(run, folder, saved)
         _check_time_to_save(run)

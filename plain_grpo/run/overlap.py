@@ -166,13 +166,13 @@ def _on_its_side(cfg: Config, device: torch.device) -> Iterator[_Link]:
 
 
 @contextmanager
-def leading(cfg: Config, env: Environment, device: torch.device, backend: str) -> Iterator[Callable[[], Run]]:
+def leading(cfg: Config, env: Environment, device: torch.device, backend: str) -> Iterator[Callable[..., Run]]:
     """Yields the function that makes the run. However the block ends, the sampling ranks are told."""
 
-    def make() -> Run:
+    def make(resumes: bool) -> Run:
         if not env.rewards:
             raise UserError(NO_REWARD)
-        run = make_run(cfg, env, device, backend, samples=False)
+        run = make_run(cfg, env, device, backend, samples=False, resumes=resumes)
         run.sampler = remote = _Remote(run.policy, slots=0, link=link)
         run.rollout_source = _Overlapped(remote, env, remote.ahead)
         run.cfg = replace(run.cfg, **link.receive(may_stop=False)[1])  # the sampling ranks chose them

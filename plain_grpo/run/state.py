@@ -46,7 +46,7 @@ class Run:
     skipped: int = 0  # and not taken, because the gradient was not finite
     skipped_in_a_row: int = 0
     rollout: Rollout | None = None  # one that is sampled, but not yet done with
-    first_weights: Any = None  # in bf16, a sample of those that the run started from
+    first_weights: Any = None  # in 16 bits, a sample of those that the run started from
     saving: Thread | None = None  # on rank 0, it writes the last checkpoint
 
 
@@ -111,8 +111,9 @@ def make_sampler(model: GPT, cfg: Config, env: Environment, trains: bool = False
 
 
 def load_model(
-    cfg: Config, env: Environment, device: torch.device, backend: str, role: str, phases: tuple[str, ...]
-) -> tuple[Config, GPT]:
+    cfg: Config, env: Environment, device: torch.device, backend: str, role: str, phases: tuple[str, ...],
+    resumes: bool = False,
+) -> tuple[Config, GPT]:  # fmt: skip
     """The model in its `role`, and the settings with memory fitted for the `phases` that will run."""
     architecture, initial = initial_weights(cfg, env)
     cfg, backend = selfcheck.checked(architecture, cfg, device, backend, "update" in phases)
@@ -125,10 +126,9 @@ def load_model(
     cfg = fitted
     if cfg.compile:
         _compile_on_a_probe(architecture, cfg, device, backend, "update" in phases)
-    if role == "policy" and cfg.dtype == "bfloat16" and not cfg.lora_rank:
-        initial = rounding.masters(initial, cfg.seed)
     with out_of_memory("loading the model", REMEDY):
-        model = weights.load(empty_model(architecture, cfg, device, backend, role), initial)
+        model = empty_model(architecture, cfg, device, backend, role)
+        weights.load(model, initial if resumes else rounding.masters(initial, model, cfg.seed))
     if adapter := run_models.adapter_of(cfg.model, cfg.lora_rank):
         console.say(f"training goes on in the adapter, whose base is {adapter.base}")
         return cfg, weights.load(model, adapter.weights_for(model, cfg.seed).items())
@@ -159,13 +159,19 @@ def _compile_on_a_probe(config: GPTConfig, cfg: Config, device: torch.device, ba
                 (lora.Base(policy) if cfg.lora_rank else copy).logprobs(samples, cfg.temperature)
 
 
-def make_run(cfg: Config, env: Environment, device: torch.device, backend: str, samples: bool = True) -> Run:
-    """`samples` is off for a supervised run without evaluations, which needs no memory for a sampler."""
+def make_run(
+    cfg: Config, env: Environment, device: torch.device, backend: str, samples: bool = True, resumes: bool = False
+) -> Run:
+    """`samples` is off for a supervised run without evaluations, which needs no memory for a sampler.
+
+    If it `resumes`, a checkpoint's weights will follow, so those of the start need no dither.
+    """
     if cfg.sampler_ranks and not parallel.side():
         raise UserError("--sampler_ranks needs train.train. In a loop of your own, --sampler_lag 1 gives the same run.")
     if samples and not env.rewards and not cfg.only_distils:
         raise UserError(NO_REWARD)
-    cfg, policy = load_model(cfg, env, device, backend, "policy", ("sample", "update") if samples else ("update",))
+    phases = ("sample", "update") if samples else ("update",)
+    cfg, policy = load_model(cfg, env, device, backend, "policy", phases, resumes)
 
     def copy(role: str) -> GPT:
         with out_of_memory(f"making the {role}'s copy of the model", REMEDY):
@@ -175,7 +181,7 @@ def make_run(cfg: Config, env: Environment, device: torch.device, backend: str, 
     reference: Any = None
     if env.reference:
         name = str(cfg.reference_model or cfg.model)
-        architecture, fixed = run_models.open_weights(name, env.reference, cfg.dtype == "bfloat16")
+        architecture, fixed = run_models.open_weights(name, env.reference, cfg.dtype)
         with out_of_memory("loading --reference_model", "Add --fsdp, or choose a smaller one."):
             empty = empty_model(architecture, replace(cfg, lora_rank=0), device, policy.backend, "reference")
             reference = weights.load(empty, fixed)
@@ -186,18 +192,18 @@ def make_run(cfg: Config, env: Environment, device: torch.device, backend: str, 
         model = copy("sampler") if memory.needs_copy(cfg, parallel.world()) else policy
         sampler = make_sampler(model, cfg, env, trains=True)
     run = Run(cfg, env, policy, reference, sampler, (Lag if cfg.sampler_lag else RolloutSource)(sampler, env))
-    if cfg.dtype == "bfloat16" and not cfg.lora_rank:
+    if cfg.dtype != "float32" and not cfg.lora_rank:
         run.first_weights = rounding.sample_of(weights.read(policy))
     return run
 
 
 def move_seen(run: Run) -> dict[str, float | None]:
-    """For the log of a run in bf16: the share of the weights' move since the start that the forward pass sees."""
-    if run.cfg.dtype != "bfloat16":
+    """For the log of a run in 16 bits: the share of the weights' move since the start that the forward pass sees."""
+    if run.cfg.dtype == "float32":
         return {}
     if run.cfg.lora_rank:
         move, seen = lora.moves(run.policy, merged=run.cfg.merge_lora is not False)
     else:
         now, first = rounding.sample_of(weights.read(run.policy)), run.first_weights
-        move, seen = now - first, now.bfloat16().float() - first.bfloat16().float()
+        move, seen = now - first, now.to(run.policy.dtype).float() - first.to(run.policy.dtype).float()
     return {"eval/move_seen": rounding.share_seen(move, seen)}

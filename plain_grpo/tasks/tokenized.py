@@ -241,7 +241,7 @@ def digest(values: Iterable) -> str:
 def initial_weights(cfg: Config, env: Environment) -> tuple[GPTConfig, Weights]:
     if not cfg.model:
         return env.architecture, random_weights(env.architecture, cfg.seed)
-    return run_models.open_weights(cfg.model, env.architecture, cfg.dtype == "bfloat16", cfg.lora_rank)
+    return run_models.open_weights(cfg.model, env.architecture, cfg.dtype, cfg.lora_rank)
 
 
 def task_module(name: str) -> ModuleType:
