@@ -57,6 +57,8 @@ def start(cfg: C) -> tuple[C, torch.device, str]:
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # torch then asks Linux for huge pages: page faults are slow
     for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
         os.environ.setdefault(cache, "64")  # each keeps a kernel for 1,024 shapes, and every batch has new ones
+    products = torch.backends.cuda.matmul  # cuBLAS would round partial sums, and differently for each batch size
+    products.allow_bf16_reduced_precision_reduction = products.allow_fp16_reduced_precision_reduction = False
     device = parallel.start(cfg.device)
     has_bf16 = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
     if cfg.dtype == "bfloat16" and device.type == "cuda" and not has_bf16:

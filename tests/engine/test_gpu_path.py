@@ -83,6 +83,13 @@ def test_the_choice_of_backend(device, capability, dtype, module, expected, monk
     assert gpt.choose_backend(torch.device(device), dtype)[0] == expected
 
 
+@pytest.mark.parametrize("flag", ["allow_bf16_reduced_precision_reduction", "allow_fp16_reduced_precision_reduction"])
+def test_a_run_keeps_cublas_from_rounding_partial_sums(flag):
+    setattr(torch.backends.cuda.matmul, flag, True)
+    tiny.make_run()
+    assert not getattr(torch.backends.cuda.matmul, flag)
+
+
 class OnlyMeta(torch.overrides.TorchFunctionMode):
     def __torch_function__(self, function, types, args=(), kwargs=None):
         result = function(*args, **kwargs or {})
