@@ -25,6 +25,7 @@ MOST_SLOTS = {"cpu": 256, "mps": 64, "cuda": 512}  # beyond these, there is litt
 FEWEST_SLOTS = 8  # fewer would save little, and cost most of the speed
 MOST_TOKENS = {"cpu": 1280, "mps": 2048, "cuda": 16384}
 _MODEST_SLOTS = 64
+_WORTH_SHARING = {"cpu": 6e6, "cuda": 200e6}  # bytes. A GPU's is an estimate, with a wide margin
 _LONG_PROMPT = 2048
 PHASES = {"sample": ("KV cache", "packed weights", "sampling"), "update": ("gradients", "activations")}
 
@@ -51,14 +52,15 @@ def layer_bytes(cfg: Config, c: GPTConfig, length: int, flash: bool = True) -> f
     return low * (numbers + (4 * c.width + hidden) * bool(cfg.lora_rank))  # adapters keep what Linear.after does not
 
 
-def shares_prompts(cfg: Config, c: GPTConfig, prompt: int) -> bool:
-    """Unless it is given: whether the reading that it saves in a layer outweighs its dozen more operations there."""
-    if cfg.share_prompts is not None:
-        return cfg.share_prompts
-    assert cfg.slots
-    itemsize = getattr(torch, cfg.dtype).itemsize
-    saved = cfg.slots * (1 - 1 / cfg.num_generations) * prompt * 2 * c.kv_heads * c.head_dim * itemsize
-    return saved > {"cpu": 6e6, "cuda": 100e6}.get(cfg.device, math.inf)
+def shares_prompts(cfg: Config, c: GPTConfig, mean_prompt: float, ranks: int) -> bool:
+    """Whether the reading that it saves a layer in a step of training outweighs its dozen more operations there."""
+    rows = min(cfg.slots or MOST_SLOTS[cfg.device], _rows_of_a_step(cfg, ranks))  # an evaluation may have more slots
+    token = 2 * c.kv_heads * c.head_dim * getattr(torch, cfg.dtype).itemsize
+    return rows * (1 - 1 / cfg.num_generations) * mean_prompt * token > _WORTH_SHARING.get(cfg.device, math.inf)
+
+
+def _rows_of_a_step(cfg: Config, ranks: int) -> int:
+    return math.ceil(cfg.prompts_per_step / ranks) * cfg.num_generations
 
 
 def needs_copy(cfg: Config, ranks: int) -> bool:
@@ -87,7 +89,7 @@ def plan(
     frozen = base * (4 if shards > 1 else low) if cfg.lora_rank else 0
     layer, cache = layer_bytes(cfg, c, length, flash), 2 * c.layers * c.kv_heads * c.head_dim * low  # for each token
     prefilled = PREFILL_TOKENS + (max(prompt, cfg.max_completion_length) if cfg.plays_episodes else prompt)
-    prompts = shared_prompts.places_for(cfg.slots, cfg.num_generations) if shares_prompts(cfg, c, prompt) else cfg.slots
+    prompts = shared_prompts.places_for(cfg.slots, cfg.num_generations) if cfg.share_prompts else cfg.slots
     if isinstance(c, LibraryConfig):  # it takes all of a wave's prompts at once
         cache, prefilled = c.layers * c.cached * low, math.ceil(cfg.slots / cfg.num_generations) * prompt
 
@@ -185,21 +187,19 @@ def _sizes(
 
 def fit(
     cfg: Config, c: GPTConfig, prompt: int, held_out: int, device: torch.device, backend: str, phases: tuple[str, ...],
-    reference: GPTConfig | None = None,
+    reference: GPTConfig | None = None, mean_prompt: float = 0,
 ) -> Config:  # fmt: skip
     """The settings with slots and microbatch_tokens filled in, alike on all ranks. Prints the plan."""
     ranks, size = parallel.world(), min(parallel.gather(capacity(device)))
     flash = "plain" not in parallel.gather(backend)
-    wanted = max(
-        math.ceil(cfg.prompts_per_step / ranks) * cfg.num_generations,
-        math.ceil(held_out / ranks) * cfg.eval_generations,
-    )
+    wanted = max(_rows_of_a_step(cfg, ranks), math.ceil(held_out / ranks) * cfg.eval_generations)
     other = 0.0  # bytes of --reference_model
     if reference:
         other = getattr(torch, cfg.dtype).itemsize * sum(p.numel() for p in skeleton(reference).parameters())
         other /= ranks if cfg.fsdp else 1
+    if cfg.share_prompts is None:  # a GPU can share only with a flash kernel
+        cfg = replace(cfg, share_prompts=(flash or cfg.device == "cpu") and shares_prompts(cfg, c, mean_prompt, ranks))
     cfg = choose(cfg, c, prompt, wanted, ranks, size - other / USABLE, phases, flash)
-    cfg = replace(cfg, share_prompts=shares_prompts(cfg, c, prompt))
     if cfg.microbatch_tokens and any(isinstance(model, LibraryConfig) for model in (c, reference)):
         rows = max(cfg.microbatch_tokens // (prompt + cfg.max_completion_length), 1)  # each is padded to the longest
         cfg = replace(cfg, microbatch_completions=cfg.microbatch_completions or rows)

@@ -14,6 +14,7 @@ from plain_grpo.engine.cpu_kernels import prepacked
 from plain_grpo.engine.experts import with_routes
 from plain_grpo.errors import out_of_memory
 from plain_grpo.sampling.cuda_graphs import Graphs
+from plain_grpo.sampling.shared_prompts import SharedSlots, places_for
 from plain_grpo.sampling.stop_texts import StopTexts
 
 REMEDY = "Lower --slots or --max_completion_length."
@@ -89,9 +90,17 @@ class Sampler:
             if not self.captures_anew:
                 return slots
             self.graphs = Graphs(slots)
-        elif longest_prompt + N > self.graphs.slots.room:  # an environment's reset has made a longer prompt
-            self.graphs = None  # frees the old cache first
-            self.graphs = Graphs(self.make_slots(self.model, self.slots, longest_prompt * 5 // 4, N, top_k, self.group))
+        else:
+            # Each row of a greedy evaluation would need a shared prompt's place, so it gets that memory as plain slots.
+            shares = self.make_slots is not plain_slots and self.group > 1
+            shares &= group > 1 or rows <= places_for(self.slots, self.group)
+            prompt = self.graphs.slots.room - N
+            if longest_prompt > prompt or shares != isinstance(self.graphs.slots, SharedSlots):
+                if longest_prompt > prompt:  # an environment's reset has made a longer prompt
+                    prompt = longest_prompt * 5 // 4
+                self.graphs = None  # frees the old cache first
+                slots = self.make_slots(self.model, self.slots, prompt, N, top_k, self.group if shares else 1)
+                self.graphs = Graphs(slots)
         self.graphs.slots = with_routes(self.graphs.slots, self.model)  # the graphs hold that address too
         return self.graphs.slots
 

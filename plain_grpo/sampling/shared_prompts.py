@@ -4,7 +4,8 @@ A row attends to the prompt and to its own tokens apart, and the two results are
 
     y = w y_prompt + (1 - w) y_own,    w = e^lse_prompt / (e^lse_prompt + e^lse_own) = sigmoid(lse_prompt - lse_own)
 
-The prompts stand in P places, each with G seats. A running completion has a seat at its prompt's place.
+The prompts stand in P places, each with G seats. A running completion has a seat at its prompt's place. There, its
+query heads that read one KV head pose as R queries. A flash kernel would otherwise read the prompt again for each head.
 """
 
 import math
@@ -29,6 +30,7 @@ class Places:
     cache: Tensor  # (P, layers, 2, Hk, longest prompt, D)
     length: Tensor  # (P,)
     seats: int  # G
+    fold: int  # R, the query heads that read one KV head
     holds: dict[Name, int] = field(default_factory=dict)  # the place of each `group` that has had one
 
 
@@ -64,7 +66,7 @@ class SharedSlots(Slots):
         return self.places.cache[place, ..., : int(self.places.length[place]), :]
 
     def attention(self, backend: str) -> Attend:
-        prompts, lengths, G = self.places.cache, self.places.length, self.places.seats
+        prompts, lengths, G, R = self.places.cache, self.places.length, self.places.seats, self.places.fold
         seat, rows = self.seat, torch.arange(len(self.seat), device=self.seat.device)
         if backend == "plain":  # no graph holds this, so it can leave out the places and the tokens that are not in use
             first, last = int(seat.min()) // G, int(seat.max()) // G + 1
@@ -72,24 +74,30 @@ class SharedSlots(Slots):
             prompts = prompts[first:last, ..., : max(int(lengths.max()), 1), :]
         P = len(lengths)
         # The row in each seat. A row that is done may only pad a graph's batch, so it must take no live row's seat.
-        sitter = rows.new_zeros(P * G + 1).scatter_(0, seat.masked_fill(self.done, P * G), rows)[:-1]
-        to_prompt = _part(lengths, G, prompts, backend)
+        sitter = rows.new_full([P * G + 1], -1).scatter_(0, seat.masked_fill(self.done, P * G), rows)[:-1]
+        in_use = sitter.view(P, G).amax(1) >= 0  # a place that nobody sits at has no keys to read
+        sitter, to_prompt = sitter.clamp(min=0), _part(lengths * in_use, G * R, prompts, backend)
         to_own = _part(self.count + 1, 1, self.cache, backend)
+
+        def by_row(x: Tensor) -> Tensor:
+            """(P G R, Hk, ...) -> (S, H, ...)"""
+            return x.unflatten(0, (-1, R)).transpose(1, 2).index_select(0, seat).flatten(1, 2)
 
         def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
             keys, values = self.cache[:, layer].unbind(1)  # (S, Hk, L, D)
             keys[rows, :, self.count], values[rows, :, self.count] = k, v
             y_own, lse_own = to_own(q, keys, values)
-            y_prompt, lse_prompt = to_prompt(q.index_select(0, sitter), *prompts[:, layer].unbind(1))
-            w = torch.sigmoid(lse_prompt.index_select(0, seat) - lse_own)  # (S, H)
-            return torch.lerp(y_own, y_prompt.index_select(0, seat), w[..., None].to(q.dtype))
+            seated = q.unflatten(1, (-1, R)).transpose(1, 2).index_select(0, sitter).flatten(0, 1)  # (P G R, Hk, D)
+            y_prompt, lse_prompt = map(by_row, to_prompt(seated, *prompts[:, layer].unbind(1)))
+            w = torch.sigmoid(lse_prompt - lse_own)  # (S, H)
+            return torch.lerp(y_own, y_prompt, w[..., None].to(q.dtype))
 
         return attend
 
 
 def allocate(model: GPT, S: int, P: int, G: int, max_prompt: int, N: int, top_k: int = 0) -> SharedSlots:
     own, for_prompts = allocate_slots(model, S, 1, N, top_k), allocate_slots(model, P, max_prompt, 0)
-    places = Places(for_prompts.cache, for_prompts.length, G)
+    places = Places(for_prompts.cache, for_prompts.length, G, model.config.heads // model.config.kv_heads)
     return SharedSlots(**vars(replace(own, room=max_prompt + N)), seat=torch.zeros_like(own.count), places=places)
 
 

@@ -7,6 +7,7 @@ import sys
 import weakref
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from unittest.mock import MagicMock, Mock
 
 import pytest
@@ -183,6 +184,40 @@ def test_shared_prompts_pass_the_self_check_in_a_graph_unless_a_kernel_is_wrong(
     assert "failed its self-check" in capsys.readouterr().out
     with pytest.raises(UserError, match="--share_prompts cannot be used"):
         selfcheck.check_sharing(config, replace(cfg, share_prompts=True), CPU, backend)
+
+
+@pytest.mark.parametrize("backend", ["flash", "torch"])
+def test_the_kernel_reads_a_shared_prompt_once_for_each_kv_head_and_no_freed_place(
+    backend, checkpoints, stand_ins, monkeypatch
+):
+    model, read, with_lse = tiny.ours(checkpoints["qwen2"], torch.bfloat16, backend), [], flash_stand_in.with_lse
+    slots = shared_prompts.allocate(model, 8, 2, 4, 40, 3)
+    model.generate(
+        [PROMPTS[2], PROMPTS[1]], [[0, 1, 2, 3]] * 2, Sampling(3, ()), slots
+    )  # both places have had a prompt
+    monkeypatch.setattr(flash_stand_in, "with_lse", lambda q, k, v: read.append((q.shape, len(k))) or with_lse(q, k, v))
+    model.generate([PROMPTS[2]], [[0, 1, 2, 3]], Sampling(1, ()), slots)
+    folded = 4 * 2, 2, 8  # seats x query heads of a KV head, KV heads, D
+    assert [keys for shape, keys in read if shape == folded] == [39, 0] * 2
+
+
+def test_with_shared_prompts_a_greedy_evaluation_gets_their_memory_as_plain_slots(checkpoints, stand_ins):
+    model, prompts = tiny.ours(checkpoints["qwen2"], torch.bfloat16, "flash"), [[p + 1] * 6 for p in range(16)]
+    make = partial(shared_prompts.within_plan, 16, 8)
+    kept = sampler.Sampler(model, 16, cuda_graphs.Graphs(make(model, 16, 6, 12, 0, 8)), group=8, make_slots=make)
+    first = kept.graphs.slots
+    for count, group, rows in [
+        (2, 8, 16),
+        (3, 1, 16),
+        (16, 1, 11),
+        (2, 8, 16),
+    ]:  # 3 places, and (3 6 + 16 12) // 18 rows
+        seeds, sampling = [list(range(group))] * count, Sampling(12, (), temperature=float(group > 1))
+        samples = [s for g in kept.generate(prompts[:count], seeds, sampling) for s in g]
+        tiny.assert_near(pad([s.logp for s in samples]), tiny.ours(checkpoints["qwen2"]).logprobs(samples)[0], 0.01)
+        assert len(kept.graphs.slots.done) == rows and kept.graphs.slots.room == 18
+        assert isinstance(kept.graphs.slots, shared_prompts.SharedSlots) == (rows == 16)
+        assert count != 3 or kept.graphs.slots is first, "ReMax's few greedy rows cost no new graphs"
 
 
 @pytest.mark.parametrize("backend", ["flash", "torch"])

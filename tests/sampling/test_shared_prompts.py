@@ -69,6 +69,7 @@ def test_a_resume_is_exact(text_flags, tmp_path, monkeypatch):
 @pytest.mark.parametrize("rows", [8, 16, 32, 64])
 def test_a_prompt_of_8000_tokens_takes_at_most_a_quarter_of_the_cache(rows):
     cfg = Config(device="cpu", dtype="float32", slots=rows, microbatch_tokens=1, max_completion_length=256)
+    cfg = replace(cfg, share_prompts=True)
     planned, model = memory.plan(cfg, SMOL, 8000, 1)["KV cache"], skeleton(SMOL)
     assert planned <= gpt.allocate_slots(model, rows, 8000, 256).cache.nbytes / 4
     slots = shared_prompts.within_plan(rows, 8, model, rows, 8000, 256, 0, 8)
@@ -80,12 +81,48 @@ def test_a_prompt_of_8000_tokens_takes_at_most_a_quarter_of_the_cache(rows):
     )
 
 
-def test_the_plan_shares_only_where_it_pays():
-    cfg = Config(device="cpu", dtype="float32", slots=32)
-    assert memory.shares_prompts(cfg, SMOL, 150) and not memory.shares_prompts(cfg, SMOL, 20)
-    assert not memory.shares_prompts(replace(cfg, num_generations=1), SMOL, 8000)
-    gpu = replace(cfg, device="cuda", dtype="bfloat16", slots=256)
-    assert memory.shares_prompts(gpu, SMOL, 2000) and not memory.shares_prompts(gpu, SMOL, 200)
+def test_a_cpu_shares_only_where_it_pays():
+    cfg = Config(device="cpu", dtype="float32", slots=32, prompts_per_step=4)
+    assert memory.shares_prompts(cfg, SMOL, 150, 1) and not memory.shares_prompts(cfg, SMOL, 20, 1)
+    assert not memory.shares_prompts(replace(cfg, num_generations=1), SMOL, 8000, 1)
+    assert not memory.shares_prompts(replace(cfg, slots=256), SMOL, 20, 1), "only an evaluation has so many rows"
+
+
+QWENS = {  # layers, width, heads, KV heads, head size, the MLP's width
+    "2.5-0.5B": (24, 896, 14, 2, 64, 4864),
+    "2.5-1.5B": (28, 1536, 12, 2, 128, 8960),
+    "2.5-3B": (36, 2048, 16, 2, 128, 11008),
+    "2.5-7B": (28, 3584, 28, 4, 128, 18944),
+    "3-0.6B": (28, 1024, 16, 8, 128, 3072),
+    "3-1.7B": (28, 2048, 16, 8, 128, 6144),
+    "3-4B": (36, 2560, 32, 8, 128, 9728),
+}
+
+
+@pytest.mark.parametrize("cards", [1, 8])
+@pytest.mark.parametrize("qwen", QWENS)
+def test_on_a_gpu_no_qwen_shares_gsm8ks_prompts_and_all_share_long_ones(qwen, cards, monkeypatch):
+    monkeypatch.setattr(memory, "capacity", lambda device: 1e15)  # so that no slots are given up
+    monkeypatch.setattr(memory.parallel, "world", lambda: cards)
+    monkeypatch.setattr(memory.parallel, "gather", lambda value: [value])
+    config = GPTConfig(151936, 151665, 32768, *QWENS[qwen])
+    cfg = Config(device="cuda", dtype="bfloat16", prompts_per_step=32, max_completion_length=512)
+
+    def shares(mean, longest, backend="flash"):
+        given = config, longest, 1319, torch.device("cuda"), backend, ("sample", "update")
+        return memory.fit(cfg, *given, mean_prompt=mean).share_prompts
+
+    assert not shares(130, 300)  # somewhat over GSM8K's, with a system prompt and the template
+    assert shares(16_000, 16_000) and not shares(16_000, 16_000, "plain")
+
+
+def test_a_run_decides_by_the_mean_prompt_of_training(text_flags, monkeypatch):
+    asked = []
+    monkeypatch.setattr(memory, "shares_prompts", lambda cfg, c, prompt, ranks: asked.append(prompt) or False)
+    rows = [dict(prompt="x" * n, answer="1") for n in (10, 20, 60, 200)]
+    files = dict(data=tiny.write_lines("train.jsonl", rows[:3]), eval_data=tiny.write_lines("test.jsonl", rows[3:]))
+    env = tiny.make_run(**text_flags | files).env
+    assert asked == [len(env.train[0].ids) + 20]
 
 
 def test_an_edit_to_the_attention_turns_it_off(text_flags, monkeypatch, capsys):
