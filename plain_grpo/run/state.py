@@ -3,6 +3,7 @@
 import os
 from dataclasses import dataclass, replace
 from functools import partial
+from statistics import fmean
 from threading import Thread
 from typing import Any
 
@@ -120,7 +121,8 @@ def load_model(
     architecture, initial = initial_weights(cfg, env)
     cfg, backend = selfcheck.checked(architecture, cfg, device, backend, "update" in phases)
     reference = env.reference if "update" in phases else None
-    sizes = architecture, env.longest_prompt, len(env.test), device, backend, phases, reference
+    mean_prompt = fmean(len(problem.ids) for problem in env.train or env.test)
+    sizes = architecture, env.longest_prompt, len(env.test), device, backend, phases, reference, mean_prompt
     fitted = memory.fit(cfg, *sizes)
     if fitted.share_prompts and "sample" in phases and device.type != "cpu":
         cfg = selfcheck.check_sharing(architecture, cfg, device, backend)
