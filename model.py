@@ -123,6 +123,10 @@ def scaled(x: Tensor, scale: float) -> Tensor:
     return x if scale == 1 else x * scale
 
 
+def add_scaled(x: Tensor, y: Tensor, scale: float) -> Tensor:
+    return x + scaled(y, scale) if x.is_cpu else x.add(y, alpha=scale)  # one kernel, but a CPU rounds alpha to bf16
+
+
 def cast(weight: Tensor | None, x: Tensor) -> Tensor | None:
     return None if weight is None else weight.to(x.dtype)
 
@@ -232,9 +236,9 @@ class Block(nn.Module):
     def after_attention(self, x: Tensor, y: Tensor, route: Callable | None) -> Tensor:
         c = self.config
         y = self.proj(y.flatten(1))  # (T, C)
-        x = x + scaled(self.post_norm1(y), c.residual_scale)
+        x = add_scaled(x, self.post_norm1(y), c.residual_scale)
         y = self.mlp(x, route)
-        return x + scaled(self.post_norm2(y), c.residual_scale)
+        return add_scaled(x, self.post_norm2(y), c.residual_scale)
 
     def mlp(self, x: Tensor, route: Callable | None) -> Tensor:
         """A mixture of experts overrides this. Only it has a use for `route`, which says what experts to take."""
@@ -403,7 +407,7 @@ def packed_attention(layout: Layout, backend: str) -> Attend:
 
             return flash_attn_varlen_func(q, k, v, *layout.varlen[1], causal=True)
         if backend == "torch":
-            return torch_varlen(q, k, v, *layout.varlen[1])
+            return torch_varlen(q, k, v, *layout.varlen[1])[0]
         return sdpa_by_blocks(q, k, v, layout.blocks[1])
 
     return attend
@@ -435,7 +439,7 @@ def cached_attention(cache: Tensor, lengths: Tensor, backend: str) -> Attend:
         def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
             keys, values = cache[:, layer].transpose(2, 3).unbind(1)  # (S, L, Hk, D), and contiguous
             keys[rows, lengths], values[rows, lengths] = k, v
-            return torch_varlen(q, keys.flatten(0, 1), values.flatten(0, 1), cu_q, cu_k, 1, L, used)
+            return torch_varlen(q, keys.flatten(0, 1), values.flatten(0, 1), cu_q, cu_k, 1, L, used)[0]
 
     else:
         future = torch.arange(L, device=cache.device) > lengths[:, None]  # (S, L)
@@ -477,14 +481,14 @@ def sdpa_by_blocks(q: Tensor, k: Tensor, v: Tensor, masks: list[Tensor]) -> Tens
 
 def torch_varlen(
     q: Tensor, k: Tensor, v: Tensor, cu_q: Tensor, cu_k: Tensor, max_q: int, max_k: int, used: Tensor | None = None
-) -> Tensor:
+) -> tuple[Tensor, Tensor]:
     """The operator under torch.nn.attention.varlen, which older releases lack and whose arguments keep changing.
 
-    It is causal, unless `used` says how many of each sequence's keys there are to see.
+    It is causal, unless `used` says how many of each sequence's keys there are to see. It gives the log-sum-exp too.
     """
     dropout, causal, debug_mask = 0.0, used is None, False
     flash = torch.ops.aten._flash_attention_forward
-    return flash(q, k, v, cu_q, cu_k, max_q, max_k, dropout, causal, debug_mask, seqused_k=used)[0]
+    return flash(q, k, v, cu_q, cu_k, max_q, max_k, dropout, causal, debug_mask, seqused_k=used)[:2]
 
 
 # ---------------------------------------------------------------------------------------------------------------------
@@ -621,7 +625,7 @@ def draw(probs: Tensor, noise: Tensor) -> Tensor:
     blocks = probs.view(len(probs), -1, DRAW_BLOCK)  # (S, blocks, DRAW_BLOCK)
     block = inverse_cdf(blocks.sum(-1), noise[:, 0])
     inside = blocks.gather(1, block[:, None, None].expand(-1, 1, DRAW_BLOCK))[:, 0]  # (S, DRAW_BLOCK)
-    return block * DRAW_BLOCK + inverse_cdf(inside, noise[:, 1])
+    return inverse_cdf(inside, noise[:, 1]).add(block, alpha=DRAW_BLOCK)
 
 
 def inverse_cdf(weights: Tensor, u: Tensor) -> Tensor:

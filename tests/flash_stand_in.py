@@ -69,18 +69,10 @@ def flash_attn_with_kvcache(q, k_cache, v_cache, k=None, v=None, *, cache_seqlen
 def torch_varlen(q, k, v, cu_q, cu_k, max_q, max_k, used=None):
     """aten._flash_attention_forward as we call it. With `used`, it must never look at a sequence's other keys."""
     if used is None:
-        return flash_attn_varlen_func(q, k, v, cu_q, cu_k, max_q, max_k, causal=True)
+        return flash_attn_varlen_func(q, k, v, cu_q, cu_k, max_q, max_k, causal=True), None
     check(q, k, v, cu_q, cu_k, used)
-    assert cu_q.tolist() == list(range(len(q) + 1)) and max_q == 1 and cu_k[-1] == len(k)
-    assert used.shape == (len(q),) and used.min() > 0 and (used <= cu_k.diff()).all() and used.max() <= max_k
-    spans = enumerate(zip(cu_k.tolist(), used.tolist()))
-    return torch.cat([attend(q[i : i + 1], k[a : a + n], v[a : a + n], False) for i, (a, n) in spans])
-
-
-@kernel
-def torch_varlen_with_lse(q, k, v, cu_q, cu_k, max_q, max_k, used):
-    check(q, k, v, cu_q, cu_k, used)
-    assert (cu_q.diff() == max_q).all() and cu_q[-1] == len(q) and cu_k[-1] == len(k) and used.max() <= max_k
+    assert cu_q[0] == 0 and (cu_q.diff() == max_q).all() and cu_q[-1] == len(q) and cu_k[-1] == len(k)
+    assert used.shape == cu_k.diff().shape and (used <= cu_k.diff()).all() and used.max() <= max_k
     spans = zip(q.split(max_q), cu_k.tolist(), used.tolist())
     ys, lses = zip(*(with_lse(queries, k[a : a + n], v[a : a + n]) for queries, a, n in spans))
-    return torch.cat(ys), torch.cat(lses, dim=1).T
+    return torch.cat(ys), torch.cat(lses, dim=1)

@@ -15,7 +15,7 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
-from model import GPT, NEVER, Attend, Name, Slots, allocate_slots
+from model import GPT, NEVER, Attend, Name, Slots, allocate_slots, torch_varlen
 
 Part = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
 
@@ -139,16 +139,8 @@ def _part(lengths: Tensor, Q: int, cache: Tensor, backend: str) -> Part:
             y, lse = flash_attn_with_kvcache(q.unflatten(0, (B, Q)), k, v, cache_seqlens=used, return_softmax_lse=True)
             y, lse = y.flatten(0, 1), lse.transpose(1, 2).flatten(0, 1)
         else:
-            y, lse = torch_varlen_with_lse(q, k.flatten(0, 1), v.flatten(0, 1), cu_q, cu_k, Q, L, used)
+            y, lse = torch_varlen(q, k.flatten(0, 1), v.flatten(0, 1), cu_q, cu_k, Q, L, used)
+            lse = lse.T
         return y, lse.nan_to_num(math.nan, posinf=NEVER)  # without a key, these kernels give +inf
 
     return by_a_flash_kernel
-
-
-def torch_varlen_with_lse(
-    q: Tensor, k: Tensor, v: Tensor, cu_q: Tensor, cu_k: Tensor, max_q: int, max_k: int, used: Tensor
-) -> tuple[Tensor, Tensor]:
-    y, lse, *_ = torch.ops.aten._flash_attention_forward(
-        q, k, v, cu_q, cu_k, max_q, max_k, 0.0, False, False, seqused_k=used
-    )
-    return y, lse.T

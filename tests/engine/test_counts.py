@@ -1,5 +1,6 @@
 """What a GPU would be asked to do, counted on the meta device at Qwen2.5-0.5B's shape."""
 
+import sys
 from collections import Counter
 from dataclasses import replace
 
@@ -11,8 +12,9 @@ from torch.utils._pytree import tree_leaves
 import model as gpt
 import tiny
 from plain_grpo.config import Config
-from plain_grpo.engine import cpu_kernels, lora
+from plain_grpo.engine import cpu_kernels
 from plain_grpo.run import memory, state
+from plain_grpo.sampling import shared_prompts
 
 QWEN = gpt.GPTConfig(151936, 151665, 32768, 24, 896, 14, 2, 64, 4864, qkv_bias=True)
 META = torch.device("meta")
@@ -48,11 +50,18 @@ class Counted(TorchDispatchMode):
 def as_on_a_card(monkeypatch):
     """A card has this as one kernel."""
     monkeypatch.setattr(gpt.F, "rms_norm", lambda x, shape, weight, eps: x * weight)
+    monkeypatch.setitem(sys.modules, "flash_attn", sys.modules[__name__])
 
 
-def decode(lora_rank=0, merged=None):
-    model = state.empty_model(QWEN, Config(dtype="bfloat16", lora_rank=lora_rank), META, "torch", "sampler")
-    slots = gpt.allocate_slots(model, 32, 255, 512)
+def flash_attn_with_kvcache(q, *_, return_softmax_lse=False, **__):
+    """One operation."""
+    y = torch.neg(q, out=q.new_empty(q.shape))
+    return (y, q.new_empty(len(q), q.shape[2], q.shape[1], dtype=torch.float32)) if return_softmax_lse else y
+
+
+def decode(lora_rank=0, merged=None, config=QWEN, backend="torch", shared=False):
+    model = state.empty_model(config, Config(dtype="bfloat16", lora_rank=lora_rank), META, backend, "sampler")
+    slots = shared_prompts.allocate(model, 32, 6, 8, 255, 512) if shared else gpt.allocate_slots(model, 32, 255, 512)
     with torch.no_grad(), cpu_kernels.prepacked(model, 32, merged):
         for _ in range(2):  # as before a graph's capture, a first step makes the tables that all later ones share
             with Counted() as counted:
@@ -64,12 +73,22 @@ def test_a_decode_step_has_one_flash_call_a_layer_and_copies_no_cache():
     counted = decode()
     print(counted.names.total(), "operations", counted.names)
     assert counted.names["_flash_attention_forward"] == QWEN.layers
-    assert counted.names.total() <= 400
     assert counted.names["clone"] == 0 and counted.largest_cast <= 32 * 1024
 
 
-def test_lora_decodes_with_the_operations_of_a_plain_model(monkeypatch):
-    monkeypatch.setattr(lora, "dither", lambda weight, *_: weight)  # before decoding, and meta has no random numbers
+@pytest.mark.parametrize(
+    "changes, backend, shared, in_a_block, outside",
+    [({}, "flash", False, 13, 38), ({}, "torch", False, 15, 39), ({}, "flash", True, 26, 54),
+     (dict(qk_norm=True), "flash", False, 18, 38), (dict(query_scale=0.1, residual_scale=0.2), "flash", False, 14, 38)],
+    ids=str,
+)  # fmt: skip
+def test_a_token_takes_no_more_operations_than_the_manual_says(changes, backend, shared, in_a_block, outside):
+    configs = (replace(QWEN, layers=layers, **changes) for layers in (1, 2))
+    one, two = (decode(config=c, backend=backend, shared=shared).names.total() for c in configs)
+    assert (two - one, 2 * one - two) == (in_a_block, outside)
+
+
+def test_lora_decodes_with_the_operations_of_a_plain_model():
     print(decode(16).names.total(), "operations with the adapters apart")
     assert decode(16, merged={}).names == decode().names
     assert decode(16).names.total() > 2 * decode().names.total()

@@ -36,7 +36,7 @@ STOPS = tuple(range(0, 272, 12))
 def stand_ins(monkeypatch):
     monkeypatch.setitem(sys.modules, "flash_attn", flash_stand_in)
     monkeypatch.setattr(gpt, "torch_varlen", flash_stand_in.torch_varlen)
-    monkeypatch.setattr(shared_prompts, "torch_varlen_with_lse", flash_stand_in.torch_varlen_with_lse)
+    monkeypatch.setattr(shared_prompts, "torch_varlen", flash_stand_in.torch_varlen)
     monkeypatch.setattr(cuda_graphs, "capture", graph_stand_in.capture)
 
 
@@ -65,10 +65,10 @@ def test_the_stand_in_is_strict(checkpoints, stand_ins):
 def test_torchs_own_kernel_takes_our_arguments():
     q, k = (torch.empty(n, h, 16, device="meta", dtype=torch.bfloat16) for n, h in ((9, 4), (13, 2)))
     cu = torch.empty(3, device="meta", dtype=torch.int32)
-    assert gpt.torch_varlen(q, k, k, cu, cu, 5, 7).shape == q.shape
+    assert gpt.torch_varlen(q, k, k, cu, cu, 5, 7)[0].shape == q.shape
     names = [a.name for a in torch.ops.aten._flash_attention_forward.default._schema.arguments]
-    assert shared_prompts.torch_varlen_with_lse(q, k, k, cu, cu, 5, 7, cu[:2])[1].shape == (9, 4)
-    assert gpt.torch_varlen(q[:2], k, k, cu, cu, 1, 7, cu[:2]).shape == q[:2].shape
+    assert gpt.torch_varlen(q, k, k, cu, cu, 5, 7, cu[:2])[1].shape == (4, 9)
+    assert gpt.torch_varlen(q[:2], k, k, cu, cu, 1, 7, cu[:2])[0].shape == q[:2].shape
     assert names[3:10] == ["cum_seq_q", "cum_seq_k", "max_q", "max_k", "dropout_p", "is_causal", "return_debug_mask"]
 
 
@@ -316,7 +316,7 @@ def test_gpu_check_rehearses_with_no_more_than_torch_and_transformers(tmp_path, 
 
 def test_gpu_check_tries_every_kernel_and_reports_a_wrong_one(checkpoints, stand_ins, monkeypatch, tmp_path):
     monkeypatch.setattr(gpu_check, "_has_graphs", lambda device: True)
-    monkeypatch.setattr(gpt, "torch_varlen", lambda q, *args: 2 * flash_stand_in.torch_varlen(q, *args))
+    monkeypatch.setattr(gpt, "torch_varlen", lambda q, *args: [2 * flash_stand_in.torch_varlen(q, *args)[0]])
     report = gpu_check._Report(tmp_path / "report.txt")
     gpu_check._kernels(report, pretrained.read_config(checkpoints["qwen2"]), CPU, "flash")
     verdicts = re.findall(r"(?m)^(ok|FAILED) +(\w+) attention", report.path.read_text())
