@@ -1,8 +1,9 @@
-"""`make gpu-check`: test each kernel, NCCL and FSDP, train a small GPT in bf16, and time Qwen2.5-0.5B's shape.
+"""`make gpu-check`: test each kernel, NCCL and FSDP, train a small GPT, and time Qwen2.5-0.5B's shape.
 
 python -m plain_grpo.commands.gpu_check
 python -m plain_grpo.commands.gpu_check --rehearse    # the same at a tiny size, on a CPU
 
+It does so in the dtype that a run would choose on this card, and again in fp16, each with its attention kernel.
 It needs no network. The report is written line by line, so a check that hangs or crashes leaves what came before it.
 """
 
@@ -21,6 +22,7 @@ from contextlib import redirect_stdout
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -38,7 +40,7 @@ from plain_grpo.engine import pretrained, sharding, weights
 from plain_grpo.engine.compiling import compile_model
 from plain_grpo.engine.experts import MoE, can_fuse, check_fused
 from plain_grpo.errors import UserError
-from plain_grpo.run import selfcheck
+from plain_grpo.run import memory, selfcheck
 from plain_grpo.run.report import step_metrics
 from plain_grpo.run.state import make_run, start
 from plain_grpo.sampling import shared_prompts
@@ -56,7 +58,7 @@ _LEARNT = 0.9  # of the samples are right, five steps in a row
 class _Flags:
     output: str = "runs/gpu-check.txt"  # the report
     rehearse: bool = False  # at a tiny size, on the CPU
-    minutes: float = 8.0  # after so long it stops, and the report says where
+    minutes: float = 15.0  # after so long it stops, and the report says where
 
 
 @dataclass
@@ -86,58 +88,65 @@ class _Report:
         os._exit(1)
 
 
+class _Path(NamedTuple):
+    """How a run would compute."""
+
+    device: torch.device
+    dtype: torch.dtype
+    backend: str
+
+
 def _has_graphs(device: torch.device) -> bool:
     return device.type == "cuda"
 
 
-def _kernels(report: _Report, config: GPTConfig, device: torch.device, backend: str) -> None:
+def _kernels(report: _Report, config: GPTConfig, path: _Path) -> None:
+    device, dtype, backend = path
     for name in selfcheck.BACKENDS[selfcheck.BACKENDS.index(backend) :]:
         for graphs in sorted({False, _has_graphs(device)}):
-            probe = selfcheck.probe_model(config, torch.bfloat16, device)
+            probe = selfcheck.probe_model(config, dtype, device)
             what = f"{name} attention, {'in a graph' if graphs else 'eager'}"
             report.check(what, partial(selfcheck.check, probe, name, graphs))
     moe = MoE(4, 4, 128)
-    graphs = backend != "plain" and can_fuse(moe, 128, device, torch.bfloat16)
-    probe = selfcheck.probe_model(replace(config, moe=moe), torch.bfloat16, device)
+    graphs = backend != "plain" and can_fuse(moe, 128, device, dtype)
+    probe = selfcheck.probe_model(replace(config, moe=moe), dtype, device)
     what = f"experts, {'fused in a graph' if graphs else 'eager'}"
     report.check(what, partial(selfcheck.check, probe, backend, graphs))
-    if can_fuse(moe, 128, device, torch.bfloat16) or (device.type == "cpu" and hasattr(F, "grouped_mm")):
-        report.check("experts that get no token", partial(check_fused, device, torch.bfloat16))
-    report.check("fp32 logits from bf16", partial(_logits_keep_their_precision, device))
+    if can_fuse(moe, 128, device, dtype) or (device.type == "cpu" and hasattr(F, "grouped_mm")):
+        report.check("experts that get no token", partial(check_fused, device, dtype))
+    report.check("fp32 logits", partial(_logits_keep_their_precision, device, dtype))
 
 
 @torch.no_grad()
-def _logits_keep_their_precision(device: torch.device) -> str:
-    hidden, head = torch.randn(2, 256, 256, generator=torch.Generator().manual_seed(0)).bfloat16()
+def _logits_keep_their_precision(device: torch.device, dtype: torch.dtype) -> str:
+    hidden, head = torch.randn(2, 256, 256, generator=torch.Generator().manual_seed(0)).to(dtype)
     exact = hidden.double() @ head.double()
-    error = float(
-        (Vocabulary(256).fp32_product(hidden.to(device), head.to(device)).cpu() - exact).norm() / exact.norm()
-    )
+    logits = Vocabulary(256).fp32_product(hidden.to(device), head.to(device)).cpu()
+    error = float((logits - exact).norm() / exact.norm())
     if not error < 1e-5:
         raise ArithmeticError(f"the relative error is {error:.1e}")
     return f"relative error {error:.1e}"
 
 
-def _two_layers(config: GPTConfig, device: torch.device, backend: str, sharded: bool = False) -> GPT:
+def _two_layers(config: GPTConfig, path: _Path, sharded: bool = False) -> GPT:
     """Of the real sizes, the head's too, since a library chooses its kernels by size."""
     model = pretrained.skeleton(replace(config, layers=2))
-    model.dtype, model.backend = torch.bfloat16, backend
+    device, model.dtype, model.backend = path
     if sharded:  # by hand, since --fsdp does nothing with one rank
         sharding.shard(model, device)
     return weights.load(weights.allocate(model, device), weights.random_weights(model.config, seed=0))
 
 
 @torch.no_grad()
-def _many_rows(config: GPTConfig, device: torch.device, backend: str, compiled: bool = False) -> None:
+def _many_rows(config: GPTConfig, path: _Path, compiled: bool = False) -> None:
     """The sampler's and the trainer's log-probs against plain fp32, a row at a time, so that one wrong row shows."""
-    model = _two_layers(config, device, backend)
+    model = _two_layers(config, path)
     if compiled:
         compile_model(model)
     prompts, seeds = [list(range(1, 2 + p)) for p in range(32)], torch.arange(256).view(32, 8).tolist()
-    graphs = Graphs(allocate_slots(model, 256, 32, 16)) if _has_graphs(device) else None
+    graphs = Graphs(allocate_slots(model, 256, 32, 16)) if _has_graphs(path.device) else None
     samples = [s for group in Sampler(model, 256, graphs).generate(prompts, seeds, Sampling(16, ())) for s in group]
-    trainers, model = model.logprobs(samples)[0].cpu(), _two_layers(config, device, "plain")
-    model.dtype = torch.float32
+    trainers, model = model.logprobs(samples)[0].cpu(), _two_layers(config, _Path(path.device, torch.float32, "plain"))
     plain = model.logprobs(samples)[0].cpu()
     scale = plain.std().expand(16)
     for row, s in enumerate(samples):
@@ -146,11 +155,11 @@ def _many_rows(config: GPTConfig, device: torch.device, backend: str, compiled: 
 
 
 @torch.no_grad()
-def _episode(config: GPTConfig, device: torch.device, backend: str, shared: bool, prompt: int) -> None:
+def _episode(config: GPTConfig, path: _Path, shared: bool, prompt: int) -> None:
     """Three turns, with replies of a fifth of the prompt's length between them, against the trainer in plain fp32."""
-    model = _two_layers(config, device, backend)
+    model = _two_layers(config, path)
     text = [1 + 7 * i % 199 for i in range(prompt)]
-    sampler = Sampler(model, 12, captures_anew=_has_graphs(device), group=8)
+    sampler = Sampler(model, 12, captures_anew=_has_graphs(path.device), group=8)
     if shared:
         sampler.make_slots = partial(shared_prompts.within_plan, 12, 8)
     turns: Counter = Counter()
@@ -169,12 +178,12 @@ def _episode(config: GPTConfig, device: torch.device, backend: str, shared: bool
     selfcheck.compare("the sampler's log-probs", sampled, plain[mask], plain[mask] - plain[mask].mean())
 
 
-def _on_one_rank(config: GPTConfig, device: torch.device, backend: str) -> None:
+def _on_one_rank(config: GPTConfig, path: _Path) -> None:
     """A sharded model's log-probs and gradient, and a step of its optimizer, against those of a whole one."""
     samples = [Sample(prompt, prompt[::-1]) for prompt in selfcheck.PROMPTS[:2]]
 
     def update(sharded: bool) -> list[torch.Tensor]:
-        model = _two_layers(config, device, backend, sharded)
+        model = _two_layers(config, path, sharded)
         logp, _, mask = model.logprobs(samples)
         logp[mask].sum().backward()
         optimizer = train.make_optimizer(model, Config())
@@ -183,9 +192,9 @@ def _on_one_rank(config: GPTConfig, device: torch.device, backend: str) -> None:
         moments = [sharding.whole(optimizer.state[p]["exp_avg"]).flatten() for p in model.parameters()]
         return [logp.detach()[mask], torch.cat(moments)]
 
-    parallel.join(device, store=dist.HashStore(), rank=0, world_size=1)
+    parallel.join(path.device, store=dist.HashStore(), rank=0, world_size=1)
     try:
-        dist.all_reduce(torch.ones(1, device=device))  # FSDP leaves its collectives out when it is alone
+        dist.all_reduce(torch.ones(1, device=path.device))  # FSDP leaves its collectives out when it is alone
         (logp, gradient), (plain, plain_gradient) = update(sharded=True), update(sharded=False)
     finally:
         dist.destroy_process_group()
@@ -210,8 +219,8 @@ def _on_two_ranks(device: torch.device) -> None:
     run_python([*torchrun, sys.executable, "-c", program], "the job")
 
 
-def _learns(device: torch.device, tiny: bool) -> str:
-    settings = dict(task="copy", device=device.type, dtype="bfloat16", max_ones=2 if tiny else 4, eval_every=0)
+def _learns(device: torch.device, dtype: str, tiny: bool) -> str:
+    settings = dict(task="copy", device=device.type, dtype=dtype, max_ones=2 if tiny else 4, eval_every=0)
     cfg, device, backend = start(cli.resolve(settings))
     run, rows = make_run(cfg, load_environment(cfg, device), device, backend), []
     while run.step < 300:
@@ -245,14 +254,14 @@ def _time_ours(job: Job, mode: str, rates: tuple[float, float], seconds: dict[st
     )
 
 
-def _timings(report: _Report, model: Path, device: torch.device, tiny: bool) -> None:
-    rates = bench.machine_rates(device.type, "bfloat16", tiny)
+def _timings(report: _Report, model: Path, device: torch.device, dtype: str, tiny: bool) -> None:
+    rates = bench.machine_rates(device.type, dtype, tiny)
     report.write(
         f"the floors: {rates[0] / 1e12:.3g} TFLOP/s in a product, and {rates[1] / 1e9:.0f} GB/s in a long read"
     )
     for prompts in (1,) if tiny else (4, 32):
         w = Workload(prompts, new_tokens=8 if tiny else 128, text="sums", mixed=(1, 1), stop=False)
-        job = make_job(w, str(model), None, device.type, "bfloat16")
+        job = make_job(w, str(model), None, device.type, dtype)
         seconds: dict[str, float] = {}
         report.check(f"{prompts * w.group} rows, generate", partial(_time_generate, job, seconds))
         for mode in _MODES:
@@ -265,38 +274,46 @@ def _gpu_tests() -> str:
     return run_python(line, "pytest").splitlines()[-1]
 
 
+def _in_one_dtype(report: _Report, model: Path, device: torch.device, dtype: str, tiny: bool) -> None:
+    backend, why = choose_backend(device, getattr(torch, dtype))
+    report.write(f"\nin {dtype}; attention: {backend} ({why})")
+    config, path = pretrained.read_config(model), _Path(device, getattr(torch, dtype), backend)
+    _kernels(report, config, path)
+    report.check("log-probs at 256 rows", partial(_many_rows, config, path))
+    prompt = 200 if tiny else 4000 if memory.capacity(device) > 20e9 else 1500  # plain fp32 needs 8 GB for 4,000
+    report.check("an episode on a long prompt", partial(_episode, config, path, False, prompt))
+    if backend != "plain" or device.type == "cpu":
+        report.check("the same with --share_prompts", partial(_episode, config, path, True, prompt))
+    report.check("FSDP on one rank", partial(_on_one_rank, config, path))
+    report.check("a small GPT learns the copy task", partial(_learns, device, dtype, tiny))
+    report.check("--compile", partial(_many_rows, config, path, compiled=True))
+    _timings(report, model, device, dtype, tiny)
+
+
 def _check(flags: _Flags) -> None:
-    if not flags.rehearse and not (torch.cuda.is_available() and torch.cuda.get_device_capability() >= (8, 0)):
+    if not flags.rehearse and not torch.cuda.is_available():
         raise UserError(
-            f"torch {torch.__version__} sees no CUDA GPU with bf16. A CUDA 13 build needs driver 580. To try this "
-            "check on a CPU, run: make gpu-check FLAGS=--rehearse"
+            f"torch {torch.__version__} sees no CUDA GPU. If there is one, a CUDA 13 build needs driver 580. To try "
+            "this check on a CPU, run: make gpu-check FLAGS=--rehearse"
         )
-    device, report = torch.device("cpu" if flags.rehearse else "cuda"), _Report(Path(flags.output))
+    settings = dict(device="cpu", dtype="bfloat16") if flags.rehearse else dict(device="cuda")
+    with redirect_stdout(io.StringIO()):
+        cfg, device, _ = start(cli.resolve(settings))
+    report = _Report(Path(flags.output))
     report.path.parent.mkdir(parents=True, exist_ok=True)
     report.path.write_text("")
     timer = threading.Timer(60 * flags.minutes, report.out_of_time)
     timer.daemon = True
     timer.start()
 
-    backend, why = choose_backend(device, torch.bfloat16)
     where = "a rehearsal on the CPU, whose times mean nothing" if flags.rehearse else torch.cuda.get_device_name()
-    report.write(f"{where}; torch {torch.__version__}; attention: {backend} ({why})")
+    report.write(f"{where}; torch {torch.__version__}")
     with tempfile.TemporaryDirectory() as scratch:
         model = save_random_model(Path(scratch), flags.rehearse)
-        config = pretrained.read_config(model)
-        _kernels(report, config, device, backend)
-        report.check("log-probs at 256 rows", partial(_many_rows, config, device, backend))
-        for shared, name in enumerate(["an episode on a long prompt", "the same with --share_prompts"]):
-            report.check(
-                name, partial(_episode, config, device, backend, bool(shared), 200 if flags.rehearse else 4000)
-            )
-        library = "gloo" if flags.rehearse else "NCCL"
-        report.check(f"{library} and FSDP, on one rank", partial(_on_one_rank, config, device, backend))
-        if flags.rehearse or torch.cuda.device_count() > 1:
-            report.check(f"{library} and FSDP, on two ranks", partial(_on_two_ranks, device))
-        report.check("a small GPT learns the copy task in bf16", partial(_learns, device, flags.rehearse))
-        report.check("--compile", partial(_many_rows, config, device, backend, compiled=True))
-        _timings(report, model, device, flags.rehearse)
+        for dtype in (cfg.dtype, "float16"):
+            _in_one_dtype(report, model, device, dtype, flags.rehearse)
+    if flags.rehearse or torch.cuda.device_count() > 1:
+        report.check("FSDP on two ranks", partial(_on_two_ranks, device))
     if device.type == "cuda" and _GPU_TESTS.exists() and importlib.util.find_spec("pytest"):
         report.check("the tests that are marked gpu", _gpu_tests)
     timer.cancel()

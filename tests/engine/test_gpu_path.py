@@ -40,6 +40,10 @@ def stand_ins(monkeypatch):
     monkeypatch.setattr(cuda_graphs, "capture", graph_stand_in.capture)
 
 
+def in_bf16(backend):
+    return gpu_check._Path(CPU, torch.bfloat16, backend)
+
+
 def assert_like_fp32(fast, checkpoint):
     """The tolerances are bf16's."""
     plain = tiny.ours(checkpoint)
@@ -225,10 +229,10 @@ def test_gpu_check_plays_an_episode_on_a_long_prompt(backend, checkpoints, stand
     monkeypatch.setattr(gpu_check, "_has_graphs", lambda device: True)
     config = pretrained.read_config(checkpoints["qwen2"])
     for shared in (False, True):
-        gpu_check._episode(config, CPU, backend, shared, 100)
+        gpu_check._episode(config, in_bf16(backend), shared, 100)
     monkeypatch.setattr(replies, "_read", lambda *args: None)
     with pytest.raises(ArithmeticError):
-        gpu_check._episode(config, CPU, backend, False, 100)
+        gpu_check._episode(config, in_bf16(backend), False, 100)
 
 
 @pytest.mark.parametrize("rows", [3, 20, 64])
@@ -304,21 +308,40 @@ def test_gpu_check_rehearses_with_no_more_than_torch_and_transformers(tmp_path, 
     flags = f"FLAGS=--rehearse --output {tmp_path}/report.txt"
     subprocess.run(["make", "-C", tiny.ROOT, "gpu-check", "BIN=nowhere", f"PYTHON={sys.executable}", flags], check=True)
     report = (tmp_path / "report.txt").read_text()
-    assert re.findall(r"(?m)^ok +([^:(]*[^:( ])", report) == [
-        "plain attention, eager", "experts, eager", "experts that get no token", "fp32 logits from bf16",
-        "log-probs at 256 rows", "an episode on a long prompt", "the same with --share_prompts",
-        "gloo and FSDP, on one rank", "gloo and FSDP, on two ranks",
-        "a small GPT learns the copy task in bf16", "--compile",
-        "8 rows, generate", "8 rows, eager", "8 rows, compiled",
-    ]  # fmt: skip
-    assert report.count("times as fast as generate") == 2 and "\n0 failed" in report
+    assert re.findall(r"(?m)^ok +([^:(]*[^:( ])", report) == 2 * [
+        "plain attention, eager", "experts, eager", "experts that get no token", "fp32 logits",
+        "log-probs at 256 rows", "an episode on a long prompt", "the same with --share_prompts", "FSDP on one rank",
+        "a small GPT learns the copy task", "--compile", "8 rows, generate", "8 rows, eager", "8 rows, compiled",
+    ] + ["FSDP on two ranks"]  # fmt: skip
+    assert re.findall(r"(?m)^in (\w+);", report) == ["bfloat16", "float16"]
+    assert report.count("times as fast as generate") == 4 and "\n0 failed" in report
+
+
+@pytest.mark.parametrize(
+    "capability, paths",
+    [((7, 5), [(torch.float32, "plain"), (torch.float16, "plain")]),
+     ((9, 0), [(torch.bfloat16, "flash"), (torch.float16, "flash")])],
+)  # fmt: skip
+def test_gpu_check_takes_the_paths_of_its_card(capability, paths, stand_ins, monkeypatch):
+    card = dict(is_available=True, device_count=1, get_device_capability=capability, get_device_name="Some Card")
+    for name, value in (card | dict(get_device_properties=Mock(total_memory=16e9))).items():
+        monkeypatch.setattr(torch.cuda, name, Mock(return_value=value))
+    monkeypatch.setattr(parallel, "start", torch.device)
+    monkeypatch.setattr(gpu_check, "save_random_model", lambda folder, _: tiny.save_checkpoint(folder))
+    parts = "_kernels _many_rows _episode _on_one_rank _learns _timings _gpu_tests".split()  # noqa: SIM905
+    for name in parts:
+        monkeypatch.setattr(gpu_check, name, Mock(return_value=None))
+    gpu_check._check(gpu_check._Flags("report.txt"))
+    assert [call.args[2][1:] for call in gpu_check._kernels.call_args_list] == paths
+    assert [getattr(torch, call.args[3]) for call in gpu_check._timings.call_args_list] == [d for d, _ in paths]
+    assert any(call.args[2] for call in gpu_check._episode.call_args_list) == (capability >= (8, 0)), "shared prompts"
 
 
 def test_gpu_check_tries_every_kernel_and_reports_a_wrong_one(checkpoints, stand_ins, monkeypatch, tmp_path):
     monkeypatch.setattr(gpu_check, "_has_graphs", lambda device: True)
     monkeypatch.setattr(gpt, "torch_varlen", lambda q, *args: [2 * flash_stand_in.torch_varlen(q, *args)[0]])
     report = gpu_check._Report(tmp_path / "report.txt")
-    gpu_check._kernels(report, pretrained.read_config(checkpoints["qwen2"]), CPU, "flash")
+    gpu_check._kernels(report, pretrained.read_config(checkpoints["qwen2"]), in_bf16("flash"))
     verdicts = re.findall(r"(?m)^(ok|FAILED) +(\w+) attention", report.path.read_text())
     assert (
         verdicts == [("ok", "flash")] * 2 + [("FAILED", "torch")] * 2 + [("ok", "plain")] * 2 and report.failures == 2
@@ -332,10 +355,10 @@ def test_gpu_check_finds_one_wrong_row_of_256(checkpoints, stand_ins, monkeypatc
 
     config = pretrained.read_config(checkpoints["qwen2"])
     monkeypatch.setattr(gpu_check, "_has_graphs", lambda device: True)
-    gpu_check._many_rows(config, CPU, "plain")
+    gpu_check._many_rows(config, in_bf16("plain"))
     monkeypatch.setattr(gpt, "cached_attention", last_row_lost)
     with pytest.raises(ArithmeticError, match="row 255"):
-        gpu_check._many_rows(config, CPU, "plain")
+        gpu_check._many_rows(config, in_bf16("plain"))
 
 
 def test_gpu_check_shards_a_model_on_one_rank_and_finds_a_wrong_gradient(checkpoints, monkeypatch):
@@ -345,10 +368,10 @@ def test_gpu_check_shards_a_model_on_one_rank_and_finds_a_wrong_gradient(checkpo
             block.qkv.register_full_backward_hook(lambda _, d_input, d_output: (d_input[0] / 2,))
 
     config = pretrained.read_config(checkpoints["qwen2"])
-    gpu_check._on_one_rank(config, CPU, "plain")
+    gpu_check._on_one_rank(config, in_bf16("plain"))
     monkeypatch.setattr(sharding, "shard", halving)
     with pytest.raises(ArithmeticError, match="gradients"):
-        gpu_check._on_one_rank(config, CPU, "plain")
+        gpu_check._on_one_rank(config, in_bf16("plain"))
     assert not torch.distributed.is_initialized()
 
 
@@ -423,9 +446,10 @@ def test_a_graph_that_does_nothing_stops_the_run(checkpoints, stand_ins, monkeyp
 
 
 @pytest.mark.gpu
-def test_the_real_kernels_pass_the_self_check(checkpoint):
+@pytest.mark.parametrize("dtype", [None, torch.float16], ids=str)
+def test_the_real_kernels_pass_the_self_check(checkpoint, dtype):
     device, config = torch.device("cuda"), replace(pretrained.read_config(checkpoint), head_dim=64)
-    dtype = torch.bfloat16 if torch.cuda.get_device_capability() >= (8, 0) else torch.float32
+    dtype = dtype or (torch.bfloat16 if torch.cuda.get_device_capability() >= (8, 0) else torch.float32)
     best = gpt.choose_backend(device, dtype)[0]
     for backend in {best, "torch" if best == "flash" else "plain"}:
         assert selfcheck.check_gpu(config, dtype, device, backend, True) == (backend, True)
@@ -433,8 +457,8 @@ def test_the_real_kernels_pass_the_self_check(checkpoint):
 
 
 @pytest.mark.gpu
-def test_plain_logits_have_a_gradient_in_bf16(checkpoints):
-    model, layout = tiny.ours(checkpoints["llama"], torch.bfloat16).cuda(), gpt.Layout([(3, [])], "cuda")
+def test_plain_logits_have_a_gradient_in_16_bits(checkpoints):
+    model, layout = tiny.ours(checkpoints["llama"], torch.float16).cuda(), gpt.Layout([(3, [])], "cuda")
     logits = model(torch.tensor([5, 6, 7]).cuda(), layout.positions(), gpt.packed_attention(layout, "plain"))
     logits.logsumexp(-1).sum().backward()
     assert logits.dtype == torch.float32 and model.head_weight.grad.any()
@@ -450,7 +474,9 @@ def test_real_graphs_give_the_cpus_samples(checkpoint):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("flags", [{}, dict(lora_rank=4, gradient_checkpointing=True), dict(beta=0.1, top_k=20)])
+@pytest.mark.parametrize(
+    "flags", [{}, dict(lora_rank=4, gradient_checkpointing=True), dict(beta=0.1, top_k=20), dict(dtype="float16")]
+)
 def test_a_run_on_the_card(text_flags, flags, tmp_path):
     for steps in (2, 4):
         tiny.train(tmp_path / "run", **text_flags | flags, device="cuda", max_steps=steps, resume=True)
