@@ -9,6 +9,8 @@ from plain_grpo.commands.bench.ours import Steps, fixed_reward
 from plain_grpo.commands.bench.workloads import Job
 from plain_grpo.parallel import now
 
+_ADAPTED = r".*\.(self_attn|mlp|shared_mlp)\.\w+_(proj|linear)"  # as on our side, all matrices but the experts'
+
 
 def run_trl(job: Job) -> Steps:
     """At its fastest setting on a CPU: micro-batches of 2, no gradient checkpointing, no continuous batching."""
@@ -35,7 +37,8 @@ def run_trl(job: Job) -> Steps:
         settings = GRPOConfig(
             output_dir=folder, max_steps=len(w.mixed), num_generations=w.group, max_completion_length=w.new_tokens,
             per_device_train_batch_size=micro, gradient_accumulation_steps=w.prompts * w.group // micro,
-            gradient_checkpointing=False, bf16=job.dtype == "bfloat16", model_init_kwargs={"dtype": "float32"},
+            gradient_checkpointing=False, bf16=job.dtype == "bfloat16", fp16=job.dtype == "float16",
+            model_init_kwargs={"dtype": job.dtype if w.lora_rank else "float32"},  # as ours keeps a frozen base
             use_cpu=job.device == "cpu", shuffle_dataset=False, learning_rate=1e-6, lr_scheduler_type="constant",
             generation_kwargs=lengths,
             save_strategy="no", report_to="none", disable_tqdm=True, router_aux_loss_coef=0.0,
@@ -44,7 +47,7 @@ def run_trl(job: Job) -> Steps:
         if w.lora_rank:
             from peft import LoraConfig
 
-            more["peft_config"] = LoraConfig(r=w.lora_rank, target_modules=["q_proj", "k_proj", "v_proj", "o_proj"])
+            more["peft_config"] = LoraConfig(r=w.lora_rank, target_modules=_ADAPTED)
         reward: Any = fixed_reward
         trainer = Timed(job.model, reward, settings, Dataset.from_list(job.rows()), callbacks=[Stopwatch()], **more)
         if w.replies:

@@ -24,7 +24,7 @@ class Workload:
     prompts: int = 4
     group: int = 8
     new_tokens: int = 256
-    text: str = "gsm8k"  # gsm8k: its first questions; long: 1,024 tokens of them; sums: short or long answers, by luck
+    text: str = "gsm8k"  # gsm8k: its first questions; easy: its short ones; long: 1,024 tokens of them; or else sums
     mixed: tuple[int, ...] = (1,)  # for each step: the rewards differ in one group of this many, and tie in the rest
     stop: bool = True  # off, every completion runs to its budget
     peers: bool = True
@@ -37,6 +37,7 @@ class Workload:
 WORKLOADS = {
     "gsm8k": Workload(mixed=(4, 1)),
     "all_mixed": Workload(),
+    "gsm8k_recipe": Workload(prompts=20, new_tokens=384, text="easy", lora_rank=4),  # recipes/gsm8k_granite_cpu.yaml
     "long_prompt": Workload(prompts=1, group=16, new_tokens=64, text="long"),
     "episode": Workload(prompts=1, group=4, new_tokens=1600, text="sums", mixed=(0,), replies=3),
     "kl": Workload(
@@ -113,7 +114,8 @@ def make_job(w: Workload, model: str, data: str | None, device: str, dtype: str)
 
     prompts = [f"What is {12 + 7 * i} * {3 + i}?" for i in range(w.prompts)]
     if w.text != "sums":
-        questions = [row["prompt"] for row in gsm8k.load(Config(data=data)).train]
+        rows = gsm8k.load(Config(data=data)).train
+        questions = [row["prompt"] for row in rows if w.text != "easy" or row["answer"].count("\n") <= 3]
         prompts = [TEMPLATES["boxed"].replace("{question}", question) for question in questions[: w.prompts]]
     if w.text == "long":
         frame = len(tokenizer.encode([tokenizer.chat([{"role": "user", "content": ""}])])[0])
