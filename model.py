@@ -499,6 +499,7 @@ def torch_varlen(
 
 DRAW_BLOCK = 256
 HEAD_SLICE = 1024  # ids
+CPU_LOGITS = 2**21  # a CPU draws from so many at a time. Larger tensors would be fresh memory, which is slow
 NEVER = -1e30  # a logit whose probability is 0. With -inf, the entropy would be NaN
 
 
@@ -531,6 +532,10 @@ class Vocabulary:
 
     def choose(self, logits: Tensor, noise: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """For the sampler: each row's token, its log-prob, the entropy, and the kept ids."""
+        rows = math.ceil(CPU_LOGITS / logits.shape[1])
+        if logits.is_cpu and not torch.compiler.is_compiling() and len(logits) > rows:
+            parts = [self.choose(*part, sampling) for part in zip(logits.split(rows), noise.split(rows))]
+            return tuple(map(torch.cat, zip(*parts)))  # type: ignore[return-value]
         logp = normalised(logits)  # log_softmax
         probs = logp.exp()
         whole_entropy = entropy(logp, probs)

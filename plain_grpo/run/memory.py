@@ -119,7 +119,7 @@ def plan(
         "sampler copy": low * base if needs_copy(cfg, ranks) else 0,
         "KV cache": (prompts * prompt + cfg.slots * cfg.max_completion_length) * cache,
         "packed weights": packed,
-        "sampling": cfg.slots * 16 * c.vocab_size + prefilled * (2 * layer + cache),
+        "sampling": cfg.slots * (4 if cfg.device == "cpu" else 16) * c.vocab_size + prefilled * (2 * layer + cache),
         "activations": activations,
         "runtime": RUNTIME[cfg.device],
     }
@@ -157,7 +157,8 @@ def _sizes(
     """Start from the most that is of use, and halve whichever frees more, until the plan fits in `size` bytes."""
     small = c.layers * c.width <= 256  # a toy's cost is all overhead, so it takes everything at once
     shortest = prompt + cfg.max_completion_length
-    tokens = max(8192 if small else MOST_TOKENS[cfg.device], min(2 * prompt, 4096), shortest)
+    most = MOST_TOKENS[cfg.device] * (2 if cfg.device == "cpu" and cfg.dtype == "bfloat16" else 1)  # as many bytes
+    tokens = max(8192 if small else most, min(2 * prompt, 4096), shortest)
     if prompt > _LONG_PROMPT:  # every micro-batch computes the prompt again, so a whole group should fit in one
         tokens = max(tokens, prompt + cfg.num_generations * cfg.max_completion_length)
     fitted = replace(

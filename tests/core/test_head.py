@@ -63,6 +63,14 @@ def test_a_frozen_head_makes_its_logits_once_and_no_head_is_copied_to_fp32(froze
     assert max(ids for _, ids in in_fp32) == gpt.HEAD_SLICE
 
 
+@pytest.mark.parametrize("settings", [{}, dict(temperature=0), dict(top_k=5, top_p=0.9)], ids=str)
+def test_drawing_a_few_rows_at_a_time_changes_nothing(settings, monkeypatch):
+    logits, noise, sampling = torch.randn(TOKENS, IDS), torch.rand(TOKENS, 2), gpt.Sampling(1, (), **settings)
+    at_once = gpt.Vocabulary(IDS).choose(logits.clone(), noise, sampling)
+    monkeypatch.setattr(gpt, "CPU_LOGITS", 5 * IDS)
+    torch.testing.assert_close(gpt.Vocabulary(IDS).choose(logits, noise, sampling), at_once)
+
+
 def test_in_fp16_a_frozen_head_keeps_the_tail_of_a_sure_token():
     """Each other token has a probability of 2e-8, which fp16 rounds to 0. Together they are all of the gradient."""
     hidden, weight = torch.tensor([[17.7, 0.0]]).half().requires_grad_(), torch.tensor([[0.0, 1.0]]).repeat(50_000, 1)
