@@ -498,7 +498,7 @@ def torch_varlen(
 # called `kept`, (rows, k), padded with -1. Where nothing was cut, `kept` has no columns.
 
 DRAW_BLOCK = 256
-HEAD_SLICE = 1024  # ids
+HEAD_SLICE = 1024  # ids of a 16-bit head, which a CPU casts to fp32 at a time
 CPU_LOGITS = 2**21  # a CPU draws from so many at a time. Larger tensors would be fresh memory, which is slow
 NEVER = -1e30  # a logit whose probability is 0. With -inf, the entropy would be NaN
 
@@ -718,10 +718,7 @@ class Targets:
     def logits(self, hidden: Tensor, weight: Tensor) -> Tensor:
         return self.vocabulary.tempered(self.vocabulary.fp32_product(hidden, weight.T), self.temperature)
 
-    # plain_grpo/engine/exact_kl.py overrides these three, to add a third score. The `rows` are those of one chunk.
-
-    def only_logp(self) -> bool:
-        return not self.with_entropy
+    # For one chunk of them, the `rows`. plain_grpo/engine/exact_kl.py overrides these two, to add a third score.
 
     def scores(self, logits: Tensor, rows: slice) -> Tensor:
         return self.vocabulary.scores(logits, self.ids[rows], self.kept[rows], self.with_entropy)
@@ -769,7 +766,8 @@ class ChunkedHead(torch.autograd.Function):
         size = math.ceil(chunk_size(hidden.device.type, len(hidden) * len(weight)) / len(weight))  # in rows
         # Cut from the end, so that the chunk which is kept for backward is a full one.
         ctx.targets, ctx.chunks = t, [slice(max(end - size, 0), end) for end in range(len(hidden), 0, -size)]
-        ctx.by_slopes = ctx.needs_input_grad[0] and not ctx.needs_input_grad[1] and t.only_logp()
+        only_logp = type(t) is Targets and not t.with_entropy  # any other score would need a slope of its own
+        ctx.by_slopes = only_logp and ctx.needs_input_grad[0] and not ctx.needs_input_grad[1]
         scores, slopes = [], []
         for rows in reversed(ctx.chunks):
             chunk = t.logits(hidden[rows], weight)
@@ -785,8 +783,7 @@ class ChunkedHead(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor, Tensor | None, None]:  # type: ignore[override]
-        t = ctx.targets
-        d_out = d_out / t.temperature
+        t, d_out = ctx.targets, d_out / ctx.targets.temperature
         if ctx.by_slopes:
             return d_out[:, :1] / SLOPE_SCALE * ctx.saved_tensors[0], None, None
 

@@ -89,21 +89,16 @@ class _Report:
 
 
 class _Path(NamedTuple):
-    """How a run would compute."""
-
     device: torch.device
     dtype: torch.dtype
-    backend: str
-
-
-def _has_graphs(device: torch.device) -> bool:
-    return device.type == "cuda"
+    backend: str = "plain"
+    graphs: bool = False
 
 
 def _kernels(report: _Report, config: GPTConfig, path: _Path) -> None:
-    device, dtype, backend = path
+    device, dtype, backend, _ = path
     for name in selfcheck.BACKENDS[selfcheck.BACKENDS.index(backend) :]:
-        for graphs in sorted({False, _has_graphs(device)}):
+        for graphs in sorted({False, path.graphs}):
             probe = selfcheck.probe_model(config, dtype, device)
             what = f"{name} attention, {'in a graph' if graphs else 'eager'}"
             report.check(what, partial(selfcheck.check, probe, name, graphs))
@@ -131,7 +126,7 @@ def _logits_keep_their_precision(device: torch.device, dtype: torch.dtype) -> st
 def _two_layers(config: GPTConfig, path: _Path, sharded: bool = False) -> GPT:
     """Of the real sizes, the head's too, since a library chooses its kernels by size."""
     model = pretrained.skeleton(replace(config, layers=2))
-    device, model.dtype, model.backend = path
+    device, model.dtype, model.backend, _ = path
     if sharded:  # by hand, since --fsdp does nothing with one rank
         sharding.shard(model, device)
     return weights.load(weights.allocate(model, device), weights.random_weights(model.config, seed=0))
@@ -144,9 +139,9 @@ def _many_rows(config: GPTConfig, path: _Path, compiled: bool = False) -> None:
     if compiled:
         compile_model(model)
     prompts, seeds = [list(range(1, 2 + p)) for p in range(32)], torch.arange(256).view(32, 8).tolist()
-    graphs = Graphs(allocate_slots(model, 256, 32, 16)) if _has_graphs(path.device) else None
+    graphs = Graphs(allocate_slots(model, 256, 32, 16)) if path.graphs else None
     samples = [s for group in Sampler(model, 256, graphs).generate(prompts, seeds, Sampling(16, ())) for s in group]
-    trainers, model = model.logprobs(samples)[0].cpu(), _two_layers(config, _Path(path.device, torch.float32, "plain"))
+    trainers, model = model.logprobs(samples)[0].cpu(), _two_layers(config, _Path(path.device, torch.float32))
     plain = model.logprobs(samples)[0].cpu()
     scale = plain.std().expand(16)
     for row, s in enumerate(samples):
@@ -159,7 +154,7 @@ def _episode(config: GPTConfig, path: _Path, shared: bool, prompt: int) -> None:
     """Three turns, with replies of a fifth of the prompt's length between them, against the trainer in plain fp32."""
     model = _two_layers(config, path)
     text = [1 + 7 * i % 199 for i in range(prompt)]
-    sampler = Sampler(model, 12, captures_anew=_has_graphs(path.device), group=8)
+    sampler = Sampler(model, 12, captures_anew=path.graphs, group=8)
     if shared:
         sampler.make_slots = partial(shared_prompts.within_plan, 12, 8)
     turns: Counter = Counter()
@@ -227,9 +222,7 @@ def _learns(device: torch.device, dtype: str, tiny: bool) -> str:
         rows.append(step_metrics(run, train.step(run)))
         if (accuracy := min(row["accuracy"] for row in rows[-5:])) >= _LEARNT:
             gap = max(row["logp_gap"] or 0 for row in rows)
-            return (
-                f"accuracy {rows[0]['accuracy']:.2f} to {accuracy:.2f} in {run.step} steps, logp_gap {gap:.4f} at most"
-            )
+            return f"accuracy {rows[0]['accuracy']:.2f} to {accuracy:.2f} in {run.step} steps, logp_gap <= {gap:.4f}"
     raise ArithmeticError(f"after {run.step} steps, accuracy is {accuracy:.2f}")
 
 
@@ -256,9 +249,7 @@ def _time_ours(job: Job, mode: str, rates: tuple[float, float], seconds: dict[st
 
 def _timings(report: _Report, model: Path, device: torch.device, dtype: str, tiny: bool) -> None:
     rates = bench.machine_rates(device.type, dtype, tiny)
-    report.write(
-        f"the floors: {rates[0] / 1e12:.3g} TFLOP/s in a product, and {rates[1] / 1e9:.0f} GB/s in a long read"
-    )
+    report.write(f"the floors: {rates[0] / 1e12:.3g} TFLOP/s in a product, and {rates[1] / 1e9:.0f} GB/s in a read")
     for prompts in (1,) if tiny else (4, 32):
         w = Workload(prompts, new_tokens=8 if tiny else 128, text="sums", mixed=(1, 1), stop=False)
         job = make_job(w, str(model), None, device.type, dtype)
@@ -277,7 +268,7 @@ def _gpu_tests() -> str:
 def _in_one_dtype(report: _Report, model: Path, device: torch.device, dtype: str, tiny: bool) -> None:
     backend, why = choose_backend(device, getattr(torch, dtype))
     report.write(f"\nin {dtype}; attention: {backend} ({why})")
-    config, path = pretrained.read_config(model), _Path(device, getattr(torch, dtype), backend)
+    config, path = pretrained.read_config(model), _Path(device, getattr(torch, dtype), backend, device.type == "cuda")
     _kernels(report, config, path)
     report.check("log-probs at 256 rows", partial(_many_rows, config, path))
     prompt = 200 if tiny else 4000 if memory.capacity(device) > 20e9 else 1500  # plain fp32 needs 8 GB for 4,000
@@ -297,8 +288,7 @@ def _check(flags: _Flags) -> None:
             "this check on a CPU, run: make gpu-check FLAGS=--rehearse"
         )
     settings = dict(device="cpu", dtype="bfloat16") if flags.rehearse else dict(device="cuda")
-    with redirect_stdout(io.StringIO()):
-        cfg, device, _ = start(cli.resolve(settings))
+    cfg, device, _ = start(cli.resolve(settings))  # it chooses the dtype
     report = _Report(Path(flags.output))
     report.path.parent.mkdir(parents=True, exist_ok=True)
     report.path.write_text("")

@@ -91,7 +91,8 @@ def _usable(model: GPT) -> bool:
 def _packed(weight: Tensor, rows: int) -> Callable:
     if weight.dtype == torch.float32 and ON_INTEL and torch.backends.mkl.is_available():
         return _mkl_packed(weight.detach(), rows)
-    return partial(linear, torch.ops.mkldnn._reorder_linear_weight(_widened(weight.detach()), rows))
+    weight = weight.float() if weight.dtype == torch.float16 else weight
+    return partial(linear, torch.ops.mkldnn._reorder_linear_weight(weight.detach(), rows))
 
 
 def _expert_product(x: Tensor, weight: Tensor) -> Tensor:
@@ -162,14 +163,10 @@ def linear(weight: Tensor, x: Tensor, bias: Tensor | None = None) -> Tensor:
 
 def _by_onednn(weight: Tensor, x: Tensor, bias: Tensor | None = None) -> Tensor:
     if x.dtype == torch.float16:
-        return _by_onednn(_widened(weight), x.float(), None if bias is None else bias.float()).half()
+        return _by_onednn(weight.float(), x.float(), None if bias is None else bias.float()).half()
     if bias is not None and bias.ndim == 2:  # an adapter's output, with a row for each of x's
         return torch.ops.mkldnn._linear_pointwise.binary(x, bias, weight, None, "add")
     return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
-
-
-def _widened(weight: Tensor) -> Tensor:
-    return weight.float() if weight.dtype == torch.float16 else weight
 
 
 # ---------------------------------------------------------------------------------------------------------------------

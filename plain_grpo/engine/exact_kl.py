@@ -25,9 +25,6 @@ class WithKL(Targets):
 
     reference: Logits
 
-    def only_logp(self) -> bool:
-        return False
-
     def scores(self, logits: Tensor, rows: slice) -> Tensor:
         logp = normalised(logits)
         kl = torch.linalg.vecdot(*self._terms(logp, rows))

@@ -41,7 +41,7 @@ def stand_ins(monkeypatch):
 
 
 def in_bf16(backend):
-    return gpu_check._Path(CPU, torch.bfloat16, backend)
+    return gpu_check._Path(CPU, torch.bfloat16, backend, graphs=True)
 
 
 def assert_like_fp32(fast, checkpoint):
@@ -226,7 +226,6 @@ def test_with_shared_prompts_a_greedy_evaluation_gets_their_memory_as_plain_slot
 
 @pytest.mark.parametrize("backend", ["flash", "torch"])
 def test_gpu_check_plays_an_episode_on_a_long_prompt(backend, checkpoints, stand_ins, monkeypatch):
-    monkeypatch.setattr(gpu_check, "_has_graphs", lambda device: True)
     config = pretrained.read_config(checkpoints["qwen2"])
     for shared in (False, True):
         gpu_check._episode(config, in_bf16(backend), shared, 100)
@@ -332,13 +331,12 @@ def test_gpu_check_takes_the_paths_of_its_card(capability, paths, stand_ins, mon
     for name in parts:
         monkeypatch.setattr(gpu_check, name, Mock(return_value=None))
     gpu_check._check(gpu_check._Flags("report.txt"))
-    assert [call.args[2][1:] for call in gpu_check._kernels.call_args_list] == paths
+    assert [call.args[2][1:3] for call in gpu_check._kernels.call_args_list] == paths
     assert [getattr(torch, call.args[3]) for call in gpu_check._timings.call_args_list] == [d for d, _ in paths]
     assert any(call.args[2] for call in gpu_check._episode.call_args_list) == (capability >= (8, 0)), "shared prompts"
 
 
 def test_gpu_check_tries_every_kernel_and_reports_a_wrong_one(checkpoints, stand_ins, monkeypatch, tmp_path):
-    monkeypatch.setattr(gpu_check, "_has_graphs", lambda device: True)
     monkeypatch.setattr(gpt, "torch_varlen", lambda q, *args: [2 * flash_stand_in.torch_varlen(q, *args)[0]])
     report = gpu_check._Report(tmp_path / "report.txt")
     gpu_check._kernels(report, pretrained.read_config(checkpoints["qwen2"]), in_bf16("flash"))
@@ -354,7 +352,6 @@ def test_gpu_check_finds_one_wrong_row_of_256(checkpoints, stand_ins, monkeypatc
         return lambda layer, q, k, v: attend(layer, q, k, v) * (torch.arange(len(q)) < 255)[:, None, None]
 
     config = pretrained.read_config(checkpoints["qwen2"])
-    monkeypatch.setattr(gpu_check, "_has_graphs", lambda device: True)
     gpu_check._many_rows(config, in_bf16("plain"))
     monkeypatch.setattr(gpt, "cached_attention", last_row_lost)
     with pytest.raises(ArithmeticError, match="row 255"):
