@@ -11,7 +11,7 @@ Two things differ from nanoGPT:
   - There is no batch axis and no padding. The model maps one flat row of T tokens, which may hold many sequences, and
     the caller passes the attention function, `attend`, which knows who may see whom. In training that row is
     [prompt, completion, completion, ...], so a prompt is computed once. In decoding it is one token of each completion.
-  - Weights are cast to the activations' dtype where they are used, so fp32 weights and their bf16 copy compute alike.
+  - Weights are cast to the activations' dtype where they are used, so fp32 weights and their 16-bit copy work alike.
 
 LoRA, experts, prepacked weights, compiling, gradient checkpointing, sharding and CUDA graphs are not here. Each is done
 to a finished model by a file of plain_grpo/engine/ or sampling/, as a wrapper or a subclass that calls the code below.
@@ -124,6 +124,10 @@ def scaled(x: Tensor, scale: float) -> Tensor:
     return x if scale == 1 else x * scale
 
 
+def add_scaled(x: Tensor, y: Tensor, scale: float) -> Tensor:
+    return x + scaled(y, scale) if x.is_cpu else x.add(y, alpha=scale)  # one kernel, but a CPU rounds alpha to bf16
+
+
 def cast(weight: Tensor | None, x: Tensor) -> Tensor | None:
     return None if weight is None else weight.to(x.dtype)
 
@@ -233,9 +237,9 @@ class Block(nn.Module):
     def after_attention(self, x: Tensor, y: Tensor, route: Callable | None) -> Tensor:
         c = self.config
         y = self.proj(y.flatten(1))  # (T, C)
-        x = x + scaled(self.post_norm1(y), c.residual_scale)
+        x = add_scaled(x, self.post_norm1(y), c.residual_scale)
         y = self.mlp(x, route)
-        return x + scaled(self.post_norm2(y), c.residual_scale)
+        return add_scaled(x, self.post_norm2(y), c.residual_scale)
 
     def mlp(self, x: Tensor, route: Callable | None) -> Tensor:
         """A mixture of experts overrides this. Only it has a use for `route`, which says what experts to take."""
@@ -404,7 +408,7 @@ def packed_attention(layout: Layout, backend: str) -> Attend:
 
             return flash_attn_varlen_func(q, k, v, *layout.varlen[1], causal=True)
         if backend == "torch":
-            return torch_varlen(q, k, v, *layout.varlen[1])
+            return torch_varlen(q, k, v, *layout.varlen[1])[0]
         return sdpa_by_blocks(q, k, v, layout.blocks[1])
 
     return attend
@@ -436,7 +440,7 @@ def cached_attention(cache: Tensor, lengths: Tensor, backend: str) -> Attend:
         def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
             keys, values = cache[:, layer].transpose(2, 3).unbind(1)  # (S, L, Hk, D), and contiguous
             keys[rows, lengths], values[rows, lengths] = k, v
-            return torch_varlen(q, keys.flatten(0, 1), values.flatten(0, 1), cu_q, cu_k, 1, L, used)
+            return torch_varlen(q, keys.flatten(0, 1), values.flatten(0, 1), cu_q, cu_k, 1, L, used)[0]
 
     else:
         future = torch.arange(L, device=cache.device) > lengths[:, None]  # (S, L)
@@ -478,14 +482,14 @@ def sdpa_by_blocks(q: Tensor, k: Tensor, v: Tensor, masks: list[Tensor]) -> Tens
 
 def torch_varlen(
     q: Tensor, k: Tensor, v: Tensor, cu_q: Tensor, cu_k: Tensor, max_q: int, max_k: int, used: Tensor | None = None
-) -> Tensor:
+) -> tuple[Tensor, Tensor]:
     """The operator under torch.nn.attention.varlen, which older releases lack and whose arguments keep changing.
 
-    It is causal, unless `used` says how many of each sequence's keys there are to see.
+    It is causal, unless `used` says how many of each sequence's keys there are to see. It gives the log-sum-exp too.
     """
     dropout, causal, debug_mask = 0.0, used is None, False
     flash = torch.ops.aten._flash_attention_forward
-    return flash(q, k, v, cu_q, cu_k, max_q, max_k, dropout, causal, debug_mask, seqused_k=used)[0]
+    return flash(q, k, v, cu_q, cu_k, max_q, max_k, dropout, causal, debug_mask, seqused_k=used)[:2]
 
 
 # ---------------------------------------------------------------------------------------------------------------------
@@ -495,6 +499,8 @@ def torch_varlen(
 # called `kept`, (rows, k), padded with -1. Where nothing was cut, `kept` has no columns.
 
 DRAW_BLOCK = 256
+HEAD_SLICE = 1024  # ids of a 16-bit head, which a CPU casts to fp32 at a time
+CPU_LOGITS = 2**21  # a CPU draws from so many at a time. Larger tensors would be fresh memory, which is slow
 NEVER = -1e30  # a logit whose probability is 0. With -inf, the entropy would be NaN
 
 
@@ -507,9 +513,15 @@ class Vocabulary:
 
     def fp32_product(self, a: Tensor, b: Tensor) -> Tensor:
         """a @ b with an fp32 result: in bf16, logits around 20 would be rounded to eighths."""
-        if a.is_cuda and a.dtype != torch.float32 and not torch.is_grad_enabled():  # this way has no derivative
+        if b.dtype == torch.float32 or b.is_mps or torch.is_grad_enabled():
+            return self.matmul(a.float(), b.float())
+        if not b.is_cpu:  # this way has no derivative
             return torch.mm(a, b, out_dtype=torch.float32)
-        return self.matmul(a.float(), b.float())
+        # A CPU has no such product. A slice of the head in fp32 stays in its cache, and a whole copy would not.
+        a, out = a.float(), a.new_empty(len(a), b.shape[1], dtype=torch.float32)
+        for columns, of_head in zip(out.split(HEAD_SLICE, dim=1), b.split(HEAD_SLICE, dim=1)):
+            columns.copy_(self.matmul(a, of_head.float()))
+        return out
 
     def tempered(self, logits: Tensor, temperature: float) -> Tensor:
         """Divide by the temperature, and rule out a head's spare rows, which are no token."""
@@ -521,6 +533,10 @@ class Vocabulary:
 
     def choose(self, logits: Tensor, noise: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """For the sampler: each row's token, its log-prob, the entropy, and the kept ids."""
+        rows = math.ceil(CPU_LOGITS / logits.shape[1])
+        if logits.is_cpu and not torch.compiler.is_compiling() and len(logits) > rows:
+            parts = [self.choose(*part, sampling) for part in zip(logits.split(rows), noise.split(rows))]
+            return tuple(map(torch.cat, zip(*parts)))  # type: ignore[return-value]
         logp = normalised(logits)  # log_softmax
         probs = logp.exp()
         whole_entropy = entropy(logp, probs)
@@ -548,8 +564,9 @@ class Vocabulary:
         if not with_entropy and not kept.shape[1]:  # the usual case, in the fewest passes over the logits
             probs = normalised(logits, torch.softmax)
             at_ids = (1 - probs.gather(1, ids[:, None])) * d_logp
-            grad = probs if dtype == probs.dtype else torch.empty_like(probs, dtype=dtype)
-            return torch.mul(probs, -d_logp, out=grad).scatter_(1, ids[:, None], at_ids.to(dtype))
+            # A GPU rounds as it writes the product. A CPU would first write it to fresh memory in fp32.
+            grad = probs if dtype == probs.dtype or probs.is_cpu else torch.empty_like(probs, dtype=dtype)
+            return torch.mul(probs, -d_logp, out=grad).scatter_(1, ids[:, None], at_ids.to(grad.dtype)).to(dtype)
 
         logp = normalised(logits)
         by_entropy = logp.exp() * (logp + entropy(logp)[:, None]) * -d_entropy if with_entropy else None
@@ -614,7 +631,7 @@ def draw(probs: Tensor, noise: Tensor) -> Tensor:
     blocks = probs.view(len(probs), -1, DRAW_BLOCK)  # (S, blocks, DRAW_BLOCK)
     block = inverse_cdf(blocks.sum(-1), noise[:, 0])
     inside = blocks.gather(1, block[:, None, None].expand(-1, 1, DRAW_BLOCK))[:, 0]  # (S, DRAW_BLOCK)
-    return block * DRAW_BLOCK + inverse_cdf(inside, noise[:, 1])
+    return inverse_cdf(inside, noise[:, 1]).add(block, alpha=DRAW_BLOCK)
 
 
 def inverse_cdf(weights: Tensor, u: Tensor) -> Tensor:
@@ -630,6 +647,7 @@ def inverse_cdf(weights: Tensor, u: Tensor) -> Tensor:
 # 4. Log-probs for training, with each prompt computed once and nothing padded.
 
 CHUNK = 2**26  # logits in a chunk. With only a few hundred rows, a product with the head is up to twice as slow
+SLOPE_SCALE = 256.0  # ChunkedHead keeps its slopes times this, or fp16 would round the small probabilities to 0
 AnySample = TypeVar("AnySample", bound=Sample)
 
 
@@ -739,31 +757,44 @@ class ChunkedHead(torch.autograd.Function):
 
     The (tokens, V) logits would be the largest tensor of the update. Here one chunk of them exists at a time. The
     backward pass starts from the last chunk, which is still there, and computes the others again.
+
+    A frozen head, as with LoRA, needs no second pass. All that a log-prob's gradient takes from the logits is its slope
+    d log p(id) / d hidden = W[id] - p W. That is only (tokens, C), so the forward pass computes it and keeps it.
     """
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, t: Targets) -> Tensor:
         size = math.ceil(chunk_size(hidden.device.type, len(hidden) * len(weight)) / len(weight))  # in rows
-        ctx.save_for_backward(hidden, weight)
         # Cut from the end, so that the chunk which is kept for backward is a full one.
         ctx.targets, ctx.chunks = t, [slice(max(end - size, 0), end) for end in range(len(hidden), 0, -size)]
-        scores = []
+        only_logp = type(t) is Targets and not t.with_entropy  # any other score would need a slope of its own
+        ctx.by_slopes = only_logp and ctx.needs_input_grad[0] and not ctx.needs_input_grad[1]
+        scores, slopes = [], []
         for rows in reversed(ctx.chunks):
-            ctx.logits = None  # free the last chunk before making the next
-            ctx.logits = t.logits(hidden[rows], weight)
-            # This may turn ctx.logits into log-probs, which serve as logits all the same.
-            scores.append(t.scores(ctx.logits, rows))
+            chunk = t.logits(hidden[rows], weight)
+            scores.append(t.scores(chunk, rows))  # this may turn them into log-probs, which serve just as well
+            if ctx.by_slopes:
+                chunk = t.gradient(chunk, rows, torch.full_like(scores[-1], SLOPE_SCALE), weight.dtype)
+                slopes.append(t.vocabulary.matmul(chunk, weight))
+            elif rows == ctx.chunks[0]:
+                ctx.logits = chunk
+            del chunk  # before the next is made
+        ctx.save_for_backward(*([torch.cat(slopes)] if ctx.by_slopes else [hidden, weight]))
         return torch.cat(scores)
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor, Tensor | None, None]:  # type: ignore[override]
-        (hidden, weight), t = ctx.saved_tensors, ctx.targets
+        t, d_out = ctx.targets, d_out / ctx.targets.temperature
+        if ctx.by_slopes:
+            return d_out[:, :1] / SLOPE_SCALE * ctx.saved_tensors[0], None, None
+
+        hidden, weight = ctx.saved_tensors
         d_hidden, d_weight = torch.empty_like(hidden), None
         for rows in ctx.chunks:
             chunk, ctx.logits = ctx.logits, None  # the logits, and below their gradient
             if chunk is None:
                 chunk = t.logits(hidden[rows], weight)
-            chunk = t.gradient(chunk, rows, d_out[rows] / t.temperature, weight.dtype)
+            chunk = t.gradient(chunk, rows, d_out[rows], weight.dtype)
             d_hidden[rows] = t.vocabulary.matmul(chunk, weight)
             if ctx.needs_input_grad[1]:  # several chunks' shares are added in fp32
                 share = t.vocabulary.matmul(chunk.T, hidden[rows])

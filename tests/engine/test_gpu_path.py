@@ -7,6 +7,7 @@ import sys
 import weakref
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from unittest.mock import MagicMock, Mock
 
 import pytest
@@ -35,8 +36,12 @@ STOPS = tuple(range(0, 272, 12))
 def stand_ins(monkeypatch):
     monkeypatch.setitem(sys.modules, "flash_attn", flash_stand_in)
     monkeypatch.setattr(gpt, "torch_varlen", flash_stand_in.torch_varlen)
-    monkeypatch.setattr(shared_prompts, "torch_varlen_with_lse", flash_stand_in.torch_varlen_with_lse)
+    monkeypatch.setattr(shared_prompts, "torch_varlen", flash_stand_in.torch_varlen)
     monkeypatch.setattr(cuda_graphs, "capture", graph_stand_in.capture)
+
+
+def in_bf16(backend):
+    return gpu_check._Path(CPU, torch.bfloat16, backend, graphs=True)
 
 
 def assert_like_fp32(fast, checkpoint):
@@ -50,9 +55,10 @@ def assert_like_fp32(fast, checkpoint):
     tiny.assert_near(tiny.gradient(fast).cpu(), tiny.gradient(plain), 0.06)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize("backend", ["flash", "torch"])
-def test_flash_kernels_are_called_as_their_contract_asks(checkpoint, backend, stand_ins):
-    assert_like_fp32(tiny.ours(checkpoint, torch.bfloat16, backend), checkpoint)
+def test_flash_kernels_are_called_as_their_contract_asks(checkpoint, backend, dtype, stand_ins):
+    assert_like_fp32(tiny.ours(checkpoint, dtype, backend), checkpoint)
 
 
 def test_the_stand_in_is_strict(checkpoints, stand_ins):
@@ -63,10 +69,10 @@ def test_the_stand_in_is_strict(checkpoints, stand_ins):
 def test_torchs_own_kernel_takes_our_arguments():
     q, k = (torch.empty(n, h, 16, device="meta", dtype=torch.bfloat16) for n, h in ((9, 4), (13, 2)))
     cu = torch.empty(3, device="meta", dtype=torch.int32)
-    assert gpt.torch_varlen(q, k, k, cu, cu, 5, 7).shape == q.shape
+    assert gpt.torch_varlen(q, k, k, cu, cu, 5, 7)[0].shape == q.shape
     names = [a.name for a in torch.ops.aten._flash_attention_forward.default._schema.arguments]
-    assert shared_prompts.torch_varlen_with_lse(q, k, k, cu, cu, 5, 7, cu[:2])[1].shape == (9, 4)
-    assert gpt.torch_varlen(q[:2], k, k, cu, cu, 1, 7, cu[:2]).shape == q[:2].shape
+    assert gpt.torch_varlen(q, k, k, cu, cu, 5, 7, cu[:2])[1].shape == (4, 9)
+    assert gpt.torch_varlen(q[:2], k, k, cu, cu, 1, 7, cu[:2])[0].shape == q[:2].shape
     assert names[3:10] == ["cum_seq_q", "cum_seq_k", "max_q", "max_k", "dropout_p", "is_causal", "return_debug_mask"]
 
 
@@ -80,6 +86,13 @@ def test_the_choice_of_backend(device, capability, dtype, module, expected, monk
     monkeypatch.setitem(sys.modules, "flash_attn", module)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
     assert gpt.choose_backend(torch.device(device), dtype)[0] == expected
+
+
+@pytest.mark.parametrize("flag", ["allow_bf16_reduced_precision_reduction", "allow_fp16_reduced_precision_reduction"])
+def test_a_run_keeps_cublas_from_rounding_partial_sums(flag):
+    setattr(torch.backends.cuda.matmul, flag, True)
+    tiny.make_run()
+    assert not getattr(torch.backends.cuda.matmul, flag)
 
 
 class OnlyMeta(torch.overrides.TorchFunctionMode):
@@ -178,14 +191,47 @@ def test_shared_prompts_pass_the_self_check_in_a_graph_unless_a_kernel_is_wrong(
 
 
 @pytest.mark.parametrize("backend", ["flash", "torch"])
+def test_the_kernel_reads_a_shared_prompt_once_for_each_kv_head_and_no_freed_place(
+    backend, checkpoints, stand_ins, monkeypatch
+):
+    model, read, with_lse = tiny.ours(checkpoints["qwen2"], torch.bfloat16, backend), [], flash_stand_in.with_lse
+    slots = shared_prompts.allocate(model, 8, 2, 4, 40, 3)
+    model.generate(
+        [PROMPTS[2], PROMPTS[1]], [[0, 1, 2, 3]] * 2, Sampling(3, ()), slots
+    )  # both places have had a prompt
+    monkeypatch.setattr(flash_stand_in, "with_lse", lambda q, k, v: read.append((q.shape, len(k))) or with_lse(q, k, v))
+    model.generate([PROMPTS[2]], [[0, 1, 2, 3]], Sampling(1, ()), slots)
+    folded = 4 * 2, 2, 8  # seats x query heads of a KV head, KV heads, D
+    assert [keys for shape, keys in read if shape == folded] == [39, 0] * 2
+
+
+def test_with_shared_prompts_a_greedy_evaluation_gets_their_memory_as_plain_slots(checkpoints, stand_ins):
+    model, prompts = tiny.ours(checkpoints["qwen2"], torch.bfloat16, "flash"), [[p + 1] * 6 for p in range(16)]
+    make = partial(shared_prompts.within_plan, 16, 8)
+    kept = sampler.Sampler(model, 16, cuda_graphs.Graphs(make(model, 16, 6, 12, 0, 8)), group=8, make_slots=make)
+    first = kept.graphs.slots
+    for count, group, rows in [
+        (2, 8, 16),
+        (3, 1, 16),
+        (16, 1, 11),
+        (2, 8, 16),
+    ]:  # 3 places, and (3 6 + 16 12) // 18 rows
+        seeds, sampling = [list(range(group))] * count, Sampling(12, (), temperature=float(group > 1))
+        samples = [s for g in kept.generate(prompts[:count], seeds, sampling) for s in g]
+        tiny.assert_near(pad([s.logp for s in samples]), tiny.ours(checkpoints["qwen2"]).logprobs(samples)[0], 0.01)
+        assert len(kept.graphs.slots.done) == rows and kept.graphs.slots.room == 18
+        assert isinstance(kept.graphs.slots, shared_prompts.SharedSlots) == (rows == 16)
+        assert count != 3 or kept.graphs.slots is first, "ReMax's few greedy rows cost no new graphs"
+
+
+@pytest.mark.parametrize("backend", ["flash", "torch"])
 def test_gpu_check_plays_an_episode_on_a_long_prompt(backend, checkpoints, stand_ins, monkeypatch):
-    monkeypatch.setattr(gpu_check, "_has_graphs", lambda device: True)
     config = pretrained.read_config(checkpoints["qwen2"])
     for shared in (False, True):
-        gpu_check._episode(config, CPU, backend, shared, 100)
+        gpu_check._episode(config, in_bf16(backend), shared, 100)
     monkeypatch.setattr(replies, "_read", lambda *args: None)
     with pytest.raises(ArithmeticError):
-        gpu_check._episode(config, CPU, backend, False, 100)
+        gpu_check._episode(config, in_bf16(backend), False, 100)
 
 
 @pytest.mark.parametrize("rows", [3, 20, 64])
@@ -261,21 +307,39 @@ def test_gpu_check_rehearses_with_no_more_than_torch_and_transformers(tmp_path, 
     flags = f"FLAGS=--rehearse --output {tmp_path}/report.txt"
     subprocess.run(["make", "-C", tiny.ROOT, "gpu-check", "BIN=nowhere", f"PYTHON={sys.executable}", flags], check=True)
     report = (tmp_path / "report.txt").read_text()
-    assert re.findall(r"(?m)^ok +([^:(]*[^:( ])", report) == [
-        "plain attention, eager", "experts, eager", "experts that get no token", "fp32 logits from bf16",
-        "log-probs at 256 rows", "an episode on a long prompt", "the same with --share_prompts",
-        "gloo and FSDP, on one rank", "gloo and FSDP, on two ranks",
-        "a small GPT learns the copy task in bf16", "--compile",
-        "8 rows, generate", "8 rows, eager", "8 rows, compiled",
-    ]  # fmt: skip
-    assert report.count("times as fast as generate") == 2 and "\n0 failed" in report
+    assert re.findall(r"(?m)^ok +([^:(]*[^:( ])", report) == 2 * [
+        "plain attention, eager", "experts, eager", "experts that get no token", "fp32 logits",
+        "log-probs at 256 rows", "an episode on a long prompt", "the same with --share_prompts", "FSDP on one rank",
+        "a small GPT learns the copy task", "--compile", "8 rows, generate", "8 rows, eager", "8 rows, compiled",
+    ] + ["FSDP on two ranks"]  # fmt: skip
+    assert re.findall(r"(?m)^in (\w+);", report) == ["bfloat16", "float16"]
+    assert report.count("times as fast as generate") == 4 and "\n0 failed" in report
+
+
+@pytest.mark.parametrize(
+    "capability, paths",
+    [((7, 5), [(torch.float32, "plain"), (torch.float16, "plain")]),
+     ((9, 0), [(torch.bfloat16, "flash"), (torch.float16, "flash")])],
+)  # fmt: skip
+def test_gpu_check_takes_the_paths_of_its_card(capability, paths, stand_ins, monkeypatch):
+    card = dict(is_available=True, device_count=1, get_device_capability=capability, get_device_name="Some Card")
+    for name, value in (card | dict(get_device_properties=Mock(total_memory=16e9))).items():
+        monkeypatch.setattr(torch.cuda, name, Mock(return_value=value))
+    monkeypatch.setattr(parallel, "start", torch.device)
+    monkeypatch.setattr(gpu_check, "save_random_model", lambda folder, _: tiny.save_checkpoint(folder))
+    parts = "_kernels _many_rows _episode _on_one_rank _learns _timings _gpu_tests".split()  # noqa: SIM905
+    for name in parts:
+        monkeypatch.setattr(gpu_check, name, Mock(return_value=None))
+    gpu_check._check(gpu_check._Flags("report.txt"))
+    assert [call.args[2][1:3] for call in gpu_check._kernels.call_args_list] == paths
+    assert [getattr(torch, call.args[3]) for call in gpu_check._timings.call_args_list] == [d for d, _ in paths]
+    assert any(call.args[2] for call in gpu_check._episode.call_args_list) == (capability >= (8, 0)), "shared prompts"
 
 
 def test_gpu_check_tries_every_kernel_and_reports_a_wrong_one(checkpoints, stand_ins, monkeypatch, tmp_path):
-    monkeypatch.setattr(gpu_check, "_has_graphs", lambda device: True)
-    monkeypatch.setattr(gpt, "torch_varlen", lambda q, *args: 2 * flash_stand_in.torch_varlen(q, *args))
+    monkeypatch.setattr(gpt, "torch_varlen", lambda q, *args: [2 * flash_stand_in.torch_varlen(q, *args)[0]])
     report = gpu_check._Report(tmp_path / "report.txt")
-    gpu_check._kernels(report, pretrained.read_config(checkpoints["qwen2"]), CPU, "flash")
+    gpu_check._kernels(report, pretrained.read_config(checkpoints["qwen2"]), in_bf16("flash"))
     verdicts = re.findall(r"(?m)^(ok|FAILED) +(\w+) attention", report.path.read_text())
     assert (
         verdicts == [("ok", "flash")] * 2 + [("FAILED", "torch")] * 2 + [("ok", "plain")] * 2 and report.failures == 2
@@ -288,11 +352,10 @@ def test_gpu_check_finds_one_wrong_row_of_256(checkpoints, stand_ins, monkeypatc
         return lambda layer, q, k, v: attend(layer, q, k, v) * (torch.arange(len(q)) < 255)[:, None, None]
 
     config = pretrained.read_config(checkpoints["qwen2"])
-    monkeypatch.setattr(gpu_check, "_has_graphs", lambda device: True)
-    gpu_check._many_rows(config, CPU, "plain")
+    gpu_check._many_rows(config, in_bf16("plain"))
     monkeypatch.setattr(gpt, "cached_attention", last_row_lost)
     with pytest.raises(ArithmeticError, match="row 255"):
-        gpu_check._many_rows(config, CPU, "plain")
+        gpu_check._many_rows(config, in_bf16("plain"))
 
 
 def test_gpu_check_shards_a_model_on_one_rank_and_finds_a_wrong_gradient(checkpoints, monkeypatch):
@@ -302,10 +365,10 @@ def test_gpu_check_shards_a_model_on_one_rank_and_finds_a_wrong_gradient(checkpo
             block.qkv.register_full_backward_hook(lambda _, d_input, d_output: (d_input[0] / 2,))
 
     config = pretrained.read_config(checkpoints["qwen2"])
-    gpu_check._on_one_rank(config, CPU, "plain")
+    gpu_check._on_one_rank(config, in_bf16("plain"))
     monkeypatch.setattr(sharding, "shard", halving)
     with pytest.raises(ArithmeticError, match="gradients"):
-        gpu_check._on_one_rank(config, CPU, "plain")
+        gpu_check._on_one_rank(config, in_bf16("plain"))
     assert not torch.distributed.is_initialized()
 
 
@@ -380,9 +443,10 @@ def test_a_graph_that_does_nothing_stops_the_run(checkpoints, stand_ins, monkeyp
 
 
 @pytest.mark.gpu
-def test_the_real_kernels_pass_the_self_check(checkpoint):
+@pytest.mark.parametrize("dtype", [None, torch.float16], ids=str)
+def test_the_real_kernels_pass_the_self_check(checkpoint, dtype):
     device, config = torch.device("cuda"), replace(pretrained.read_config(checkpoint), head_dim=64)
-    dtype = torch.bfloat16 if torch.cuda.get_device_capability() >= (8, 0) else torch.float32
+    dtype = dtype or (torch.bfloat16 if torch.cuda.get_device_capability() >= (8, 0) else torch.float32)
     best = gpt.choose_backend(device, dtype)[0]
     for backend in {best, "torch" if best == "flash" else "plain"}:
         assert selfcheck.check_gpu(config, dtype, device, backend, True) == (backend, True)
@@ -390,8 +454,8 @@ def test_the_real_kernels_pass_the_self_check(checkpoint):
 
 
 @pytest.mark.gpu
-def test_plain_logits_have_a_gradient_in_bf16(checkpoints):
-    model, layout = tiny.ours(checkpoints["llama"], torch.bfloat16).cuda(), gpt.Layout([(3, [])], "cuda")
+def test_plain_logits_have_a_gradient_in_16_bits(checkpoints):
+    model, layout = tiny.ours(checkpoints["llama"], torch.float16).cuda(), gpt.Layout([(3, [])], "cuda")
     logits = model(torch.tensor([5, 6, 7]).cuda(), layout.positions(), gpt.packed_attention(layout, "plain"))
     logits.logsumexp(-1).sum().backward()
     assert logits.dtype == torch.float32 and model.head_weight.grad.any()
@@ -407,7 +471,9 @@ def test_real_graphs_give_the_cpus_samples(checkpoint):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("flags", [{}, dict(lora_rank=4, gradient_checkpointing=True), dict(beta=0.1, top_k=20)])
+@pytest.mark.parametrize(
+    "flags", [{}, dict(lora_rank=4, gradient_checkpointing=True), dict(beta=0.1, top_k=20), dict(dtype="float16")]
+)
 def test_a_run_on_the_card(text_flags, flags, tmp_path):
     for steps in (2, 4):
         tiny.train(tmp_path / "run", **text_flags | flags, device="cuda", max_steps=steps, resume=True)
