@@ -87,7 +87,7 @@ def step(run: Run) -> Rollout:
     # 3. For each minibatch: the loss, its gradient, and one step of AdamW.
     already_done = len(rollout.updates)  # 0, unless the run has been resumed
     for minibatch in minibatches(rollout, cfg)[already_done:]:
-        loss_stats = backward(run.policy, minibatch, cfg, run.reference)
+        loss_stats = gradient(run, minibatch)
         optimizer_stats = optimizer_step(run)
         rollout.updates.append(loss_stats | optimizer_stats)
 
@@ -173,9 +173,17 @@ def needs_gradient(c: Completion, cfg: Config) -> bool:
     return bool(c.advantage.any())
 
 
+def gradient(run: Run, minibatch: list[Completion]) -> dict[str, float]:
+    """Simply `backward`. Only fp16 needs more: its small numbers would underflow, unless the loss is scaled up."""
+    compute = partial(backward, run.policy, minibatch, run.cfg, run.reference)
+    return run.scaler.unscaled(compute, run.policy) if run.cfg.dtype == "float16" else compute()
+
+
 @out_of_memory("computing the gradient", LESS_MEMORY)
-def backward(policy: GPT, completions: list[Completion], cfg: Config, reference: GPT | None = None) -> dict[str, float]:
-    """Add the gradient of one minibatch's loss to the policy's .grad. Returns sums for the log."""
+def backward(
+    policy: GPT, completions: list[Completion], cfg: Config, reference: GPT | None = None, scale: float = 1.0
+) -> dict[str, float]:
+    """Add the gradient of one minibatch's loss, times `scale`, to the policy's .grad. Returns sums for the log."""
     batches = cut_up([c for c in completions if needs_gradient(c, cfg)], cfg)
     skipped = [c for c in completions if not needs_gradient(c, cfg)]
 
@@ -189,7 +197,7 @@ def backward(policy: GPT, completions: list[Completion], cfg: Config, reference:
     for i in my_turns(batches, cfg, "updating"):
         tokens = forward(policy, batches[i], cfg, reference)
         loss, stats = grpo.loss(tokens, weights[i].to(policy.device), cfg)
-        loss.backward()
+        (scale * loss).backward()
         my_stats.append(stats | experts.statistics(batches[i]))  # the second is empty, unless the model has experts
 
     # For the log, add up the statistics of all micro-batches.

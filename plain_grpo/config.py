@@ -148,7 +148,7 @@ class Config(RolloutSettings):
     # --- weights
     lora_rank: int = 0  # train adapters of this rank on a frozen base; 0: train everything
     lora_alpha: Positive[float | None] = None  # adapters are scaled by alpha / rank; unset, it equals the rank
-    dtype: Editable[str] = "auto"  # to compute in; auto is bfloat16 on a GPU that has it. Trained weights are always float32
+    dtype: Editable[str] = "auto"  # to compute in; auto is bfloat16 on a GPU that has it, and else float32. Trained weights are always float32
     # --- speed and memory (in one --dtype, these change the result only by rounding; bnpo is the exception)
     slots: OfMachine[Positive[int | None]] = None  # completions that a rank decodes at once; unset, chosen to fit
     microbatch_tokens: OfMachine[Positive[int | None]] = None  # packed tokens in one backward pass; unset, chosen to fit

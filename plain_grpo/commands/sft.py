@@ -81,11 +81,11 @@ def make_examples(env: Environment, cfg: SFTConfig) -> list[Completion]:
 
 def step(run: Run, batch: list[Completion]) -> dict[str, Any]:
     """One optimizer step on the mean of -log p over the batch's completion tokens."""
-    clock, policy = parallel.now(), run.policy
+    clock = parallel.now()
     batch = [replace(c, logp=np.zeros(c.length), advantage=np.ones(c.length)) for c in batch]
-    stats = train.backward(policy, batch, run.cfg) | train.optimizer_step(run)
+    stats = train.gradient(run, batch) | train.optimizer_step(run)
     run.step, run.cursor, run.tokens = run.step + 1, run.cursor + len(batch), run.tokens + int(stats["tokens"])
-    run.sampler.follow(policy, run.step)
+    run.sampler.follow(run.policy, run.step)
     run.seconds += (seconds := parallel.now() - clock)
     return finite({
         "step": run.step, "sft_loss": stats["loss"], "grad_norm": stats["grad_norm"],

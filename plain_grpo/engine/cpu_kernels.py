@@ -54,7 +54,7 @@ def prepacked(model: GPT, rows: int, merged: dict[Any, Tensor] | None = None) ->
     with ExitStack() as undo:
         for module in model.blocks.modules():
             if isinstance(module, Linear):
-                weight = module.weight if merged is None else lora.merged_weight(module, model.dtype)
+                weight = module.weight.to(model.dtype) if merged is None else lora.merged_weight(module, model.dtype)
                 if packs and weight.numel() >= MIN_WEIGHTS:
                     undo.enter_context(_using(module, PackedLinear, _packed(weight, rows)))
                 elif merged is not None:

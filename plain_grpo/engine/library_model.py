@@ -25,6 +25,7 @@ import model as gpt
 from model import GPT, GPTConfig, Linear, Name, Sample, Sampling, Slots, Targets
 from plain_grpo import console
 from plain_grpo.engine import extend
+from plain_grpo.engine.rounding import check_fits
 from plain_grpo.errors import UserError
 from plain_grpo.files import read_json
 
@@ -431,7 +432,7 @@ def check_sampler(model: LibraryModel) -> None:
     kind = f"transformers' {model.config.theirs.model_type} model"
     try:
         _compare_with_the_trainer(model)
-    except torch.OutOfMemoryError:
+    except (torch.OutOfMemoryError, UserError):
         raise
     except Exception as error:  # a family may keep its state outside the cache, or let padding into it
         model.has_cache = False
@@ -448,6 +449,7 @@ def check_sampler(model: LibraryModel) -> None:
 def _compare_with_the_trainer(model: LibraryModel) -> None:
     prompts = [[(5 + 7 * i + n) % model.config.n_ids for i in range(n)] for n in (2, 5, 12)]
     samples = [s for group in model.generate(prompts, [[0, 1], [2], [3, 4]], Sampling(5, ())) for s in group]
+    check_fits(samples, model.dtype)
     gaps = (model.logprobs(samples)[0].cpu() - gpt.pad([s.logp for s in samples])).abs()  # (5, 5)
     gap = float(gaps.median(1).values.max())  # the median, since rounding can send one token to other experts
     if not gap < (1e-3 if model.dtype == torch.float32 else 0.25):

@@ -6,13 +6,18 @@ master starts at a random place inside its interval. The bf16 model is the same,
 share of the weights that is in proportion to it. In fp16 the intervals are an eighth as wide, and the same holds.
 """
 
-from collections.abc import Iterable, Iterator
+import math
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from functools import cache
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from model import GPT
+from model import GPT, Sample
+from plain_grpo import interrupt, parallel
+from plain_grpo.engine.sharding import whole
+from plain_grpo.errors import UserError
 from rollout import stream_seed
 
 _DROPPED_BITS = {torch.bfloat16: 16, torch.float16: 13}  # of an fp32 number's last
@@ -68,3 +73,46 @@ def share_seen(move: Tensor, seen: Tensor) -> float | None:
     """(s . m) / (m . m), where m is the masters' move and s that of their roundings. It should be near 1."""
     move, seen = move.double(), seen.double()
     return float(seen @ move / (move @ move)) if move.any() else None
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# The loss scale of fp16. A token's weight in the loss is about 1e-5, and fp16's smallest normal number is 6e-5. So the
+# backward pass runs on a multiple of the loss. That is a power of 2, and dividing by it again adds no rounding.
+
+LOWEST, HIGHEST = 2.0**-8, 2.0**24
+GROW_AFTER = 50  # updates. If the doubled scale overflows, that costs one more backward pass
+OVERFLOW = "do not fit in float16, whose largest number is 65,504. Pass --dtype bfloat16 or float32."
+
+
+def check_fits(samples: list[Sample], dtype: torch.dtype) -> None:
+    """No scale helps a forward pass that overflows, as Gemma's does."""
+    if dtype == torch.float16 and not all(math.isfinite(s.logp.sum()) for s in samples):
+        interrupt.fail(UserError(f"the model's activations {OVERFLOW}"))
+
+
+@dataclass
+class LossScaler:
+    scale: float = 2.0**16
+    fitted: int = 0  # updates since the scale last changed
+
+    def unscaled(self, backward: Callable[[float], dict[str, float]], policy: GPT) -> dict[str, float]:
+        """Leaves the true gradient in the policy. One that overflows is computed again, so that no rollout is lost."""
+        while True:
+            stats = backward(self.scale)
+            if not math.isfinite(stats.get("loss", 0)):
+                raise UserError(f"the model's activations {OVERFLOW}")
+            gradients = [p.grad for p in policy.parameters() if p.grad is not None]
+            norm = whole(nn.utils.get_total_norm(gradients))
+            if all(parallel.gather(bool(norm.isfinite()))):
+                break
+            if self.scale <= LOWEST:
+                raise UserError(f"even at a loss scale of {LOWEST}, the gradients {OVERFLOW}")
+            policy.zero_grad()
+            self.scale, self.fitted = self.scale / 2, 0
+
+        for gradient in gradients:
+            gradient /= self.scale
+        self.fitted += 1
+        if self.fitted == GROW_AFTER:
+            self.scale, self.fitted = min(2 * self.scale, HIGHEST), 0
+        return stats

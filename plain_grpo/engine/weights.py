@@ -12,7 +12,7 @@ from model import GPT, Block, GPTConfig
 from plain_grpo import parallel
 from plain_grpo.engine import sharding
 from plain_grpo.engine.experts import Experts, can_fuse
-from plain_grpo.engine.pretrained import build, is_added, skeleton
+from plain_grpo.engine.pretrained import added_weights, build, is_added, skeleton
 
 Weights = Iterable[tuple[str, Tensor]]
 
@@ -44,7 +44,7 @@ def use_backend(model: GPT, backend: str, device: torch.device) -> None:
 def allocate(model: GPT, device: torch.device, seed: int = 0) -> GPT:
     """Memory for a skeleton. Buffers, and weights that a fork has added, get what their own code gives them."""
     model.to_empty(device=device)
-    added = [name for name, _ in model.named_parameters() if is_added(name) and ".lora." not in name]
+    added = list(added_weights(model))
     if not added and not list(model.buffers()):
         return model
 

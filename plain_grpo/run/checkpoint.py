@@ -49,7 +49,7 @@ _SNAPSHOT_SHARE = {"cpu": 1 / 32, "mps": 1 / 32, "cuda": 1 / 4}  # of the host's
 def counters(run: Run) -> dict[str, Any]:
     """Each counter's name, and the object that holds it."""
     of_the_run = ("step", "cursor", "tokens", "seconds", "updates", "skipped", "skipped_in_a_row")
-    return dict.fromkeys(of_the_run, run) | {"version": run.sampler}
+    return dict.fromkeys(of_the_run, run) | {"version": run.sampler, "scale": run.scaler, "fitted": run.scaler}
 
 
 def _has_own_reference(run: Run) -> bool:
@@ -250,7 +250,7 @@ def restore(run: Run, folder: Path, path: Path | None) -> None:
 def load(run: Run, path: Path) -> dict[str, int]:
     state, policy = read_json(path / "state.json"), run.policy
     for name, holder in counters(run).items():
-        setattr(holder, name, state["counters"][name])
+        setattr(holder, name, state["counters"].get(name, getattr(holder, name)))
     run.env.notes = state.get("notes", {})
     weights.load(policy, read_file(path / "policy.safetensors"))
     if (first := path / "first.safetensors").exists():

@@ -141,6 +141,7 @@ def _evaluation_line(row: dict[str, Any], split: str) -> str:
 def step_metrics(run: Run, rollout: Rollout) -> dict[str, Any]:
     row = {"step": run.step} | rollout_metrics(rollout, run.env, run.cfg)
     row |= {"skipped_updates": run.skipped, "total_tokens": run.tokens, "time/total": run.seconds}
+    row |= {"loss_scale": run.scaler.scale} if run.cfg.dtype == "float16" else {}
     row["peak_memory_gb"] = max(parallel.gather(memory.measured_peak(run.policy.device))) / memory.GB
     return finite(row | run.rollout_source.measured(row))
 

@@ -47,6 +47,7 @@ class Run:
     updates: int = 0  # optimizer steps taken
     skipped: int = 0  # and not taken, because the gradient was not finite
     skipped_in_a_row: int = 0
+    scaler: rounding.LossScaler = field(default_factory=rounding.LossScaler)  # only fp16 uses it
     rollout: Rollout | None = None  # one that is sampled, but not yet done with
     history: list[dict] = field(default_factory=list)  # the lines of metrics.jsonl
     state: dict = field(default_factory=dict)  # a fork's own JSON values and tensors, which every checkpoint keeps
@@ -67,7 +68,7 @@ def start(cfg: C) -> tuple[C, torch.device, str]:
     device = parallel.start(cfg.device)
     has_bf16 = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
     if cfg.dtype == "bfloat16" and device.type == "cuda" and not has_bf16:
-        raise UserError("--dtype bfloat16 needs a GPU of compute capability 8.0 or more. Pass --dtype float32.")
+        raise UserError("--dtype bfloat16 needs a GPU of compute capability 8.0 or more. Pass --dtype float16.")
     if cfg.dtype == "auto":
         cfg = replace(cfg, dtype="bfloat16" if all(parallel.gather(has_bf16)) else "float32")
     backend, why = choose_backend(device, getattr(torch, cfg.dtype))

@@ -12,6 +12,7 @@ from plain_grpo import console, interrupt
 from plain_grpo.engine import weights
 from plain_grpo.engine.cpu_kernels import prepacked
 from plain_grpo.engine.experts import with_routes
+from plain_grpo.engine.rounding import check_fits
 from plain_grpo.errors import out_of_memory
 from plain_grpo.sampling.cuda_graphs import Graphs
 from plain_grpo.sampling.shared_prompts import SharedSlots, places_for
@@ -77,6 +78,7 @@ class Sampler:
                 self.graphs = None
             if self.model.device.type == "cuda" and not self.graphs and sampling.max_new_tokens >= LONG_BUDGET:
                 torch.cuda.empty_cache()  # or the update would split the cache's one large block, and pin it
+        check_fits([s for group in groups for s in group], self.model.dtype)
         if stop:
             groups = [[stop.cut(s) for s in group] for group in groups]
         if self.model.config.moe and not self.keeps_routes:

@@ -58,7 +58,9 @@ def test_a_sampling_edit_gives_one_run_on_any_ranks_and_resumes_exactly(recipe, 
     monkeypatch.setenv("PYTHONPATH", str(tiny.fork(tmp_path)))
     apply(recipe, tmp_path)
     assert len(re.search(r"```python\n(.*?)```", recipe, re.DOTALL)[1].splitlines()) < 30
-    flags = dict(task="file" if recipe == HINT else "copy", max_steps=8, num_generations=8, eval_generations=4, log_samples=-1)
+    flags = dict(
+        task="file" if recipe == HINT else "copy", max_steps=8, num_generations=8, eval_generations=4, log_samples=-1
+    )
     if recipe == HINT:
         rare = "def rare(completion_ids): return [float(ids[0] % 8 == 0) for ids in completion_ids]"
         flags |= text_flags | dict(reward_funcs=tiny.user_file("rare.py", rare) + ":rare")

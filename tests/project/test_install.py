@@ -98,7 +98,9 @@ def test_the_manuals_flags_links_and_files_exist(page):
     for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)", text):
         target = page.parent / name if name else page
         assert target.exists() and (not anchor or anchor in anchors(target)), f"{name}#{anchor}"
-    assert all((tiny.ROOT / name).exists() for name in set(re.findall(r"`([\w/]+\.py)`", text)) - {"choosing.py", "sweep.py"})
+    assert all(
+        (tiny.ROOT / name).exists() for name in set(re.findall(r"`([\w/]+\.py)`", text)) - {"choosing.py", "sweep.py"}
+    )
 
 
 def install(source, tmp_path, monkeypatch):
