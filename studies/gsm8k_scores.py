@@ -6,6 +6,7 @@ python -m studies.gsm8k_scores --evaluation runs/test    # first replace them by
 
 import gzip
 import json
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,7 +15,8 @@ from plain_grpo.config import Config
 from plain_grpo.files import read_log
 from plain_grpo.logs.statistics import Interval, rate_difference, rate_interval
 from plain_grpo.tasks import gsm8k
-from rewards import is_correct
+from plain_grpo.tasks.answers import DIGITS, same_answer, strip_markup
+from rewards import gold_answer, is_correct
 
 KEPT = Path(__file__).parent.parent / "docs" / "logs" / "gsm8k" / "completions.jsonl.gz"
 
@@ -36,6 +38,16 @@ def read_kept() -> list[dict]:
     return [json.loads(line) for line in gzip.decompress(KEPT.read_bytes()).splitlines()]
 
 
+def in_last_sentence(line: dict, answer: str) -> bool:
+    """Whether the answer is in the last sentence that has a number. "$75 over 30 days" is then as right as \\boxed{75}.
+
+    So a model gains little here by its format alone. A line break ends a sentence too, and a cut-off text is wrong.
+    """
+    sentences = map(strip_markup, re.split(r"(?<=[.!?])\s+|\n", line["completion"]))
+    with_numbers = [numbers for text in sentences if (numbers := re.findall(rf"(?:(?<![\w)])-)?(?:{DIGITS})", text))]
+    return line["finished"] and any(same_answer(n, gold_answer(answer)) for last in with_numbers[-1:] for n in last)
+
+
 def scores(lines: list[dict], answers: list[str]) -> dict[str, tuple[Interval, Interval, Interval]]:
     """Each measure before, after, and as a paired difference."""
 
@@ -46,6 +58,7 @@ def scores(lines: list[dict], answers: list[str]) -> dict[str, tuple[Interval, I
     finished = [pair for pair in pairs if all(line["finished"] for line in pair)]
     measures = {
         "lenient": [[right(line, False) for line in pair] for pair in pairs],
+        "in the last sentence": [[in_last_sentence(line, answers[line["group"]]) for line in pair] for pair in pairs],
         "strict": [[right(line, True) for line in pair] for pair in pairs],
         "truncated": [[not line["finished"] for line in pair] for pair in pairs],
         f"lenient, on the {len(finished)} that both finish": [[right(x, False) for x in pair] for pair in finished],

@@ -61,7 +61,7 @@ def test_gsm8k_completions_are_scored_by_their_text():
     means = {name: [cell[0] for cell in row] for name, row in gsm8k_scores.scores(lines, ["#### 7"] * 4).items()}
     assert means == {
         "lenient": [0.5, 1, 0.5], "strict": [0.25, 0, -0.25], "truncated": [0.25, 0, -0.25],
-        "lenient, on the 3 that both finish": approx([2 / 3, 1, 1 / 3]),
+        "in the last sentence": [0.75, 1, 0.25], "lenient, on the 3 that both finish": approx([2 / 3, 1, 1 / 3]),
     }  # fmt: skip
 
 
@@ -119,3 +119,14 @@ def test_the_calculator_example_reports_both_arms_before_and_after(tmp_path):
     ]
     cold = tiny.read_lines(tmp_path / "out" / "cold.jsonl")
     assert sum("<<" in row["completion"] for row in cold) == len(cold) / 5
+
+
+@pytest.mark.parametrize(
+    "text, right",
+    [("She saves $1,075 over 30 days.", True), ("So it is \\boxed{1{,}075.00}. I hope that helps!", True),
+     ("She has 1075 at first. Then she has 30.", False), ("1075\n\\boxed{30}", False), ("2000-1075 is left", True),
+     ("It is -1075.", False), ("It is 1075.5", False), ("No idea.", False)],
+)  # fmt: skip
+def test_the_answer_may_be_anywhere_in_the_last_sentence_with_a_number(text, right):
+    assert gsm8k_scores.in_last_sentence(dict(completion=text, finished=True), "5 * 215\n#### 1,075") is right
+    assert not gsm8k_scores.in_last_sentence(dict(completion=text, finished=False), "#### 1,075")
