@@ -115,10 +115,12 @@ def draw_rollout(run: Run, step: int, cursor: int, notes: dict) -> Rollout:
     cfg, env = run.cfg, run.env
     sample = sample_function(run.sampler, env, cfg)  # rollout.sample_and_score, shared out over the ranks
     memory = encoding.thaw(notes["memory"]) if "memory" in notes else {}  # a copy, since a stopped step is done again
+    order = mixture.order(cfg)  # shuffled epochs, unless there are --data_weights
+    draw = partial(roll_out, cfg=cfg, step=step, cursor=cursor, tokenizer=env.tokenizer, memory=memory, order=order)
     if cfg.selection:  # the same as below, but it may skip prompts by its `notes`, and leave completions out
-        rollout = roll_out_selecting(sample, env.train, cfg, step, cursor, env.tokenizer, memory, notes)
+        rollout = roll_out_selecting(draw, sample, env.train, cfg, cursor, notes)
     else:
-        rollout = roll_out(sample, env.train, cfg, step, cursor, env.tokenizer, memory, order=mixture.order(cfg))
+        rollout = draw(sample, env.train)
     if memory or "memory" in notes:
         rollout.notes["memory"] = encoding.freeze(memory)
     return rollout

@@ -7,7 +7,6 @@ from datetime import date
 
 import torch
 
-import grpo
 from plain_grpo.config import CHOICES, AppliedPreset, Config, tagged
 from plain_grpo.errors import UserError
 from plain_grpo.files import TOO_DEEP, too_deep
@@ -61,18 +60,9 @@ def _check_date(text: str) -> None:
 
 def check_presets(c: Config) -> None:
     """A program may have put a preset's name into a Config, where nothing applies it."""
-    wanted = {
-        "algo": asdict(grpo.Objective(**grpo.PRESETS.get(str(c.algo), {}))) | {"kl_estimator": c.kl_estimator},
-        "loss_type": dict(zip(("surrogate", "aggregation"), grpo.LOSS_TYPES.get(str(c.loss_type), ()))),
-    }
-    for name, settings in wanted.items():
-        if (preset := getattr(c, name)) and not isinstance(preset, AppliedPreset):
-            check_choice(name, preset, CHOICES[name])
-            if other := [key for key, value in settings.items() if getattr(c, key) != value]:
-                raise UserError(
-                    f"{name} is {preset}, but {other[0]} is not that preset's. Only cli.resolve applies a preset, so "
-                    f'make the settings with cli.resolve({{"{name}": "{preset}", ...}}).'
-                )
+    for name, preset in (("algo", c.algo), ("loss_type", c.loss_type)):
+        if preset and not isinstance(preset, AppliedPreset):
+            raise UserError(f"Only cli.resolve applies a preset. Write cli.resolve({{{name!r}: {preset!r}, ...}}).")
 
 
 def check_training(c: Config) -> None:

@@ -60,8 +60,7 @@ def plain(value: Any, name: str = "") -> Any:
     """A program's value for the setting `name`, as a command line would give it: without numpy's types and paths."""
     if isinstance(value, os.PathLike):
         return os.fspath(value)
-    if as_python := getattr(value, "tolist", None) or getattr(value, "to_list", None):
-        value = as_python()
+    value = value.tolist() if hasattr(value, "tolist") else value
     if name in ("data", "eval_data") and isinstance(value, list | tuple) and value and isinstance(value[0], dict):
         folder = TemporaryDirectory()
         ROW_FILES[str(path := Path(folder.name, f"{name}.jsonl"))] = folder

@@ -19,7 +19,7 @@ import grpo
 from plain_grpo.checks import suggest
 from plain_grpo.config import CHOICES, as_list, plain, tagged
 from plain_grpo.errors import UserError
-from plain_grpo.files import RUN_MARK, TOO_DEEP, located, stored_settings
+from plain_grpo.files import RUN_MARK, TOO_DEEP, is_run, located, read_start, stored_settings
 from plain_grpo.selection import SELECTIONS
 from plain_grpo.tasks.graders.calls import NAMED_REWARDS
 from plain_grpo.tasks.prompts import TEMPLATES
@@ -123,10 +123,6 @@ def run_to_resume(flags: dict[str, Any]) -> dict[str, Any]:
     return {}
 
 
-def is_run(folder: Path) -> bool:
-    return os.path.isfile(folder / "config.json") and RUN_MARK in read_start(folder / "config.json")
-
-
 def pinned_model(copy: Path) -> str:
     """The model in a folder that run.folder.pin has made."""
     return str(next(copy.glob("checkpoint/*"), copy / "model"))
@@ -196,14 +192,6 @@ def unknown_setting(name: str, known: Collection[str], dashes: str = "--") -> st
     """What to say after "it is not a flag"."""
     nearest = suggest(f"--{name}", [f"--{option}" for option in known]).replace("--", dashes)
     return f"{nearest} If it is a name from TRL or verl, docs/trl_and_verl.md says what takes its place."
-
-
-def read_start(path: Path) -> bytes:
-    try:
-        with path.open("rb") as file:
-            return file.read(100 * MAX_YAML_SIZE)  # enough to tell a run's config.json, and that YAML is too long
-    except OSError as error:
-        raise UserError(f"cannot read the settings in {path}: {error.strerror}.") from None
 
 
 def read_yaml(content: bytes, path: Path, types: dict[str, Any]) -> dict[str, Any]:

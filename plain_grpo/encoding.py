@@ -13,6 +13,13 @@ from torch import Tensor
 from plain_grpo.errors import UserError
 from rollout import Completion, Problem
 
+RECORDS: dict[str, type] = {"Completion": Completion, "Problem": Problem}  # the dataclasses that can be saved
+
+
+def saveable(kind: Any) -> Any:
+    RECORDS[kind.__name__] = kind
+    return kind
+
 
 def encode(value: Any, tensors: dict[str, Tensor], owner: str) -> Any:
     """JSON, in which a tensor or an array is its name in `tensors`."""
@@ -29,7 +36,7 @@ def encode(value: Any, tensors: dict[str, Tensor], owner: str) -> Any:
     if isinstance(value, Tensor):
         tensors[name := str(len(tensors))] = value.detach()
         return {"tensor": name, "on_cpu": value.is_cpu}
-    if isinstance(value, Completion | Problem):
+    if type(value) in RECORDS.values():
         return {"record": type(value).__name__, "fields": encode(vars(value), tensors, owner)}
     raise UserError(
         f"{owner} holds a {type(value).__name__}, which cannot be saved. Keep tensors, arrays, numbers, texts, lists, "
@@ -48,8 +55,7 @@ def decode(value: Any, tensor: Callable[[str], Tensor], device: torch.device | N
     if "array" in value:
         return decode(value["array"], tensor).cpu().numpy()[()]  # without dimensions, it becomes a number again
     if "record" in value:
-        kinds = {kind.__name__: kind for kind in (Problem, Completion, *Completion.__subclasses__())}
-        return kinds[value["record"]](**decode(value["fields"], tensor, device))
+        return RECORDS[value["record"]](**decode(value["fields"], tensor, device))
     if "dict" in value:
         return dict(decode(value["dict"], tensor, device))
     return tuple(decode(value["tuple"], tensor, device))

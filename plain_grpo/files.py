@@ -1,5 +1,6 @@
 """Reading a run's settings and logs, and writing a file or a folder so that nobody ever sees half of it."""
 
+import hashlib
 import json
 import os
 import re
@@ -25,6 +26,23 @@ def read_json(path: Path) -> Any:
         raise UserError(f"cannot read {path}: {error}") from error
     except RecursionError:
         raise UserError(f"cannot read {path}: it {TOO_DEEP}.") from None
+
+
+def read_start(path: Path) -> bytes:
+    try:
+        with path.open("rb") as file:
+            return file.read(10**7)  # enough to tell a run's config.json, and that a recipe is too long
+    except OSError as error:
+        raise UserError(f"cannot read the settings in {path}: {error.strerror}.") from None
+
+
+def is_run(folder: Path) -> bool:
+    return os.path.isfile(folder / "config.json") and RUN_MARK in read_start(folder / "config.json")
+
+
+def file_hash(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def too_deep(value: Any, levels_left: int = MAX_DEPTH) -> bool:
@@ -79,7 +97,7 @@ def keep_file(path: Path, content: bytes) -> None:
         with write_then_rename(path) as partial:
             partial.write_bytes(content)
     except OSError as error:
-        raise UserError(f"could not write {path}: {error}. Make room, and add --resume.") from error
+        raise UserError(f"could not write {path}: {error}. Make room, and go on: a run needs --resume.") from error
 
 
 def finish_swaps(folder: Path) -> None:

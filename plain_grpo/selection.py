@@ -14,9 +14,8 @@ from itertools import count
 from plain_grpo import interrupt
 from plain_grpo.config import Config
 from plain_grpo.errors import UserError
-from plain_grpo.tasks import mixture
 from plain_grpo.user_code import explain, find_function, own_copy
-from rollout import Group, Problem, Rollout, SampleAndScore, Tokenizer, is_one_sided, roll_out, stream_seed
+from rollout import Group, Problem, Rollout, SampleAndScore, is_one_sided, stream_seed
 
 Selection = Callable[[Group, dict], Group]
 MOST_SKIP = 0.999  # closer to 1, a step could look for its prompts almost for ever
@@ -37,16 +36,9 @@ def find_selection(spec: str) -> Selection:
 
 
 def roll_out_selecting(
-    sample: SampleAndScore,
-    data: list[Problem],
-    cfg: Config,
-    step: int,
-    cursor: int,
-    tokenizer: Tokenizer,
-    memory: dict,
-    notes: dict[str, dict],
+    roll_out: Callable[..., Rollout], sample: SampleAndScore, data: list[Problem], cfg: Config, cursor: int, notes: dict
 ) -> Rollout:
-    """rollout.roll_out under the selection. New notes stay in the rollout until its step is done: it may be redone."""
+    """`roll_out` under the selection. New notes stay in the rollout until its step is done, since it may be redone."""
     selection, new_notes, passed_over = find_selection(cfg.selection or ""), dict[str, dict](), []
     places = count(cursor)  # in the order of the prompts
 
@@ -67,7 +59,7 @@ def roll_out_selecting(
 
     if all_retired(data, notes):
         interrupt.fail(UserError(f"--selection {cfg.selection} has retired every prompt, so training ends here."))
-    rollout = roll_out(sample_and_select, data, cfg, step, cursor, tokenizer, memory, skip, mixture.order(cfg))
+    rollout = roll_out(sample_and_select, data, skip=skip)
     rollout.retired, rollout.notes = len(passed_over), new_notes
     rollout.prompts_used += rollout.retired
     return rollout

@@ -26,7 +26,7 @@ from plain_grpo.config_files import overridden, pinned_model, with_config
 from plain_grpo.console import printable
 from plain_grpo.engine import run_models
 from plain_grpo.errors import UserError
-from plain_grpo.files import append, read_json, write_then_rename
+from plain_grpo.files import append, keep_file, read_json
 from plain_grpo.logs import curves, statistics
 from plain_grpo.logs.narration import describe_rewards
 from plain_grpo.run import checkpoint
@@ -123,8 +123,7 @@ def answer(
 
 
 def write_json(path: Path, value: Any, indent: int | None = None) -> None:
-    with write_then_rename(path) as target:
-        target.write_text(json.dumps(value, indent=indent, default=checkpoint.for_json) + "\n")
+    keep_file(path, json.dumps(value, indent=indent, default=checkpoint.for_json).encode() + b"\n")
 
 
 def tabulate(models: list[str], scores: list[Scores]) -> dict[str, dict[str, statistics.Interval]]:
@@ -261,7 +260,6 @@ def keep_plan(plan: dict[str, Any], folder: Path, configs: list[EvalConfig], env
         raise UserError(
             f"cannot go on with {folder}: {changed[0]} has changed. Put that back, or choose another --output_dir."
         )
-    (folder / PLAN).parent.mkdir(exist_ok=True)
     write_json(folder / PLAN, plan)
     (folder / "samples.jsonl").unlink(missing_ok=True)  # it is written again, from the parts
 

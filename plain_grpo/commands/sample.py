@@ -13,18 +13,15 @@ from collections.abc import Callable
 from contextlib import redirect_stdout, suppress
 from dataclasses import dataclass, replace
 from itertools import count
-from pathlib import Path
 from typing import Any
 
 from plain_grpo import cli, console
 from plain_grpo.config import Config, tagged
 from plain_grpo.config_files import overridden, with_config
-from plain_grpo.engine import run_models
 from plain_grpo.engine.weights import load
 from plain_grpo.errors import UserError
-from plain_grpo.files import read_json
 from plain_grpo.run import migrations, selfcheck
-from plain_grpo.run.folder import settings_of
+from plain_grpo.run.folder import prompting_of, settings_of
 from plain_grpo.run.state import empty_model, start
 from plain_grpo.sampling.sampler import Sampler
 from plain_grpo.tasks.episodes.play import play
@@ -72,11 +69,9 @@ def load_answerer(flags: dict[str, Any]) -> Callable[[str], list[str]]:
     flags = with_config(flags, SampleConfig, FLAGS)
     if not flags.get("model"):
         raise UserError("grpo-sample needs --model: a hub id, a model folder, a run folder or a checkpoint.")
-    _, run = settings_of([flags["model"]]) or ("", {})
-    if run:
+    _, run = settings_of([flags["model"]]) or prompting_of(flags["model"]) or ("", {})
+    if "task" in run:
         migrations.follow(run)
-    elif (asking := Path(flags["model"]).expanduser() / run_models.ASKING).is_file():  # an export, away from its run
-        run = read_json(asking)
     inherited = {name: run[name] for name in _FROM_THE_RUN if name in run}
     cfg, device, backend = start(cli.resolve_as(SampleConfig, DEFAULTS | overridden(inherited, flags)))
     if isinstance(cfg.prompt_template, list):

@@ -26,6 +26,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from model import GPT, Attend, Block, Sample, Sampling, Slots, allocate_slots, by_prompt, decode_eagerly, done_rows
+from plain_grpo.encoding import saveable
 from plain_grpo.engine import extend
 from rollout import packed_size
 
@@ -135,6 +136,7 @@ def check_fused(device: torch.device, dtype: torch.dtype) -> None:
 # Routing replay.
 
 
+@saveable
 @dataclass
 class Routes:
     """The experts that a completion's tokens took as the model read them. Each array is (tokens, layers, k)."""

@@ -1,6 +1,5 @@
 """What --model names: a Hugging Face model, a LoRA adapter, a run's latest weights, or one of a run's checkpoints."""
 
-import hashlib
 import json
 import os
 import re
@@ -17,7 +16,7 @@ from plain_grpo.engine import lora, pretrained
 from plain_grpo.engine.library_model import LibraryConfig
 from plain_grpo.engine.weights import Weights, random_weights
 from plain_grpo.errors import UserError
-from plain_grpo.files import RUN_MARK, read_json, stored_settings
+from plain_grpo.files import file_hash, is_run, read_json, stored_settings
 
 NOTE = "plain_grpo.json"  # in an export: the step that it is from
 ASKING = "prompting.json"  # in an export: the settings under which its run asked it
@@ -41,25 +40,15 @@ def _step_inside(checkpoint: Path) -> int | None:
         return None
 
 
-def file_hash(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def _is_run(folder: Path) -> bool:
-    config = folder / "config.json"
-    return config.is_file() and RUN_MARK in config.read_bytes()
-
-
 def run_of(model: str) -> Path | None:
     """The run folder that `model` is, or whose export or checkpoint it is."""
     path = Path(model).expanduser()
-    if _is_run(path):
+    if is_run(path):
         return path
     exported = path.is_dir() and (path.resolve().name in ("model", "adapter") or (path / NOTE).exists())
     if exported or (path / "state.json").exists():
         above = [Path(os.path.normpath(path / up)) for up in ("..", "../..")]
-        return next((folder for folder in above if _is_run(folder)), None)
+        return next((folder for folder in above if is_run(folder)), None)
     return None
 
 

@@ -46,7 +46,8 @@ def experiments(folders: list[Path]) -> list[list[Path]]:
 def differences(folders: list[Path]) -> list[str]:
     """For each run, such as "algo=dapo, beta=0.1": what sets it apart, less what follows from something else."""
     records = [read_record(folder) for folder in folders]
-    names = {name for record in records for name in record} - (_NOT_COMPARED - {"data", "eval_data"})
+    other_rows = {name for name in ("data", "eval_data") if _differs(records, f"fingerprint/{name}", [])}
+    names = {name for record in records for name in record} - (_NOT_COMPARED - other_rows)
     named: list[str] = []
     # A cause comes before its effects: settings before hashes, and the data before the prompts that are made of it.
     for name in sorted(names, key=lambda name: (name != "algo", "/" in name, "chat_template" in name, name)):

@@ -22,6 +22,7 @@ from plain_grpo.tasks.mixture import SOURCE
 SAMPLE_BYTES = 14_000_000  # of the groups on a page. Each run gets an equal share
 VERDICT_BYTES = 3_000_000  # and of its table of held-out problems
 TEMPLATE = Path(__file__).with_name("template")  # page.html names each of the other files as {{FILE}}
+_MARKS = ("tool_failures", "left_out", "replayed")  # of a completion, shown where they are set
 
 Group = list[dict]  # the lines of a log that share a step and a prompt
 
@@ -181,7 +182,7 @@ def _for_the_page(group: Group) -> dict[str, Any]:
         c = {name: line.get(name) for name in ("reward", "rewards", "advantage", "right", "finished", "ended")}
         if line.get("overlong_penalty"):
             c["rewards"] = line["rewards"] | {"overlong_penalty": line["overlong_penalty"]}
-        notes = line.get("extra", {}) | {name: line[name] for name in ("tool_failures", "left_out") if line.get(name)}
+        notes = line.get("extra", {}) | {name: line[name] for name in _MARKS if line.get(name)}
         c |= dict(notes={name: _as_text(value) for name, value in notes.items()}, length=len(line["completion_ids"]))
         c = alike.setdefault(json.dumps([c, line["completion"], line["completion_ids"]]), c | {"times": 0})
         c["times"] += 1

@@ -34,7 +34,7 @@ from plain_grpo.encoding import decode, encode
 from plain_grpo.engine import experts, rounding, run_models, sharding, weights
 from plain_grpo.engine.weights import Weights
 from plain_grpo.errors import UserError
-from plain_grpo.files import flush, read_json
+from plain_grpo.files import file_hash, flush, read_json
 from plain_grpo.run import memory, migrations
 from plain_grpo.run.folder import FORMAT, LOGS, atomic_folder, cut_log, git_commit, holds_a_run, log_sizes, set_aside
 from plain_grpo.run.resumption import check_same_run, keep_code
@@ -156,7 +156,7 @@ def _write(path: Path, files: Iterable[tuple[str, dict]], texts: dict[str, str],
             (target / name).write_text(text)
         for name in LOGS:
             flush(folder / name)
-        state["files"] = {file.name: run_models.file_hash(file) for file in sorted(target.iterdir())}
+        state["files"] = {file.name: file_hash(file) for file in sorted(target.iterdir())}
         (target / "state.json").write_text(json.dumps(state, indent=2))
     for old in saved(folder)[: -cfg.save_total_limit] if cfg.save_total_limit else []:
         _prune(old)
@@ -199,7 +199,7 @@ def _damage(path: Path) -> str | None:
     for name, digest in migrations.checkpoint_files(path, state).items():
         if not (path / name).is_file():
             return f"{path / name} is missing"
-        if digest and run_models.file_hash(path / name) != digest:
+        if digest and file_hash(path / name) != digest:
             return f"{path / name} is damaged: it does not have the hash that state.json lists"
     return None
 

@@ -21,10 +21,10 @@ from safetensors import SafetensorError
 
 from plain_grpo import console, parallel
 from plain_grpo.config import tagged
-from plain_grpo.config_files import STARTED_FROM, is_run, overridden, run_settings
+from plain_grpo.config_files import STARTED_FROM, overridden, run_settings
 from plain_grpo.engine import run_models
 from plain_grpo.errors import UserError
-from plain_grpo.files import WARNINGS, finish_swaps, keep_file, read_json, read_log, write_then_rename
+from plain_grpo.files import WARNINGS, finish_swaps, is_run, keep_file, read_json, read_log, write_then_rename
 from plain_grpo.run import memory, migrations
 
 ROOT = Path(__file__).resolve().parents[2]  # the checkout, or site-packages
@@ -194,7 +194,7 @@ def settings_of(models: list[str]) -> tuple[str, dict[str, Any]] | None:
 
 def prompting_of(model: str) -> tuple[str, dict[str, Any]] | None:
     """An export that has left its run still says how it was asked."""
-    path = Path(model, run_models.ASKING)
+    path = Path(model, run_models.ASKING).expanduser()
     return (model, read_json(path)) if path.is_file() else None
 
 

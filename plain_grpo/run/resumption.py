@@ -14,7 +14,7 @@ from plain_grpo.config import C, Config, FunctionName, as_list, tagged
 from plain_grpo.config_files import MODELS, real, run_settings
 from plain_grpo.engine import run_models
 from plain_grpo.errors import UserError
-from plain_grpo.files import keep_file, read_json
+from plain_grpo.files import file_hash, keep_file, read_json
 from plain_grpo.run import migrations
 from plain_grpo.run.folder import ROOT, SPLIT, git_commit, memory_gb, settings_of
 from plain_grpo.tasks.tokenized import Environment, digest
@@ -63,7 +63,7 @@ def contents_of(cfg: Config) -> dict[str, str]:
 
 def _content(value: str) -> list[str]:
     if os.path.isfile(os.path.join(value, "config.json")):  # a reward model
-        return [run_models.file_hash(file) for file in sorted(Path(value).iterdir()) if file.is_file()]
+        return [file_hash(file) for file in sorted(Path(value).iterdir()) if file.is_file()]
     file, function = value.rsplit(":", 1) if ".py:" in value else (value, "")
     return [_hash(Path(file).read_bytes()), function] if os.path.isfile(file) else [value]
 
@@ -229,7 +229,8 @@ def _hash(source: bytes) -> str:
 
 def _read_own_code() -> dict[str, bytes]:
     """The root files whole, and of the package a list of its files' hashes."""
-    code = {f"root/0/{name}.py": (ROOT / f"{name}.py").read_bytes() for name in sorted(user_code.OURS - {"plain_grpo"})}
+    roots = filter(None, map(origin, sorted(user_code.OURS - {"plain_grpo"})))
+    code = {f"root/0/{file.name}": file.read_bytes() for file in roots}
     files = sorted((ROOT / "plain_grpo").rglob("*.py"))
     listing = "".join(f"{_hash(file.read_bytes())[:16]} {file.relative_to(ROOT).as_posix()}\n" for file in files)
     return code | {"root/0/plain_grpo.txt": listing.encode()}

@@ -1,6 +1,5 @@
 """What --data may name: a file, a folder of shards, or a data set that the `datasets` library reads."""
 
-import hashlib
 import os
 import re
 from collections import Counter
@@ -9,6 +8,7 @@ from pathlib import Path
 from plain_grpo.config import Config
 from plain_grpo.console import say
 from plain_grpo.errors import UserError
+from plain_grpo.files import file_hash
 from plain_grpo.tasks.data_files import read_records
 from plain_grpo.tasks.prompts import cells_shown
 from plain_grpo.tasks.rows import listed, padded
@@ -33,6 +33,12 @@ def _parts(source: str) -> tuple[str, str | None, str | None]:
     return (found[1], found[2], found[3]) if found and not os.path.exists(source) else (source, None, None)
 
 
+def names(sources: list[str]) -> list[str]:
+    """For the log: each one's stem or, where stems are equal, its path."""
+    stems = [Path(Path(s).name.removesuffix(".gz")).stem if Path(s).is_file() else Path(s).name for s in sources]
+    return [stem if stem and stems.count(stem) == 1 else source for stem, source in zip(stems, sources)]
+
+
 def check_exists(flag: str, source: str) -> None:
     """A mistyped path must not be taken for an id on the hub."""
     name = _parts(source)[0]
@@ -42,12 +48,7 @@ def check_exists(flag: str, source: str) -> None:
 
 
 def is_gsm8ks(file: Path) -> bool:
-    return file.is_file() and _sha256(file) == GSM8K_SHA256[file.name]
-
-
-def _sha256(file: Path) -> str:
-    with file.open("rb") as content:
-        return hashlib.file_digest(content, "sha256").hexdigest()
+    return file.is_file() and file_hash(file) == GSM8K_SHA256[file.name]
 
 
 def is_for_gsm8k(source: str) -> bool:
@@ -121,7 +122,7 @@ def _shards(folder: Path) -> dict[str, list[Path]]:
 def _refuse_doubtful(folder: Path, files: list[Path]) -> None:
     """Either each file has one plain split name in its path, or none has anything like one."""
     stems = {file: _DATA_FILE.sub(r"\1", file.name).lower() for file in files}
-    marks = {file: (file.parent / stem, _sha256(folder / file)) for file, stem in stems.items()}  # name and content
+    marks = {file: (file.parent / stem, file_hash(folder / file)) for file, stem in stems.items()}  # name and content
     counts = Counter(mark for both in marks.values() for mark in both)
     if twice := [str(f) for f in files if (folder / f).stat().st_size and any(counts[mark] > 1 for mark in marks[f])]:
         raise UserError(f"{folder} seems to hold the same rows twice. Keep one of each, or name a file:{listed(twice)}")

@@ -121,6 +121,24 @@ def test_the_memory_survives_a_stop_at_any_point(flags, edit, monkeypatch, tmp_p
         assert tiny.results(folder) == tiny.results(tmp_path / "whole")
 
 
+@pytest.mark.parametrize("kind", ["experts", "episodes"])
+def test_a_replay_keeps_routes_and_masks_and_is_the_same_on_any_split(kind, edit, text_flags, checkpoints):
+    edit(replay)
+    text_flags["data"] = tiny.read_lines(text_flags["data"])[:3]
+    if kind == "experts":
+        text_flags["model"] = str(checkpoints["granitemoe"])
+    else:
+        text_flags |= dict(interaction=lambda turn: "ab", stop=["a", "b", "c", "d", "e"], max_completion_length=40)
+    norms = []
+    for tokens in (4096, 30):
+        run = tiny.make_run(**text_flags, eval_every=0, microbatch_tokens=tokens)
+        *_, last = (train.step(run) for _ in range(2))
+        norms.append(last.updates[0]["grad_norm"])
+    replayed = [c for c in last.completions if c.replayed]
+    assert len(replayed) == 6 and norms[0] == approx(norms[1], 1e-3)
+    assert all(c.routes for c in replayed) if kind == "experts" else any(not c.mask.all() for c in replayed)
+
+
 def test_what_cannot_be_saved_is_refused_at_the_first_step(edit):
     edit(lambda problems, sample, tokenizer, memory, *_: memory.update(seen={1}) or sample(problems))
     with pytest.raises(UserError, match="`memory` of groups_to_train_on holds a set"):

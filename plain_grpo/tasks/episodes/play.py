@@ -19,6 +19,7 @@ import numpy as np
 from model import GPT, Name, Sample, Sampling, Slots, done_rows
 from plain_grpo import console, interrupt, parallel
 from plain_grpo.config import Config
+from plain_grpo.encoding import saveable
 from plain_grpo.errors import UserError
 from plain_grpo.sampling import replies
 from plain_grpo.sampling.sampler import Sampler
@@ -81,6 +82,7 @@ class Partner:
     context: int = field(init=False)  # the model's
 
 
+@saveable
 @dataclass
 class PlayedCompletion(Completion):
     turns: list[str] = field(default_factory=list)  # what the model wrote in each, without its tool calls
