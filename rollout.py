@@ -128,7 +128,7 @@ class Completion(Sample):
     rewards: dict[str, float | None] = field(default_factory=dict)  # by function; of a step reward, the worst step
     steps: dict[str, Steps] = field(default_factory=dict)  # by function: (last token, reward) of each step
     score: float | None = None  # the weighted sum of `rewards`
-    penalty: float = 0.0  # for being overlong
+    penalty: float = 0.0  # for being overlong. It is added to the reward, so a bonus of your own can go here too
     verdict: str | None = None  # the name of the reward that says whether it is right
     right: bool | None = None  # None if no reward says either
     reward_seconds: float = field(default=0.0, compare=False)  # how long scoring took, for its whole batch
@@ -212,7 +212,7 @@ def roll_out(
 
     def sample_now(problems: list[Problem], n: int = G) -> list[Group]:
         groups = sample_groups(sample, problems, n, cfg.temperature, (cfg.seed, step), step - 1, len(rollout.sampled))
-        rollout.sampled += groups
+        rollout.sampled += [list(group) for group in groups]  # copies, since the caller may change its lists
         rollout.reward_seconds += max((group[0].reward_seconds for group in groups), default=0.0)  # the slowest rank's
         asked.update({c.seed: problem for problem, group in zip(problems, groups) for c in group})
         return penalize_overlong(groups, cfg)

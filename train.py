@@ -98,7 +98,7 @@ def step(run: Run) -> Rollout:
         copy_weights(source=run.policy, target=run.reference)
     rollout.seconds["update"] = lap()
 
-    # 5. Count the step.
+    # 5. Count the step. A stop makes any part above run again, but never this one, so change run.state here.
     run.step, run.rollout = this_step, None
     run.cursor += rollout.prompts_used
     run.tokens += sum(c.length for c in rollout.generated)
@@ -224,7 +224,6 @@ def forward(policy: GPT, batch: list[Completion], cfg: Config, reference: GPT | 
         return pad(rows, logp.device)
 
     replayed = [np.full(c.length, c.replayed) for c in batch]
-    own_names = {name for c in batch for name in c.extras}
     return grpo.Tokens(
         logp=logp,  # the policy's, now
         old=recorded([c.old for c in batch]),
@@ -235,7 +234,7 @@ def forward(policy: GPT, batch: list[Completion], cfg: Config, reference: GPT | 
         mask=mask,
         exact_kl=kl,
         replayed=pad(replayed, logp.device, bool) if any(c.replayed for c in batch) else None,
-        extras={name: pad([c.extras[name] for c in batch], logp.device) for name in own_names},
+        extras={name: recorded([c.extras[name] for c in batch]) for name in (batch[0].extras if batch else ())},
     )
 
 
@@ -360,6 +359,7 @@ def sum_gradients(trained: list[nn.Parameter], cfg: Config) -> None:
 def save_and_evaluate(run: Run, report: Report) -> None:
     """Between two steps, when it is time to."""
     cfg, last = run.cfg, is_last_step(run)
+    encoding.encode(run.state, {}, "run.state")  # what cannot be saved is refused now, and not at the first checkpoint
 
     # Save before evaluating, so that the final evaluation leaves no trace in a run that is extended later.
     if last or (run.step > 0 and every(cfg.save_every, run.step)):

@@ -111,6 +111,8 @@ def check_training(c: Config) -> None:
         )
     if c.ends_by_tokens and c.num_train_epochs is None and (c.lr_scheduler_type != "constant" or c.warmup_ratio):
         raise UserError("--lr_scheduler_type and --warmup_ratio go by steps, so --max_tokens needs --max_steps too.")
+    if c.old_policy == "sampler" and c.surrogate == "reinforce":
+        raise UserError("--old_policy sampler corrects through the ratio, and --surrogate reinforce has none. Drop it.")
     if c.eval_top_p is not None and not c.eval_temperature:
         raise UserError("--eval_top_p needs an --eval_temperature above 0. At 0, evaluation is greedy.")
     if c.sampler_lag and c.sampler_refresh_every > 1:
@@ -239,6 +241,4 @@ def _seldom_meant(c: Config, stepwise: Collection[bool]) -> list[str]:
         )
     if c.samples_stale and c.old_policy == "trainer" and c.tis_cap is None:
         lines.append("--tis_cap is none, so nothing corrects for the stale sampler; --tis_cap 2 would")
-    if c.samples_stale and c.old_policy == "sampler" and c.surrogate == "reinforce":
-        lines.append("--surrogate reinforce has no ratio, so nothing corrects for the stale sampler")
     return lines

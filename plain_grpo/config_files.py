@@ -166,6 +166,8 @@ def overridden(settings: dict[str, Any], flags: dict[str, Any]) -> dict[str, Any
     if {"surrogate", "aggregation"} & flags.keys() and settings.get("loss_type") in grpo.LOSS_TYPES:
         settings["surrogate"], settings["aggregation"] = grpo.LOSS_TYPES[settings.pop("loss_type")]
     replaced = {key for flag in flags for key in _REPLACES.get(flag, ())}
+    if "max_tokens" in flags and settings.get("max_steps", math.inf) < (settings.get("max_tokens") or 0):
+        replaced.remove("max_steps")  # it was given as a second limit
     return {key: value for key, value in settings.items() if key not in replaced} | flags
 
 

@@ -29,7 +29,7 @@ def encode(value: Any, tensors: dict[str, Tensor], owner: str) -> Any:
         return [encode(item, tensors, owner) for item in value]
     if isinstance(value, tuple):
         return {"tuple": encode(list(value), tensors, owner)}
-    if isinstance(value, dict):
+    if isinstance(value, dict) and not hasattr(value, "__missing__"):  # a Counter would come back without its default
         return {"dict": encode([list(pair) for pair in value.items()], tensors, owner)}
     if isinstance(value, np.ndarray | np.generic):
         return {"array": encode(torch.from_numpy(np.array(value)), tensors, owner)}
@@ -40,7 +40,7 @@ def encode(value: Any, tensors: dict[str, Tensor], owner: str) -> Any:
         return {"record": type(value).__name__, "fields": encode(vars(value), tensors, owner)}
     raise UserError(
         f"{owner} holds a {type(value).__name__}, which cannot be saved. Keep tensors, arrays, numbers, texts, lists, "
-        "dicts, completions and problems in it."
+        "plain dicts, completions and problems in it."
     )
 
 

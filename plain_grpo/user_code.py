@@ -119,13 +119,17 @@ def _import_module(name: str, what: str, folder: Path) -> ModuleType:
 def _refuse_hidden(folder: Path, importers: Iterable[Path]) -> None:
     """Outside a run, the files beside a script come first. Here a user's model.py would be taken for ours."""
     for importer in (file for file in importers if folder in file.parents):
-        for name in re.findall(r"(?m)^\s*(?:from|import) +(\w+)", importer.read_text(errors="replace")):
+        for name in imports_of(importer):
             for beside in (folder / f"{name}.py", folder / name / "__init__.py"):
                 if beside.is_file() and beside != importer and origin(name) not in (None, beside.resolve()):
                     raise UserError(
                         f"{importer} imports `{name}`, and would get {origin(name)} in place of its neighbour "
                         f"{beside}. Rename the neighbour."
                     )
+
+
+def imports_of(file: Path) -> list[str]:
+    return re.findall(r"(?m)^\s*(?:from|import) +(\w+)", file.read_text(errors="replace"))
 
 
 def origin(name: str) -> Path | None:

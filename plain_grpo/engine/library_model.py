@@ -196,6 +196,13 @@ class CastWhenRead(nn.Module):
         return found.to(self.read_as) if isinstance(found, nn.Parameter) else found
 
 
+def cast_when_read(module: Any, dtype: torch.dtype) -> None:
+    """FSDP's weights are of another type, and it casts them itself."""
+    if any(type(p) is nn.Parameter and p.dtype != dtype for p in module.parameters(recurse=False)):
+        module.read_as = dtype
+        extend(module, CastWhenRead)
+
+
 @dataclass(frozen=True)
 class Tail:
     """What a family does to its head's output: Granite and Cohere scale it, and Gemma caps it."""
@@ -232,10 +239,8 @@ class LibraryModel(GPT):
         super().to_empty(**where)
         self.library.tie_weights()  # fresh memory has parted them
         for name, module in self.library.named_modules():
-            masters = any(type(p) is nn.Parameter and p.dtype != self.dtype for p in module.parameters(recurse=False))
-            if masters and not name.endswith(".lora"):  # FSDP's weights are of another type, and it casts them itself
-                module.read_as = self.dtype
-                extend(module, CastWhenRead)
+            if not name.endswith(".lora"):
+                cast_when_read(module, self.dtype)
         return self
 
     @property

@@ -69,9 +69,9 @@ class AdaptedLinear(Linear):
 
 def add_lora(model: GPT, rank: int, alpha: float, seed: int = 0, everywhere: bool = False) -> None:
     """`everywhere` is for merging stored adapters, which works even for a matrix that could not train one."""
-    model.requires_grad_(False)
-    for p in added_weights(model).values():  # a fork's own have no pretrained value to adapt, so they train in full
-        p.requires_grad_().data = p.data.float()
+    for name, p in model.named_parameters():
+        p.requires_grad &= is_added(name)  # a fork's own weights have no pretrained value to adapt, and train in full
+        p.data = p.data.float() if p.requires_grad else p.data
     in_blocks = set(model.blocks.modules())
     for name, linear in list(model.named_modules()):
         is_published = isinstance(linear, Linear) and linear in in_blocks and not is_added(f"{name}.weight")

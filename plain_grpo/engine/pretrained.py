@@ -178,7 +178,8 @@ def is_added(name: str) -> bool:
     module, _, kind = re.sub(r"^blocks\.\d+\.", "", name).rpartition(".")
     if module == "experts":
         return kind not in ("router", "up", "down")
-    return module not in LLAMA_NAMES | GPT2_NAMES or kind not in ("weight", "bias")
+    is_misplaced = name.startswith("blocks.") == (module in ("embed", "position_embed", "norm", "head"))
+    return module not in LLAMA_NAMES | GPT2_NAMES or is_misplaced or kind not in ("weight", "bias")
 
 
 def added_weights(model: GPT) -> dict[str, Tensor]:

@@ -12,7 +12,9 @@ from model import GPT, Block, GPTConfig
 from plain_grpo import parallel
 from plain_grpo.engine import sharding
 from plain_grpo.engine.experts import Experts, can_fuse
+from plain_grpo.engine.library_model import cast_when_read
 from plain_grpo.engine.pretrained import added_weights, build, is_added, skeleton
+from plain_grpo.errors import UserError
 
 Weights = Iterable[tuple[str, Tensor]]
 
@@ -51,7 +53,7 @@ def allocate(model: GPT, device: torch.device, seed: int = 0) -> GPT:
     def drop_the_rest(parent: nn.Module, name: str, child: nn.Module) -> None:
         if isinstance(child, Block):  # so that only one block at a time takes memory
             for own_name, p in child.named_parameters():
-                p.data = p.data if is_added(own_name) else torch.empty(0)
+                p.data = p.data if is_added(f"blocks.0.{own_name}") else torch.empty(0)
 
     with torch.random.fork_rng([]), nn.modules.module.register_module_module_registration_hook(drop_the_rest):
         torch.default_generator.manual_seed(seed)
@@ -59,6 +61,8 @@ def allocate(model: GPT, device: torch.device, seed: int = 0) -> GPT:
     for name, buffer in as_written.named_buffers(remove_duplicate=False):  # in its own dtype, in every role
         owner, _, own_name = name.rpartition(".")
         setattr(model.get_submodule(owner), own_name, buffer.to(device))
+    for owner in {name.rpartition(".")[0] for name in added}:  # so that `x * self.gain` stays in 16 bits
+        cast_when_read(model.get_submodule(owner), model.dtype)
     return load(model, ((name, as_written.get_parameter(name)) for name in added))
 
 
@@ -67,6 +71,8 @@ def load(model: GPT, weights: Weights) -> GPT:
     """In place, since a CUDA graph holds the addresses."""
     parameters = dict(model.named_parameters())
     for name, tensor in weights:
+        if name not in parameters:
+            raise UserError(f"the saved weight {name} has no place in model.py as it now is. Put back the run's own.")
         parameters[name].copy_(sharding.like(parameters[name], tensor))
     return model
 

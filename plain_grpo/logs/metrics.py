@@ -82,7 +82,7 @@ def rollout_metrics(rollout: Rollout, env: Environment, cfg: Config) -> dict[str
             f"logged/{name}": mean(c.metrics.get(name) for c in sampled)
             for name in sorted({n for c in sampled for n in c.metrics})
         },
-        **{f"logged/{name}": float(value) for name, value in rollout.metrics.items()},
+        **{f"logged/{name}": value for name, value in rollout.metrics.items()},
         "accuracy": mean(c.right for c in with_verdict),
         **{
             f"accuracy/{source}": mean(c.right for c in with_verdict if c.extra.get(mixture.SOURCE) == source)
@@ -125,7 +125,8 @@ def rollout_metrics(rollout: Rollout, env: Environment, cfg: Config) -> dict[str
 
 
 def finite(row: dict[str, Any]) -> dict[str, Any]:
-    """JSON has no NaN."""
+    """JSON has no NaN, and none of numpy's or torch's numbers."""
+    row = {name: x.item() if hasattr(x, "item") else x for name, x in row.items()}
     return {name: None if isinstance(x, float) and not math.isfinite(x) else x for name, x in row.items()}
 
 

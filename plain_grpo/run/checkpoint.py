@@ -170,9 +170,9 @@ def _write_or_stop(path: Path, files: list[tuple[str, dict]], texts: dict[str, s
 
 
 def for_json(x: object) -> list | str:
-    if isinstance(x, np.ndarray):
-        return experts.as_text(x) if x.ndim == 3 else x.tolist()
-    return str(x)
+    if isinstance(x, np.ndarray) and x.ndim == 3:
+        return experts.as_text(x)
+    return x.tolist() if hasattr(x, "tolist") else str(x)
 
 
 def _prune(path: Path) -> None:

@@ -144,7 +144,8 @@ def _check_time_to_save(run: Run) -> None:
 
 def is_last_step(run: Run) -> bool:
     """The run ends at --max_steps, at --max_tokens, or as soon as its selection has retired every prompt."""
-    if run.tokens >= (run.cfg.max_tokens or math.inf) and not run.rollout:
+    if run.step < run.cfg.max_steps and run.tokens >= (run.cfg.max_tokens or math.inf) and not run.rollout:
+        console.say(f"the run has sampled its --max_tokens {run.cfg.max_tokens}, so it ends at step {run.step}")
         run.cfg.max_steps = run.step
     if run.step < run.cfg.max_steps and all_retired(run.env.train, run.env.notes):
         console.say(f"--selection {run.cfg.selection} has retired every prompt, so the run ends at step {run.step}")

@@ -164,9 +164,10 @@ def log_step(report: Report, row: dict[str, Any], rollout: Rollout) -> None:
             tracker.log_text(step, "\n\n".join(map(_in_full, groups[:_GROUPS_TRACKED])))
         if due(report, "progress") or step == cfg.max_steps:
             console.say(progress_line(report, row))
-        if due(report, "group"):
+        if sampled and due(report, "group"):
             console.say(describe(min(sampled, key=is_tied)))
-        _notice_step_rewards(report, sampled[0])
+        if sampled:
+            _notice_step_rewards(report, sampled[0])
         for name, message in symptoms(report).items():
             if name not in report.warned:
                 report.warned.add(name)

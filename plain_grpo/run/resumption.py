@@ -228,8 +228,11 @@ def _hash(source: bytes) -> str:
 
 
 def _read_own_code() -> dict[str, bytes]:
-    """The root files whole, and of the package a list of its files' hashes."""
-    roots = filter(None, map(origin, sorted(user_code.OURS - {"plain_grpo"})))
+    """The root files whole, with any that a fork has them import, and of the package a list of its files' hashes."""
+    roots = list(filter(None, map(origin, sorted(user_code.OURS - {"plain_grpo"}))))
+    for file in roots:  # the list grows as it is read
+        beside = {file.with_name(f"{name}.py") for name in user_code.imports_of(file)}
+        roots += sorted(filter(Path.is_file, beside - set(roots)))
     code = {f"root/0/{file.name}": file.read_bytes() for file in roots}
     files = sorted((ROOT / "plain_grpo").rglob("*.py"))
     listing = "".join(f"{_hash(file.read_bytes())[:16]} {file.relative_to(ROOT).as_posix()}\n" for file in files)

@@ -1,5 +1,6 @@
 """When and where a run's rollouts are drawn: over the ranks, and at their own step or a step early."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -14,7 +15,7 @@ from plain_grpo.selection import all_retired
 from plain_grpo.tasks import mixture
 from plain_grpo.tasks.episodes.play import play_and_score
 from plain_grpo.tasks.tokenized import Environment
-from rollout import Group, Problem, Rollout, SampleAndScore, sample_and_score, sample_groups
+from rollout import Completion, Group, Problem, Reward, Rollout, SampleAndScore, sample_and_score, sample_groups
 
 Draw = Callable[[int, int, dict], Rollout]  # (step, cursor, a selection's notes). It is train.draw_rollout
 
@@ -59,6 +60,20 @@ def sample_test(
         return sample_groups(sample, problems, n, temperature, (cfg.seed, "eval"), step)
 
 
+def _fault_of_an_edit(c: Completion, rewards: list[Reward], first: Completion) -> str | None:
+    """What would make the log say one thing, and the loss another."""
+    if list(c.rewards) != (names := [reward.name for reward in rewards]):
+        return f"its `rewards` are not {names}"
+    total = sum(reward.weight * (c.rewards[reward.name] or 0) for reward in rewards)
+    if not math.isclose(total, c.score or 0, abs_tol=1e-9):
+        return f"its `score` is not {total:g}, the weighted sum of its `rewards`. Add a bonus to its `penalty`"
+    if c.extras.keys() != first.extras.keys():
+        return "its `extras` have other names than another completion's"
+    if any(len(values) != c.length for values in (c.logp, *c.extras.values())):
+        return f"its `logp` or one of its `extras` does not have a value for each of its {c.length} tokens"
+    return None
+
+
 @dataclass
 class RolloutSource:
     """The usual way: a step draws its own rollout. The rest of a run does not tell this from `Lag` or overlap.py's."""
@@ -73,6 +88,9 @@ class RolloutSource:
 
     def draw(self, draw: Draw, step: int, cursor: int, notes: dict) -> Rollout:
         rollout = draw(step, cursor, notes)
+        for c in rollout.completions:
+            if fault := _fault_of_an_edit(c, self.env.rewards, rollout.groups[0][0]):
+                interrupt.fail(UserError(f"groups_to_train_on has returned {c.text!r:.100}, but {fault}."))
         rollout.policy_version = self.sampler.version
         return rollout
 

@@ -34,8 +34,9 @@ def probe_model(config: GPTConfig, dtype: torch.dtype, device: torch.device, wid
     small = replace(config, layers=2, width=width, mlp_width=width, vocab_size=256, n_ids=256, context=256)
     if config.moe:  # every token takes every expert, or rounding would send the two paths different ways
         small = replace(small, moe=MoE(experts=4, active=4, width=width))
-    model = weights.allocate(skeleton(small), device)
+    model = skeleton(small)
     model.dtype = dtype
+    weights.allocate(model, device)
     generator = torch.Generator().manual_seed(0)
     for p in added_weights(model).values():  # a fork's new weight often starts at 0, where it would hide its effect
         p.data += 0.2 * torch.randn(p.shape, generator=generator).to(device)

@@ -133,12 +133,14 @@ def test_a_run_ends_at_max_tokens_and_can_be_extended():
         assert run("split", tokens, resume=True).tokens >= tokens
     assert tiny.results(Path("split")) == tiny.results(Path("whole"))
     assert run("both", 3000, max_steps=2).step == 2
+    assert run("both", 4000, resume=True).step == 2, "its limit on steps stays"
 
 
 @pytest.mark.parametrize(
     "flags, message",
     [
         (dict(max_tokens=100, lr_scheduler_type="cosine"), "needs --max_steps too"),
+        (dict(algo="rloo", old_policy="sampler"), "reinforce has none"),
         (dict(eval_top_p=0.7, eval_temperature=0), "--eval_top_p needs"),
         (dict(algo="maxrl", overlong_buffer=0.2), "not defined for a reward below 0"),
         (dict(algo="maxrl", reward_weights=[-1.0]), "not defined for a reward below 0, and .* got -1"),

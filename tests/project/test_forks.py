@@ -23,6 +23,8 @@ def with_additions(monkeypatch):
         block_init(self, c, layer)
         self.gain = nn.Parameter(torch.full((c.width,), 0.5))
         self.side = model.Linear(c.width, c.width)
+        self.head = nn.Linear(c.width, c.width)  # the GPT has one of this name
+        self.fixed = nn.Parameter(torch.ones(1), requires_grad=False)
         self.register_buffer("shift", torch.tensor(0.25))
 
     def gpt_with_more(self, config, *args):
@@ -32,7 +34,9 @@ def with_additions(monkeypatch):
     monkeypatch.setattr(model.Block, "__init__", block_with_more)
     monkeypatch.setattr(model.GPT, "__init__", gpt_with_more)
     monkeypatch.setattr(
-        model.Block, "mlp", lambda self, x, route: self.gain * mlp(self, x, route) + self.shift * self.side(x)
+        model.Block,
+        "mlp",
+        lambda self, x, route: self.gain * mlp(self, x, route) + self.shift * self.side(self.head(x)),
     )
 
 
@@ -54,13 +58,13 @@ def test_an_added_weight_starts_as_written_trains_resumes_and_is_exported(kind, 
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_under_lora_an_added_weight_trains_in_full(dtype, text_flags, with_additions, monkeypatch):
-    monkeypatch.setattr(model.Block, "mlp", lambda self, x, route, mlp=model.Block.mlp: mlp(self, x, route).to(x.dtype))
+def test_under_lora_an_added_weight_trains_in_full(dtype, text_flags, with_additions):
     flags = text_flags | dict(lora_rank=2, beta=0.1, dtype=dtype)
     start, run = tiny.make_run(**flags).policy, tiny.train("whole", **flags)
-    name = "blocks.1.side.weight"
-    trained = run.policy.get_parameter(name)
-    assert trained.dtype == torch.float32 and not torch.equal(trained, start.get_parameter(name))
+    for name in ("blocks.1.head.weight", "blocks.1.gain", "blocks.1.side.weight"):
+        trained = run.policy.state_dict()[name]
+        assert trained.dtype == torch.float32 and not torch.equal(trained, start.state_dict()[name])
+    assert not run.policy.blocks[1].fixed.requires_grad
     assert torch.equal(run.policy.blocks[1].qkv.weight, start.blocks[1].qkv.weight)
 
     samples = [model.Sample([1, 2, 3], [4, 5, 6])]
@@ -74,7 +78,7 @@ def test_under_lora_an_added_weight_trains_in_full(dtype, text_flags, with_addit
         assert torch.equal(
             tiny.make_run(**text_flags | dict(model=f"whole/{source}")).policy.get_parameter(name), trained
         )
-    assert torch.equal(tiny.make_run(**flags | dict(model="whole/adapter")).policy.get_parameter(name), trained)
+    assert torch.equal(tiny.make_run(**flags | dict(model="whole/adapter")).policy.state_dict()[name], trained)
 
 
 def test_the_run_says_at_its_start_and_at_its_export_that_transformers_lacks_an_added_weight(with_additions, capsys):
@@ -107,6 +111,20 @@ def test_an_edit_to_a_root_file_is_announced_on_a_resume_and_both_versions_stay(
     (edit,) = json.loads(Path("run/config.json").read_text())["edits"]
     kept = [Path("run/code", edit[version], "grpo.py").read_text() for version in ("was", "now")]
     assert edit["step"] == 1 and kept == [source, flipped] and source != flipped
+
+
+def test_a_file_that_a_root_file_imports_is_on_record_too(tmp_path, monkeypatch):
+    for name, text in dict(rollout="import replay", replay="from deeper import x", deeper="x = 1", other="").items():
+        (tmp_path / f"{name}.py").write_text(text)
+    monkeypatch.setattr(resumption, "origin", lambda name: tmp_path / "rollout.py" if name == "rollout" else None)
+    assert [Path(key).stem for key in resumption._read_own_code()] == ["rollout", "replay", "deeper", "plain_grpo"]
+
+
+def test_a_resume_without_an_added_weight_names_it(with_additions, monkeypatch):
+    tiny.train(run := Path("run").resolve(), max_steps=1)
+    monkeypatch.undo()
+    with pytest.raises(UserError, match=r"the saved weight \S+ has no place in model\.py"):
+        tiny.train(run, resume=True)
 
 
 def test_the_commit_that_a_run_began_with_stays_on_record(monkeypatch):

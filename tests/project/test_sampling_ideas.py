@@ -1,6 +1,7 @@
 """What a fork gets in rollout.groups_to_train_on, and its own state and values."""
 
 import signal
+from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
@@ -68,6 +69,64 @@ def test_the_log_counts_what_was_sampled_and_not_what_was_replayed(edit):
     assert run.tokens == sum(c.length for groups in sampled.values() for group in groups for c in group)
     marks = [line.get("replayed", False) for line in tiny.read_lines("run/samples.jsonl") if line["step"] == 2]
     assert marks == [False] * 8 + [True] * 20
+
+
+def test_changing_a_group_in_place_does_not_change_the_log(edit):
+    plain = training_rows(tiny.train("plain", max_steps=1))[0]
+
+    def only_the_best(problems, sample, *_):
+        groups = sample(problems)
+        for group in groups:
+            for c in group:
+                c.metrics["entropy"] = c.entropy.mean()
+            group.sort(key=lambda c: -c.reward)
+            del group[2:]
+        return groups
+
+    edit(only_the_best)
+    tiny.train("run", max_steps=1)
+    row = tiny.read_lines("run/metrics.jsonl")[1]
+    assert (row["accuracy"], row["total_tokens"]) == (plain["accuracy"], plain["total_tokens"])
+    assert row["logged/entropy"] == approx(plain["entropy"], 0.05)
+
+
+@pytest.mark.parametrize(
+    "change, message",
+    [
+        (dict(score=0.5), "weighted sum of its `rewards`. Add a bonus"),
+        (dict(rewards={}), r"`rewards` are not \['copy'\]"),
+        (dict(ids=[1] * 20), "a value for each of its 20 tokens"),
+        (dict(extras={"weight": np.ones(1)}), "other names"),
+    ],
+)
+def test_a_completion_that_the_log_and_the_loss_would_read_differently_is_refused(change, message, edit):
+    edit(lambda problems, sample, *_: [[*group, replace(group[0], **change)] for group in sample(problems)])
+    with pytest.raises(UserError, match=message):
+        train.step(tiny.make_run())
+
+
+def test_a_bonus_and_a_hand_made_completion_count_in_the_advantage(edit):
+    def with_an_expert(problems, sample, *_):
+        ((c,),) = sample(problems[:1], 1)
+        c.penalty += 0.25 - c.score
+        return [[c, rollout.Completion(c.prompt_ids, [1, 2], logp=np.zeros(2), rewards={"copy": 1.0}, score=1.0)]]
+
+    edit(with_an_expert)
+    own, expert = train.step(tiny.make_run(algo="dr_grpo")).completions
+    assert (own.advantage[0], expert.advantage[0], own.replayed, expert.replayed) == (-0.375, 0.375, False, True)
+
+
+def test_a_step_may_have_nothing(edit):
+    edit(lambda *_: [])
+    assert [row["reward"] for row in training_rows(tiny.train("run"))] == [None] * 3
+
+
+def test_a_state_that_cannot_be_saved_is_refused_after_the_first_step(monkeypatch):
+    step = train.step
+    monkeypatch.setattr(train, "step", lambda run: run.state.update(seen=Counter()) or step(run))
+    with pytest.raises(UserError, match=r"run\.state holds a Counter"):
+        tiny.train("run")
+    assert tiny.read_lines("run/metrics.jsonl")[-1]["step"] == 1
 
 
 def test_a_step_may_only_replay(edit):
