@@ -4,10 +4,14 @@ from dataclasses import replace
 
 import pytest
 import torch
+import yaml
 
 import tiny
 from model import GPTConfig, Sample, allocate_slots
+from plain_grpo.commands.bench import peers
+from plain_grpo.commands.bench.workloads import WORKLOADS, Job
 from plain_grpo.config import Config
+from plain_grpo.engine import lora
 from plain_grpo.engine.pretrained import skeleton
 from plain_grpo.run import memory
 from rollout import fill
@@ -62,6 +66,21 @@ def test_a_long_prompt_is_computed_once_where_memory_allows():
     group = [Sample([1] * 10_000, [2] * 16) for _ in range(cfg.num_generations)]
     budgets = [memory.choose(cfg, small, 10_000, 8, 1, size, ("update",)).microbatch_tokens for size in (64e9, 1e9)]
     assert [len(fill(group, budget)) for budget in budgets] == [1, 8]
+
+
+def test_the_benchmark_has_the_sizes_of_the_gsm8k_recipe():
+    recipe = yaml.safe_load((tiny.ROOT / "recipes" / "gsm8k_granite_cpu.yaml").read_text())
+    settings = Job("ours", WORKLOADS["gsm8k_recipe"], "", [], "cpu", "bfloat16").arguments()[0]
+    for name in ("prompts_per_step", "num_generations", "max_completion_length", "lora_rank"):
+        assert settings[name] == recipe[name]
+
+
+@pytest.mark.parametrize("family", ["llama", "granitemoehybrid", "granitemoe"])
+def test_in_the_benchmark_trl_trains_as_many_weights_as_we_do(family, checkpoints):
+    peft, ours = pytest.importorskip("peft"), tiny.ours(checkpoints[family])
+    theirs = peft.get_peft_model(tiny.theirs(checkpoints[family]), peft.LoraConfig(r=4, target_modules=peers._ADAPTED))
+    lora.add_lora(ours, 4, 4)
+    assert sum(p.numel() for p in ours.parameters() if p.requires_grad) == theirs.get_nb_trainable_parameters()[0]
 
 
 @pytest.mark.slow
