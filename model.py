@@ -1032,7 +1032,8 @@ def generate(
     if slots is None:  # a row for every completion
         slots = allocate_slots(model, sum(map(len, seeds)), longest, sampling.max_new_tokens, sampling.top_k)
     if longest + sampling.max_new_tokens > min(slots.room, model.config.context):
-        raise ValueError("the longest prompt and max_new_tokens do not fit in the slots, or in the model's context")
+        room = f"the slots' {slots.room} or the model's context of {model.config.context}"
+        raise ValueError(f"a prompt of {longest} tokens and {sampling.max_new_tokens} new ones do not fit in {room}")
 
     # A completion is first waiting, then running, and then among the samples.
     waiting = deque((p, g) for p in range(len(prompts)) for g in range(len(seeds[p])))
