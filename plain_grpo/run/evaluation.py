@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -52,14 +53,11 @@ def _is_one_value(answer: Any) -> bool:
     return isinstance(single(answer), str | int | float)
 
 
-def vote(c: Completion) -> str | None:
+@lru_cache(maxsize=1024)  # short answers repeat
+def vote(text: str, finished: bool) -> str | None:
     """Its answer, or where it has neither a marker nor a number, its whole text."""
-    strict, text = not c.finished, c.own_text
-    return (
-        vote_key(as_written(text, strict=strict))
-        or (extract_answer(text, strict=strict) or text.strip() * c.finished).casefold()
-        or None
-    )
+    key = vote_key(as_written(text, strict=not finished))
+    return key or (extract_answer(text, strict=not finished) or text.strip() * finished).casefold() or None
 
 
 def by_k(groups: list[Group], ks: list[int], best_of_by: str | None = None) -> Scores:
@@ -73,7 +71,7 @@ def by_k(groups: list[Group], ks: list[int], best_of_by: str | None = None) -> S
     names = [f"pass@{k}" for k in ks] + [f"{kind}{k}" for kind in kinds for k in ks if k > 1]
     scores: Scores = {name: [None] * len(groups) for name in names}
     for i, group in enumerate(judged(groups)):  # a row has a value at k if k of its samples have a verdict
-        right, answers = [bool(c.right) for c in group], [vote(c) for c in group]
+        right, answers = [bool(c.right) for c in group], [vote(c.own_text, c.finished) for c in group]
         for k in (k for k in ks if k <= len(group)):
             scores[f"pass@{k}"][i] = statistics.pass_at_k(len(group), sum(right), k)
             if k > 1:

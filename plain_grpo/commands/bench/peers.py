@@ -50,6 +50,9 @@ def run_trl(job: Job) -> Steps:
             more["peft_config"] = LoraConfig(r=w.lora_rank, target_modules=_ADAPTED)
         reward: Any = fixed_reward
         trainer = Timed(job.model, reward, settings, Dataset.from_list(job.rows()), callbacks=[Stopwatch()], **more)
+        # Given a strided input, torch copies a frozen head for every row, and then gives up its fast products for good.
+        model: Any = trainer.model
+        model.get_output_embeddings().register_forward_pre_hook(lambda _, inputs: inputs[0].contiguous())
         if w.replies:
             return [_episode_in_trl(trainer, job)]
         trainer.train()
