@@ -10,7 +10,7 @@ prompts_per_step: 32
 num_generations: 8
 max_completion_length: 512
 slots: 256  # all of a step's completions at once
-microbatch_tokens: 4096
+microbatch_tokens: 2048  # the memory plan then comes to 10 GB
 max_steps: 100
 eval_every: 25
 eval_size: 256  # for all 1,319 test questions, run grpo-evaluate --task gsm8k afterwards

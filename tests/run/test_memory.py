@@ -8,6 +8,7 @@ import yaml
 
 import tiny
 from model import GPTConfig, Sample, allocate_slots
+from plain_grpo import cli
 from plain_grpo.commands.bench import peers
 from plain_grpo.commands.bench.workloads import WORKLOADS, Job
 from plain_grpo.config import Config
@@ -18,6 +19,12 @@ from rollout import fill
 
 SEVEN_B = GPTConfig(152064, 151665, 32768, 28, 3584, 28, 4, 128, 18944, tied=False, qkv_bias=True)
 GPU = Config(device="cuda", dtype="bfloat16", max_completion_length=512)
+
+
+def test_the_t4_recipe_is_planned_to_leave_a_quarter_of_the_card_free():
+    qwen = GPTConfig(151936, 151665, 32768, 24, 896, 14, 2, 64, 4864, qkv_bias=True)
+    cfg = cli.resolve(dict(config=tiny.ROOT / "recipes" / "gsm8k_t4.yaml", device="cuda", merge_lora=True))
+    assert memory.peak(memory.plan(cfg, qwen, 300, 1, flash=False), cfg) < 0.75 * 15.8e9  # 300 tokens of prompt
 
 
 def test_the_cache_of_the_worked_example():
