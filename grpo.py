@@ -354,8 +354,9 @@ def out_of_bounds(r: Tensor, t: Tokens, cfg: Objective) -> tuple[Tensor, Tensor]
         low, high = cfg.clip_range
     elif cfg.surrogate == "cispo":
         high = cfg.cispo_cap
-    elif cfg.surrogate == "dppo":  # the same bounds, on the change in probability
-        r, (low, high) = 1 + t.logp.exp() - t.old.exp(), cfg.clip_range
+    elif cfg.surrogate == "dppo":
+        low, high = cfg.clip_range
+        r = 1 + t.logp.exp() - t.old.exp()  # in place of the ratio, so that the bounds hold the change in probability
     return (r < low) & (t.advantage < 0), (r > high) & (t.advantage > 0)
 
 
@@ -488,7 +489,7 @@ def statistics(r: Tensor, t: Tokens, cfg: Objective) -> dict[str, Tensor]:
         "fresh_tokens": fresh.sum(),
         "clipped_low": too_low.sum(),
         "clipped_high": too_high.sum(),
-        "ratio_max": (r * t.mask).max() if len(r) else r.sum(),
+        "ratio_max": (r * t.mask).max() if len(r) else r.new_zeros(()),  # with --fsdp, a rank's batch may be empty
         "old_kl": k3(t.old, t.logp, t.old).sum(),  # KL(pi_old || pi), from samples of pi_old
         "kl": (k3(t.old, t.ref, t.old) if t.exact_kl is None else t.exact_kl).sum(),
         "logp_gap": ((t.old - t.sampled).abs() * fresh).sum(),

@@ -118,7 +118,7 @@ class Completion(Sample):
 
     # From its problem.
     group: int = 0  # its group's place in the step
-    seed: int = 0  # of its random numbers. No two completions of a run have the same
+    seed: int = 0  # of its random numbers. No two that training samples have the same
     problem: str = ""  # its id
     prompt: str = ""  # as the model saw it
     answer: Any = None  # the data's, for the log
@@ -217,13 +217,21 @@ def roll_out(
         asked.update({c.seed: problem for problem, group in zip(problems, groups) for c in group})
         return penalize_overlong(groups, cfg)
 
+    def problem_of(c: Completion) -> Problem:
+        if c.seed in asked:
+            return asked[c.seed]
+        return next(problem for problem in data if problem.id == c.problem)  # it is from an earlier step
+
     # Plain GRPO takes one round of P prompts. DAPO's dynamic sampling drops a group that is all right or all wrong,
     # and takes more rounds until it has P groups or has run out of rounds.
     rounds = cfg.max_sampling_rounds if cfg.dynamic_sampling else 1
     for _ in range(rounds):
         problems = list(islice(upcoming, P))
         rollout.prompts_used += len(problems)
-        for group in filter(None, groups_to_train_on(problems, sample_now, tokenizer, memory, cfg, step)):
+        for group in groups_to_train_on(problems, sample_now, tokenizer, memory, cfg, step):
+            if not group:
+                continue
+            # A completion is new if it was sampled in this step, and is in no other group. Any other is a replay.
             group = [c if c.seed in asked and c.seed not in taken else as_replayed(c) for c in group]
             for c in group:
                 c.group = len(rollout.groups) + len(rollout.dropped)
@@ -237,7 +245,7 @@ def roll_out(
 
     # ReMax's baseline is the reward of one more completion of each prompt, decoded at temperature 0.
     if cfg.baseline == "greedy":
-        kept = [asked.get(c.seed) or next(p for p in data if p.id == c.problem) for c, *_ in rollout.groups]
+        kept = [problem_of(group[0]) for group in rollout.groups]
         key = (cfg.seed, -step)  # any key that the samples above did not use
         rollout.greedy = [c for (c,) in penalize_overlong(sample_groups(sample, kept, 1, 0, key, step - 1), cfg)]
         rollout.reward_seconds += max((c.reward_seconds for c in rollout.greedy), default=0.0)
@@ -487,7 +495,8 @@ def outcome_advantages(rollout: Rollout, rewards: list[Reward], mask: Tensor, cf
     """From the rewards that judge whole completions: (P, G, 1), or (P, G, T) where each token has its own return."""
 
     def in_groups(rows: Tensor, fill: float) -> Tensor:  # (N, X) -> (P, G, X)
-        return pad_sequence(list(rows.split([len(group) for group in rollout.groups])), True, fill)
+        of_each_group = rows.split([len(group) for group in rollout.groups])
+        return pad_sequence(list(of_each_group), batch_first=True, padding_value=fill)
 
     # The parts of a reward are the K functions' values and then the overlong penalty, which has a weight of 1.
     weights = torch.tensor([reward.weight for reward in rewards] + [1.0], dtype=torch.float64)  # (K + 1,)

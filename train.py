@@ -223,7 +223,13 @@ def forward(policy: GPT, batch: list[Completion], cfg: Config, reference: GPT | 
             return logp.detach()
         return pad(rows, logp.device)
 
-    replayed = [np.full(c.length, c.replayed) for c in batch]
+    # These two exist only in a fork that replays completions, or gives them values of its own.
+    replayed = None
+    if any(c.replayed for c in batch):
+        replayed = pad([np.full(c.length, c.replayed) for c in batch], logp.device, bool)
+    names = batch[0].extras if batch else []
+    extras = {name: pad([c.extras[name] for c in batch], logp.device) for name in names}
+
     return grpo.Tokens(
         logp=logp,  # the policy's, now
         old=recorded([c.old for c in batch]),
@@ -233,8 +239,8 @@ def forward(policy: GPT, batch: list[Completion], cfg: Config, reference: GPT | 
         advantage=pad([c.advantage for c in batch], logp.device),
         mask=mask,
         exact_kl=kl,
-        replayed=pad(replayed, logp.device, bool) if any(c.replayed for c in batch) else None,
-        extras={name: recorded([c.extras[name] for c in batch]) for name in (batch[0].extras if batch else ())},
+        replayed=replayed,
+        extras=extras,
     )
 
 

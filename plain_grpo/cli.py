@@ -65,8 +65,9 @@ def resolve_as(cls: type[C], flags: dict[str, Any]) -> C:
 
 def choose_task(flags: dict[str, Any]) -> str:
     data = [str(source) for source in as_list(flags.get("data") or None)]
-    for source in data if flags.get("task") in (None, *TASKS) else ():  # a task file reads --data in its own way
-        sources.check_exists("data", source)
+    if flags.get("task") in (None, *TASKS):  # a task file reads --data in its own way
+        for source in data:
+            sources.check_exists("data", source)
     if task := flags.get("task"):
         return task
     if data:

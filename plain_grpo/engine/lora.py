@@ -70,8 +70,10 @@ class AdaptedLinear(Linear):
 def add_lora(model: GPT, rank: int, alpha: float, seed: int = 0, everywhere: bool = False) -> None:
     """`everywhere` is for merging stored adapters, which works even for a matrix that could not train one."""
     for name, p in model.named_parameters():
-        p.requires_grad &= is_added(name)  # a fork's own weights have no pretrained value to adapt, and train in full
-        p.data = p.data.float() if p.requires_grad else p.data
+        if not is_added(name):
+            p.requires_grad = False
+        elif p.requires_grad:  # a fork's own weight has no pretrained value to adapt, so it trains in full
+            p.data = p.data.float()
     in_blocks = set(model.blocks.modules())
     for name, linear in list(model.named_modules()):
         is_published = isinstance(linear, Linear) and linear in in_blocks and not is_added(f"{name}.weight")

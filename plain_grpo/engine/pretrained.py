@@ -178,8 +178,9 @@ def is_added(name: str) -> bool:
     module, _, kind = re.sub(r"^blocks\.\d+\.", "", name).rpartition(".")
     if module == "experts":
         return kind not in ("router", "up", "down")
-    is_misplaced = name.startswith("blocks.") == (module in ("embed", "position_embed", "norm", "head"))
-    return module not in LLAMA_NAMES | GPT2_NAMES or is_misplaced or kind not in ("weight", "bias")
+    of_the_gpt = {"embed", "position_embed", "norm", "head"}
+    published = (LLAMA_NAMES | GPT2_NAMES).keys() - of_the_gpt if name.startswith("blocks.") else of_the_gpt
+    return module not in published or kind not in ("weight", "bias")
 
 
 def added_weights(model: GPT) -> dict[str, Tensor]:

@@ -250,7 +250,7 @@ def restore(run: Run, folder: Path, path: Path | None) -> None:
 def load(run: Run, path: Path) -> dict[str, int]:
     state, policy = read_json(path / "state.json"), run.policy
     for name, holder in counters(run).items():
-        setattr(holder, name, state["counters"].get(name, getattr(holder, name)))
+        setattr(holder, name, migrations.counters(state)[name])
     run.env.notes = state.get("notes", {})
     weights.load(policy, read_file(path / "policy.safetensors"))
     if (first := path / "first.safetensors").exists():

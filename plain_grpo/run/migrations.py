@@ -18,6 +18,7 @@ from unittest.mock import patch
 from plain_grpo import console, user_code
 from plain_grpo.config import Config
 from plain_grpo.engine import library_model
+from plain_grpo.engine.rounding import LossScaler
 from plain_grpo.files import read_json, read_log
 from plain_grpo.tasks import data_files, prompts, sources, splits, tokenized
 from plain_grpo.tasks.episodes import tools
@@ -96,6 +97,11 @@ def checkpoint_files(path: Path, state: dict[str, Any]) -> dict[str, str | None]
 def optimizer_record(path: Path) -> dict[str, Any]:
     adamw = dict(kind="AdamW", keys=["step", "exp_avg", "exp_avg_sq"], state={}, groups=[], inner=0)
     return read_json(path) if path.exists() else adamw
+
+
+def counters(state: dict[str, Any]) -> dict[str, Any]:
+    """Of a checkpoint. Those from before fp16 have no loss scale."""
+    return asdict(LossScaler()) | state["counters"]
 
 
 def rollout(data: dict[str, Any]) -> dict[str, Any]:

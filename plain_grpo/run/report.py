@@ -148,7 +148,7 @@ def step_metrics(run: Run, rollout: Rollout) -> dict[str, Any]:
 
 def log_step(report: Report, row: dict[str, Any], rollout: Rollout) -> None:
     cfg, step = report.cfg, row["step"]
-    sampled = rollout.groups + rollout.dropped or rollout.sampled  # when nothing is kept, the others show why
+    sampled = (rollout.groups + rollout.dropped) or rollout.sampled  # when nothing is kept, the others show why
     groups = sampled if cfg.log_samples < 0 else sampled[: cfg.log_samples]
     if parallel.rank() == 0:
         assert report.tokenizer
@@ -164,9 +164,9 @@ def log_step(report: Report, row: dict[str, Any], rollout: Rollout) -> None:
             tracker.log_text(step, "\n\n".join(map(_in_full, groups[:_GROUPS_TRACKED])))
         if due(report, "progress") or step == cfg.max_steps:
             console.say(progress_line(report, row))
-        if sampled and due(report, "group"):
-            console.say(describe(min(sampled, key=is_tied)))
         if sampled:
+            if due(report, "group"):
+                console.say(describe(min(sampled, key=is_tied)))
             _notice_step_rewards(report, sampled[0])
         for name, message in symptoms(report).items():
             if name not in report.warned:

@@ -40,7 +40,9 @@ def sample_function(sampler: Sampler, env: Environment, cfg: Config) -> SampleAn
 
 
 def _refuse_negative_rewards(groups: list[Group]) -> None:
-    for c in (c for group in groups for c in group if (c.score or 0) < 0):
+    negative = [c for group in groups for c in group if (c.score or 0) < 0]
+    if negative:
+        c = negative[0]
         interrupt.fail(UserError(
             f"--scale_rewards mean (MaxRL) is not defined for a reward below 0, and {c.text!r:.200} got {c.score:g}, "
             f"from {c.rewards}. Shift the rewards so that the worst is 0."

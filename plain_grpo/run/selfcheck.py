@@ -100,7 +100,8 @@ def check_edits(config: GPTConfig, cfg: Config, trains: bool = True) -> Config:
         return not torch.allclose(a, b, atol=1e-4)
 
     samples, by_sampler = sampled()
-    meant_to_differ = cfg.tis_cap not in (None, STALE_CAP if cfg.samples_stale else None)  # a default excuses nothing
+    has_default_cap = cfg.samples_stale and cfg.tis_cap == STALE_CAP  # nobody asked for it, so it excuses nothing
+    meant_to_differ = cfg.tis_cap is not None and not has_default_cap
     with torch.no_grad():
         if trains and not meant_to_differ and differ(by_sampler, token_logprobs(model, samples)[0]):
             raise UserError(

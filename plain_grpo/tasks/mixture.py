@@ -19,7 +19,7 @@ from plain_grpo.console import say
 from plain_grpo.errors import UserError
 from plain_grpo.tasks import splits
 from plain_grpo.tasks.rows import FileRow, MissingColumn, by_source, rows_of, source_of
-from plain_grpo.tasks.sources import is_for_gsm8k, names
+from plain_grpo.tasks.sources import is_for_gsm8k
 from rollout import Group, Problem, Row, SampleAndScore, Task, shuffled_epochs, stream_seed
 
 SOURCE = "data_source_name"  # the key, in a completion's `extra`, of its source
@@ -82,6 +82,12 @@ def _load_each(flag: str, cfg: Config, load_one: Callable[[Config], Task]) -> li
                 one = replace(one, **{error.setting: None})  # type: ignore[arg-type]
         tasks.append(replace(task, train=_marked(task.train, name, template), test=_marked(task.test, name, template)))
     return tasks
+
+
+def names(sources: list[str]) -> list[str]:
+    """For the log: each one's stem or, where stems are equal, its path."""
+    stems = [Path(Path(s).name.removesuffix(".gz")).stem if Path(s).is_file() else Path(s).name for s in sources]
+    return [stem if stem and stems.count(stem) == 1 else source for stem, source in zip(stems, sources)]
 
 
 def _marked(rows: Iterable[Row], name: str, template: str) -> list[Row]:

@@ -33,12 +33,6 @@ def _parts(source: str) -> tuple[str, str | None, str | None]:
     return (found[1], found[2], found[3]) if found and not os.path.exists(source) else (source, None, None)
 
 
-def names(sources: list[str]) -> list[str]:
-    """For the log: each one's stem or, where stems are equal, its path."""
-    stems = [Path(Path(s).name.removesuffix(".gz")).stem if Path(s).is_file() else Path(s).name for s in sources]
-    return [stem if stem and stems.count(stem) == 1 else source for stem, source in zip(stems, sources)]
-
-
 def check_exists(flag: str, source: str) -> None:
     """A mistyped path must not be taken for an id on the hub."""
     name = _parts(source)[0]
