@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from model import GPT, Head, Linear, Sample
 from plain_grpo.engine import extend, library_model
 from plain_grpo.engine.library_model import LibraryConfig
-from plain_grpo.engine.pretrained import ADDED, added_weights, hf_modules, is_added
+from plain_grpo.engine.pretrained import ADDED, added_weights, hf_modules
 from plain_grpo.engine.rounding import dither, needs_dither, sample_of
 from plain_grpo.engine.sharding import whole
 from plain_grpo.errors import UserError
@@ -69,14 +69,15 @@ class AdaptedLinear(Linear):
 
 def add_lora(model: GPT, rank: int, alpha: float, seed: int = 0, everywhere: bool = False) -> None:
     """`everywhere` is for merging stored adapters, which works even for a matrix that could not train one."""
+    added = added_weights(model)
     for name, p in model.named_parameters():
-        if not is_added(name):
+        if name not in added:
             p.requires_grad = False
         elif p.requires_grad:  # a fork's own weight has no pretrained value to adapt, so it trains in full
             p.data = p.data.float()
     in_blocks = set(model.blocks.modules())
     for name, linear in list(model.named_modules()):
-        is_published = isinstance(linear, Linear) and linear in in_blocks and not is_added(f"{name}.weight")
+        is_published = isinstance(linear, Linear) and linear in in_blocks and f"{name}.weight" not in added
         if is_published and (everywhere or library_model.can_adapt(model, name)):
             parts = {part: rows or linear.out_features for part, rows in hf_modules(name, model.config).items()}
             extend(linear, AdaptedLinear)

@@ -171,25 +171,29 @@ def hf_modules(module: str, c: GPTConfig) -> dict[str, int | None]:
     return dict(zip(parts, [q, kv, kv] if block[2] == "qkv" else [c.mlp_width] * 2))
 
 
-def is_added(name: str) -> bool:
-    """Whether a weight is one that a fork has added to model.py, which no published checkpoint has."""
+def is_added(name: str, c: GPTConfig) -> bool:
+    """Whether a weight is one that a fork has added to model.py, which no published checkpoint of this kind has."""
     if name.startswith(library_model.PREFIX) or ".lora." in name:
         return False
-    module, _, kind = re.sub(r"^blocks\.\d+\.", "", name).rpartition(".")
-    if module == "experts":
+    module, _, kind = re.sub(r"^blocks\.\d+\.", "block.", name).rpartition(".")
+    if module == "block.experts":
         return kind not in ("router", "up", "down")
-    of_the_gpt = {"embed", "position_embed", "norm", "head"}
-    published = (LLAMA_NAMES | GPT2_NAMES).keys() - of_the_gpt if name.startswith("blocks.") else of_the_gpt
-    return module not in published or kind not in ("weight", "bias")
+    has_bias = {"block.qkv": c.qkv_bias, "block.proj": c.proj_bias, "block.up": c.mlp_bias, "block.down": c.mlp_bias}
+    has_bias |= dict.fromkeys(["embed", "head", "position_embed"] if c.gpt2 else ["embed", "head"], False)
+    norms = ["block.post_norm1", "block.post_norm2"] if c.post_norm else ["block.norm1", "block.norm2"]
+    norms += ["norm", "block.q_norm", "block.k_norm"] if c.qk_norm else ["norm"]
+    has_bias |= dict.fromkeys(norms, c.gpt2)
+    is_published = module in has_bias and (kind == "weight" or (kind == "bias" and has_bias[module]))
+    return not is_published
 
 
 def added_weights(model: GPT) -> dict[str, Tensor]:
-    return {name: p for name, p in model.named_parameters() if is_added(name)}
+    return {name: p for name, p in model.named_parameters() if is_added(name, model.config)}
 
 
 def to_hf(name: str, tensor: Tensor, c: GPTConfig, fused_experts: bool = False) -> dict[str, Tensor]:
     """Their tensors, as views of one of ours. GPT-2 stores the matrices of its blocks as (in, out)."""
-    if is_added(name):
+    if is_added(name, c):
         return {ADDED + name: tensor}
     module, kind = name.rsplit(".", 1)
     if c.moe and module.endswith(".experts"):
@@ -293,7 +297,7 @@ def read_weights(opened: ModelFiles) -> Iterator[tuple[str, Tensor]]:
     for name, parameter in skeleton(opened.config).named_parameters():
         tensor = torch.empty(parameter.shape)
         parts = to_hf(name, tensor, opened.config, fused)
-        if is_added(name) and ADDED + name not in opened.files:
+        if is_added(name, opened.config) and ADDED + name not in opened.files:
             continue
         for stored, part in zip(_read(opened.files, parts), parts.values()):
             part.copy_(stored)

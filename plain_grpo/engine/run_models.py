@@ -194,7 +194,7 @@ def _merged(base: Weights, skeleton: GPT, saved: dict[str, Tensor], dtype: str) 
             a, b = saved[f"{adapter}.a"], saved[f"{adapter}.b"]
             weight = adapters[adapter].merged(weight, a, b, getattr(torch, dtype))
         yield name, weight
-    yield from ((name, weight) for name, weight in saved.items() if pretrained.is_added(name))
+    yield from ((name, weight) for name, weight in saved.items() if pretrained.is_added(name, skeleton.config))
 
 
 def digest(model: str) -> str:

@@ -26,7 +26,7 @@ def random_weights(config: GPTConfig, seed: int) -> Weights:
     """
     generator = torch.Generator().manual_seed(seed)
     for name, p in skeleton(config).named_parameters():
-        if is_added(name):
+        if is_added(name, config):
             continue
         if p.ndim > 1:
             std = 0.03 if name == "head.weight" else config.width**-0.5
@@ -53,7 +53,7 @@ def allocate(model: GPT, device: torch.device, seed: int = 0) -> GPT:
     def drop_the_rest(parent: nn.Module, name: str, child: nn.Module) -> None:
         if isinstance(child, Block):  # so that only one block at a time takes memory
             for own_name, p in child.named_parameters():
-                p.data = p.data if is_added(f"blocks.0.{own_name}") else torch.empty(0)
+                p.data = p.data if is_added(f"blocks.0.{own_name}", model.config) else torch.empty(0)
 
     with torch.random.fork_rng([]), nn.modules.module.register_module_module_registration_hook(drop_the_rest):
         torch.default_generator.manual_seed(seed)

@@ -69,7 +69,7 @@ def _exact_base(whole: dict[str, Tensor], env: Environment, cfg: Config) -> dict
     if cfg.model and "model" in env.fingerprint and run_models.digest(cfg.model) != env.fingerprint["model"]:
         raise UserError(f"--model {cfg.model} has changed during the run. Put it back, and --resume to export.")
     base = whole.items() if cfg.dtype == "float32" else initial_weights(cfg, env)[1]
-    return {name: weight for name, weight in base if ".lora." not in name and not pretrained.is_added(name)}
+    return {name: w for name, w in base if ".lora." not in name and not pretrained.is_added(name, env.architecture)}
 
 
 def _name_for_peft(base: dict[str, Tensor], policy: GPT, env: Environment, cfg: Config, folder: Path) -> str:

@@ -81,6 +81,28 @@ def test_under_lora_an_added_weight_trains_in_full(dtype, text_flags, with_addit
     assert torch.equal(tiny.make_run(**flags | dict(model="whole/adapter")).policy.state_dict()[name], trained)
 
 
+@pytest.mark.parametrize("flags", [{}, {"lora_rank": 2, "dtype": "bfloat16"}], ids=str)
+def test_a_weight_is_added_though_another_family_has_one_of_its_name(flags, text_flags, monkeypatch):
+    init, mlp = model.Block.__init__, model.Block.mlp
+
+    def with_more(self, c, layer=0):
+        assert not (c.qk_norm or c.post_norm or c.mlp_bias)
+        init(self, c, layer)
+        self.q_norm, self.post_norm1 = model.Norm(c.width, c), model.Norm(c.width, c)
+        self.down = model.Linear(c.mlp_width, c.width, bias=True)
+
+    published = tiny.make_run(**text_flags | flags).policy.blocks[1].down.weight
+    monkeypatch.setattr(model.Block, "__init__", with_more)
+    monkeypatch.setattr(model.Block, "mlp", lambda self, x, route: self.q_norm(mlp(self, x, route)))
+    start, run = tiny.make_run(**text_flags | flags).policy, tiny.train("run", **text_flags | flags)
+    assert torch.equal(start.blocks[1].down.weight, published) and start.blocks[1].post_norm1.weight.eq(1).all()
+    exported = load_file("run/model/model.safetensors")
+    for name in ("blocks.1.q_norm.weight", "blocks.1.post_norm1.weight", "blocks.1.down.bias"):
+        trained = run.policy.state_dict()[name]
+        assert torch.equal(exported[f"plain_grpo.{name}"], trained)
+        assert not torch.equal(trained, start.state_dict()[name])
+
+
 def test_the_run_says_at_its_start_and_at_its_export_that_transformers_lacks_an_added_weight(with_additions, capsys):
     tiny.train("run")
     assert capsys.readouterr().err.count("transformers and PEFT load an export without them") == 2
