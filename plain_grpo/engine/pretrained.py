@@ -178,6 +178,7 @@ def is_added(name: str, c: GPTConfig) -> bool:
     module, _, kind = re.sub(r"^blocks\.\d+\.", "block.", name).rpartition(".")
     if module == "block.experts":
         return kind not in ("router", "up", "down")
+    # Each module that such a checkpoint has, and whether it has a bias beside its weight.
     has_bias = {"block.qkv": c.qkv_bias, "block.proj": c.proj_bias, "block.up": c.mlp_bias, "block.down": c.mlp_bias}
     has_bias |= dict.fromkeys(["embed", "head", "position_embed"] if c.gpt2 else ["embed", "head"], False)
     norms = ["block.post_norm1", "block.post_norm2"] if c.post_norm else ["block.norm1", "block.norm2"]
