@@ -104,8 +104,6 @@ def _taken_over(run: dict[str, Any], flags: dict[str, Any], names: Collection[st
         settings = {key: value for key, value in settings.items() if key not in objective}
     if run.get("tis_cap") is None and not run.get("sampler_lag") and run.get("sampler_refresh_every") == 1:
         settings.pop("tis_cap", None)
-    if settings.get("warmup_ratio"):
-        settings.pop("warmup_steps", None)
     return settings
 
 
