@@ -18,7 +18,6 @@ from typing import Any
 
 import torch
 
-from plain_grpo import interrupt
 from plain_grpo.checks import suggest
 from plain_grpo.config import FunctionName
 from plain_grpo.errors import UserError
@@ -158,12 +157,6 @@ def own_copy(value: Any) -> Any:
         return copy.deepcopy(value)
     except TypeError:  # a lock or a connection in a program's rows is there to be shared
         return value
-
-
-@contextmanager
-def boundary(what: str) -> Iterator[None]:
-    with restoring(), interrupt.watched(what):
-        yield
 
 
 @contextmanager

@@ -28,7 +28,7 @@ from plain_grpo.tasks.episodes.formats import Turn
 from plain_grpo.tasks.prompts import template_options, with_bos, without_nulls
 from plain_grpo.tasks.tokenizer import as_plain_text, encode_apart, splice_messages, splice_text, without_breaks
 from plain_grpo.timed_calls import start_in_a_thread
-from plain_grpo.user_code import boundary, explain, restoring
+from plain_grpo.user_code import explain, restoring
 from rollout import (
     Completion,
     Group,
@@ -270,7 +270,7 @@ def _respond(episode: Episode, partner: Partner, room: int, stdout: Any) -> Spli
 
 
 def _in_this_thread(partner: Partner, work: Callable[[], T]) -> T:
-    with boundary(partner.name):
+    with restoring(), interrupt.watched(partner.name):
         return work()
 
 

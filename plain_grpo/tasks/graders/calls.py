@@ -22,7 +22,7 @@ from plain_grpo.tasks.arithmetic import arithmetic_steps
 from plain_grpo.tasks.graders import code_reward, json_rewards, judges
 from plain_grpo.tasks.rows import REWARD_ARGUMENTS
 from plain_grpo.timed_calls import awaited
-from plain_grpo.user_code import boundary, explain, find_function, missing_arguments, names_a_function, own_copy
+from plain_grpo.user_code import explain, find_function, missing_arguments, names_a_function, own_copy, restoring
 from rewards import BUILT_IN
 from rollout import MAX_REWARD, NAMED, Reward, Row, Steps, accepted
 
@@ -124,7 +124,7 @@ def _call(reward: Reward, arguments: dict[str, Any]) -> list[float | Steps | Non
         return f"\n  prompt: {arguments['prompts'][i]!r:.1000}\n  completion: {texts[i]!r:.1000}"
 
     try:
-        with boundary(f"the reward {reward.name}"):
+        with restoring(), interrupt.watched(f"the reward {reward.name}"):
             values = invoke(reward.function, arguments)
     except (interrupt.Interrupted, interrupt.Failed, KeyboardInterrupt):
         raise
