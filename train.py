@@ -332,7 +332,7 @@ def cut_up(completions: list[Completion], cfg: Config) -> list[list[Completion]]
 def my_turns(batches: list[list[Completion]], cfg: Config, what: str) -> Iterator[int]:
     """The numbers of the micro-batches that this rank runs. `what` names the work on a progress bar."""
     mine = range(parallel.rank(), len(batches), parallel.world())
-    for i in console.over(mine, len(mine), what):
+    for i in console.bar(what, mine):
         if cfg.is_sharded(parallel.world()):  # with --fsdp the ranks pass weights around, so all run, even if idle
             interrupt.agree()
             yield i

@@ -5,11 +5,10 @@ import re
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any, TypeVar
+from typing import Any
 
 from tqdm import tqdm
 
-T = TypeVar("T")
 PAUSE = {"terminal": 0.5, "log": 60.0}  # seconds between two showings of a bar, and before the first
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # all but the tab and the newline
 
@@ -73,7 +72,7 @@ class _Bar(tqdm):
         return False
 
 
-def bar(what: str, total: float, items: Iterable | None = None) -> tqdm:
+def bar(what: str, items: Iterable | None = None, total: int | None = None) -> tqdm:
     live = os.isatty(2)
     pause = PAUSE["terminal" if live else "log"]
     return _Bar(
@@ -81,10 +80,6 @@ def bar(what: str, total: float, items: Iterable | None = None) -> tqdm:
         mininterval=pause, miniters=0, smoothing=0, ascii=" #",
         bar_format="{desc}: {percentage:3.0f}% " + "{bar} " * live + "{elapsed} so far, {remaining} left",
     )  # fmt: skip
-
-
-def over(items: Iterable[T], total: int, what: str) -> Iterable[T]:
-    return bar(what, total, items)
 
 
 @contextmanager

@@ -159,7 +159,7 @@ def _mean_kl(run: Run, completions: list[Completion]) -> float:
     assert cfg.microbatch_tokens
     batches = microbatches(completions, parallel.world(), cfg.microbatch_tokens, cfg.microbatch_completions)
     mine = batches[parallel.rank() :: parallel.world()]
-    for batch in console.over(mine, len(mine), "evaluation, the KL"):
+    for batch in console.bar("evaluation, the KL", mine):
         interrupt.agree()
         total += float(exact_kl.logprobs_and_kl(run.policy, run.reference, batch, cfg.temperature)[3].sum())
     return sum(parallel.gather(total)) / sum(c.length for c in completions)

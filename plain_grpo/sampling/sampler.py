@@ -67,7 +67,7 @@ class Sampler:
             return ended
 
         try:
-            with out_of_memory("sampling", REMEDY), console.bar(f"sampling {wanted} completions", wanted) as bar:
+            with out_of_memory("sampling", REMEDY), console.bar(f"sampling {wanted} completions", total=wanted) as bar:
                 slots = self._slots_for(rows, max(map(len, prompts)), max(map(len, seeds)), sampling)
                 merged = self.graphs.merged if self.graphs else {}
                 with prepacked(self.model, rows, merged if self.merges_lora else None):

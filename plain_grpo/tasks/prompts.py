@@ -109,7 +109,7 @@ def make_problems(rows: list[Row], split: str, cfg: Config, tokenizer: Tokenizer
         room, reason = cfg.max_prompt_length, f"they are longer than --max_prompt_length {cfg.max_prompt_length}"
 
     starts = range(0, len(rows), 1024)  # the tokenizer is fast on a batch, and greedy for memory on a huge one
-    for start in console.over(starts, len(starts), f"tokenising {len(rows)} {split} prompts"):
+    for start in console.bar(f"tokenising {len(rows)} {split} prompts", starts):
         batch = [_problem(row, read(template_of(row, cfg)), cfg, tokenizer) for row in rows[start : start + 1024]]
         for problem, ids in zip(batch, tokenizer.encode([problem.text for problem in batch])):
             text = without_breaks(problem.text)

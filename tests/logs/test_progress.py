@@ -10,7 +10,7 @@ from plain_grpo import console
 
 
 def work(items, seconds_each):
-    with console.bar("reading", items) as bar:
+    with console.bar("reading", total=items) as bar:
         clock = [bar.start_t]
         bar._time = lambda: clock[0]
         tqdm.std.time, real = bar._time, tqdm.std.time
@@ -33,7 +33,7 @@ def test_short_work_and_other_ranks_are_silent(capfd, monkeypatch):
     work(10, 5)
     monkeypatch.setenv("RANK", "1")
     monkeypatch.setitem(console.PAUSE, "log", 0.0)
-    assert list(console.over(range(3), 3, "reading")) == [0, 1, 2]
+    assert list(console.bar("reading", range(3))) == [0, 1, 2]
     assert capfd.readouterr().err == ""
 
 

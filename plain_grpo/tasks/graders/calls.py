@@ -208,7 +208,7 @@ def load_reward_model(name: str, device: torch.device) -> Callable:
 
     def reward(prompts: list, completions: list) -> list[float]:
         # One at a time: no pad token is needed, and a score cannot depend on what else a rank happened to sample.
-        pairs = console.over(zip(prompts, completions), len(completions), f"scoring with {name}")
+        pairs = console.bar(f"scoring with {name}", zip(prompts, completions), len(completions))
         return [score(prompt, completion) for prompt, completion in pairs]
 
     return reward

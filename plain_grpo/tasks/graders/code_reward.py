@@ -27,7 +27,7 @@ _DECIMAL = re.compile(r"[-+]?(?:\d*\.\d+(?:e[-+]?\d+)?|\d+e-\d+)", re.IGNORECASE
 def load(cfg: Config, rows: list[Row]) -> Callable:
     """Check the rows' tests and the sandbox, and make the reward."""
     heads = {}  # a reward is given the prompt inside its template, so HumanEval's heads are kept from here
-    for number, row in enumerate(console.over(rows, len(rows), "checking the tests"), 1):
+    for number, row in enumerate(console.bar("checking the tests", rows), 1):
         try:
             with warnings.catch_warnings(action="ignore"):  # compiling warns of such things as "\d"
                 tests = tests_of(row)
@@ -52,7 +52,7 @@ def load(cfg: Config, rows: list[Row]) -> Callable:
         try:
             with warnings.catch_warnings(action="ignore"):
                 results = pool.map(ending_of, completions, rendered_prompts, rows_in(columns, len(completions)))
-                endings = list(console.over(results, len(completions), f"testing {len(completions)} programs"))
+                endings = list(console.bar(f"testing {len(completions)} programs", results, len(completions)))
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
         log_extra("code", endings)
