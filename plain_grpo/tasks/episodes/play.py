@@ -322,15 +322,6 @@ def _completion(episode: Episode, s: Sample, partner: Partner) -> Completion:
 # Taking each up as it came would make the batches, and with them the rounding, depend on the clock.
 
 
-def sample_turns(
-    sampler: Sampler, prompts: list[list[int]], seeds: list[list[int]], sampling: Sampling, end_turn: EndTurn
-) -> list[list[Sample]]:
-    """Here a stop token or a stop text ends only a turn, and `end_turn` says what follows it."""
-    turns = Turns(sampler.model, end_turn, sampling, sampler.stop)
-    groups = sampler.generate(prompts, seeds, sampling, turns.ended_rows)
-    return [[turns.masked((p, g), s) for g, s in enumerate(group)] for p, group in enumerate(groups)]
-
-
 @dataclass
 class _Row:
     mask: list[bool] = field(default_factory=list)  # of the tokens before the turn that is being written
@@ -338,26 +329,22 @@ class _Row:
     wait: Callable[[], Splice] | None = None  # set while it is paused
 
 
-@dataclass
-class Turns:
-    """For one call of model.generate."""
+def sample_turns(
+    sampler: Sampler, prompts: list[list[int]], seeds: list[list[int]], sampling: Sampling, end_turn: EndTurn
+) -> list[list[Sample]]:
+    """Here a stop token or a stop text ends only a turn, and `end_turn` says what follows it."""
+    by_name: dict[Name, _Row] = defaultdict(_Row)
 
-    model: GPT
-    end_turn: EndTurn
-    sampling: Sampling
-    stop: StopTexts | None
-    _episodes: dict[Name, _Row] = field(default_factory=lambda: defaultdict(_Row))
-
-    def ended_rows(self, slots: Slots, running: list[Name]) -> list[int]:
-        episodes = [self._episodes[name] for name in running]
-        if self.stop:
-            self.stop.end_rows(slots, len(running), [len(episode.mask) for episode in episodes])
+    def ended_rows(slots: Slots, running: list[Name]) -> list[int]:
+        episodes = [by_name[name] for name in running]
+        if sampler.stop:
+            sampler.stop.end_rows(slots, len(running), [len(episode.mask) for episode in episodes])
         answers: dict[int, Splice] = {}
         for row in done_rows(slots, running):
             episode = episodes[row]
             if episode.wait:
                 continue
-            reply = self.end_turn(running[row], self._close_turn(slots, row, episode), episode.finished)
+            reply = end_turn(running[row], _close_turn(slots, row, episode, sampling, sampler.stop), episode.finished)
             if callable(reply):
                 episode.wait = reply
             elif not slots.cache.numel():  # a model with its own cache reads all rows again after a reply, so all wait
@@ -369,32 +356,35 @@ class Turns:
             for row, episode in enumerate(episodes):
                 assert episode.wait
                 answers[row], episode.wait = episode.wait(), None
-        return self._take_up(slots, episodes, answers)
+        return _take_up(sampler.model, slots, episodes, answers, sampling.max_new_tokens)
 
-    def _close_turn(self, slots: Slots, row: int, episode: _Row) -> list[int]:
-        """The turn's ids. A graph may have drawn a few more past a stop text, and the row is wound back over those."""
-        ids = slots.ids[row, len(episode.mask) : int(slots.count[row])].tolist()
-        episode.finished = bool(ids) and ids[-1] in self.sampling.stop_ids
-        if self.stop and self.stop.found_in(ids):
-            end = self.stop.end(ids)
-            slots.count[row] -= len(ids) - end
-            slots.length[row] -= len(ids) - end
-            ids, episode.finished = ids[:end], True
-        episode.mask += [True] * len(ids)
-        return ids
-
-    def _take_up(self, slots: Slots, episodes: list[_Row], answers: dict[int, Splice]) -> list[int]:
-        """Let the rows go on that have a reply, and return the others."""
-        N = self.sampling.max_new_tokens
-        going_on = {row: ids for row, ids in answers.items() if ids is not None and len(episodes[row].mask) < N}
-        for row, ids in going_on.items():
-            episodes[row].mask += [False] * len(ids)
-            assert len(episodes[row].mask) <= N, "end_turn drops what does not fit"
-            slots.done[row] = len(episodes[row].mask) == N  # then its next turn is empty, and is cut off
-        replies.append(self.model, slots, going_on)
-        return [row for row in answers if row not in going_on]
-
-    def masked(self, name: Name, s: Sample) -> Sample:
-        episode = self._episodes[name]
+    def masked(s: Sample, episode: _Row) -> Sample:
         mask = np.array(episode.mask)
         return replace(s.only(mask), finished=episode.finished, mask=mask)
+
+    groups = sampler.generate(prompts, seeds, sampling, ended_rows)
+    return [[masked(s, by_name[p, g]) for g, s in enumerate(group)] for p, group in enumerate(groups)]
+
+
+def _close_turn(slots: Slots, row: int, episode: _Row, sampling: Sampling, stop: StopTexts | None) -> list[int]:
+    """The turn's ids. A graph may have drawn a few more past a stop text, and the row is wound back over those."""
+    ids = slots.ids[row, len(episode.mask) : int(slots.count[row])].tolist()
+    episode.finished = bool(ids) and ids[-1] in sampling.stop_ids
+    if stop and stop.found_in(ids):
+        end = stop.end(ids)
+        slots.count[row] -= len(ids) - end
+        slots.length[row] -= len(ids) - end
+        ids, episode.finished = ids[:end], True
+    episode.mask += [True] * len(ids)
+    return ids
+
+
+def _take_up(model: GPT, slots: Slots, episodes: list[_Row], answers: dict[int, Splice], N: int) -> list[int]:
+    """Let the rows go on that have a reply, and return the others. `N` is the budget of a whole episode."""
+    going_on = {row: ids for row, ids in answers.items() if ids is not None and len(episodes[row].mask) < N}
+    for row, ids in going_on.items():
+        episodes[row].mask += [False] * len(ids)
+        assert len(episodes[row].mask) <= N, "end_turn drops what does not fit"
+        slots.done[row] = len(episodes[row].mask) == N  # then its next turn is empty, and is cut off
+    replies.append(model, slots, going_on)
+    return [row for row in answers if row not in going_on]
