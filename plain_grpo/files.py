@@ -21,7 +21,7 @@ TOO_DEEP = f"is nested more than {MAX_DEPTH} levels deep"
 
 def read_json(path: Path) -> Any:
     try:
-        return json.loads(path.read_text(encoding="utf-8"))
+        return json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
         raise UserError(f"cannot read {path}: {error}") from error
     except RecursionError:

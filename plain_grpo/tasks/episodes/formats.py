@@ -175,10 +175,7 @@ def choose(cfg: Config, tokenizer: Tokenizer, folder: Path | None, schemas: list
 
 def _candidates(cfg: Config, folder: Path | None) -> list[Format]:
     if cfg.response_template:
-        try:
-            template = json.loads(Path(cfg.response_template).read_bytes())
-        except (OSError, ValueError, RecursionError) as error:
-            raise UserError(f"--response_template {cfg.response_template} is not a JSON file: {error}") from error
+        template = read_json(Path(cfg.response_template))
         return [_by_template(template, f"--response_template {cfg.response_template}")]
     known = [Format(re.compile("<tool_call>"), _parse_json_in_tags), _by_template(_XML), _by_template(_LLAMA)]
     settings = folder and folder / "tokenizer_config.json"

@@ -334,7 +334,7 @@ def test_an_unknown_format_needs_a_response_template(one_qwen, tmp_path, monkeyp
 
     for template, message in (
         (None, "<invoke>.*Pass --response_template FILE"),
-        ("{", "--response_template format.json is not a JSON file"),
+        ("{", "cannot read format.json: Expecting property name"),
         ("{}", "--response_template format.json is not a response template"),
         (json.dumps(own_template("<a>", "</a>")), "--response_template format.json does not read"),
     ):
