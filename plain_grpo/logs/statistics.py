@@ -44,16 +44,12 @@ def rate_interval(values: Sequence[float]) -> Interval:
     """Wilson's interval, which holds up near 0 and 1. Values between 0 and 1 vary less, and count as more trials."""
     n: float = len(values)
     p, variance = float(np.mean(values)), float(np.var(values))
-    if variance > 1e-12 and not _all_or_nothing(values):
+    if variance > 1e-12:
         # The variance is itself an estimate here, so the count shrinks as it would with Student's t in place of Z.
         n = max(n, (n - 1) * p * (1 - p) / variance * (Z / _student(n - 1)) ** 2)
     half = Z * math.sqrt(max(p * (1 - p), 0) / n + Z**2 / (4 * n**2))
     centre, scale = p + Z**2 / (2 * n), 1 + Z**2 / n
     return p, max((centre - half) / scale, 0.0), min((centre + half) / scale, 1.0)
-
-
-def _all_or_nothing(values: Sequence[float]) -> bool:
-    return all(value in (0, 1) for value in values)
 
 
 def _student(degrees: float) -> float:
@@ -70,7 +66,7 @@ def rate_difference(a: Sequence[float], b: Sequence[float]) -> Interval:
     """b - a on the same problems. Where few problems differ, their spread alone would give too narrow an interval."""
     differences = np.subtract(b, a, dtype=float)
     mean, squares = float(differences.mean()), float(np.square(differences).sum())
-    if _all_or_nothing([*a, *b]):  # add half a pair to each of the four outcomes (Agresti and Min 2005)
+    if {*a, *b} <= {0, 1}:  # add half a pair to each of the four outcomes (Agresti and Min 2005)
         n = len(differences) + 2
         centre = float(differences.sum()) / n
         half = Z * math.sqrt(((squares + 1) / n - centre**2) / n)
