@@ -4,20 +4,22 @@ Every process has one thread, or one card. One process alone first shows how lon
 waits in each call, and how long each side takes with nothing beside it.
 """
 
-import json
 import statistics
-import sys
 import time
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-import train
-from plain_grpo import cli
 from plain_grpo.commands.bench.workloads import run_python
-from plain_grpo.files import read_log
-from rollout import Task
+from plain_grpo.files import append, read_log
+from plain_grpo.run.folder import ROOT
 
-_PROMPTS = [{"prompt": f"Write a long story about the number {n}."} for n in range(100, 120)]
+_PROMPTS = [f"Write a long story about the number {n}." for n in range(100, 120)]
+_SETTINGS = dict(prompts_per_step=4, num_generations=8, max_completion_length=48, eval_every=0, save_every=0)
+
+
+def judge(wait: list[float]) -> list[int]:
+    time.sleep(wait[0])
+    return [i % 2 for i in range(len(wait))]
 
 
 def compare(model: str, device: str, dtype: str, cards: str | None) -> None:
@@ -26,9 +28,12 @@ def compare(model: str, device: str, dtype: str, cards: str | None) -> None:
     def medians(ranks: int, wait: float, steps: int = 3, **flags: int) -> dict[str, float]:
         """Of each time in the log. The first step is left out: it warms up, and with a lag it draws twice."""
         with TemporaryDirectory() as folder:
-            settings = dict(model=model, device=device, dtype=dtype, max_steps=steps, output_dir=folder)
-            line = ["-m", "torch.distributed.run", "--standalone", f"--nproc_per_node={ranks}"]
-            line += ["-m", __name__, json.dumps(settings | flags), str(wait)]
+            data = Path(folder, "data.jsonl")
+            append(data, [{"prompt": prompt, "wait": wait} for prompt in _PROMPTS])
+            settings: dict = dict(model=model, device=device, dtype=dtype, data=data, reward_funcs=f"{__file__}:judge")
+            settings |= _SETTINGS | flags | dict(max_steps=steps, output_dir=folder)
+            line = ["-m", "torch.distributed.run", "--standalone", f"--nproc_per_node={ranks}", str(ROOT / "train.py")]
+            line += [f"--{name}={value}" for name, value in settings.items()]
             run_python(line, f"a job of {ranks} rank(s)", OMP_NUM_THREADS="1", CUDA_VISIBLE_DEVICES=cards or "0,1")
             rows = list(read_log(Path(folder, "metrics.jsonl")))[1:]
         return {name[5:]: statistics.median(row[name] for row in rows) for name in rows[0] if name.startswith("time/")}
@@ -47,17 +52,3 @@ def compare(model: str, device: str, dtype: str, cards: str | None) -> None:
         cells = "".join(f"{times[phase]:10.2f}" for phase in ("sample", "update", "step"))
         print(f"{name:24}{cells}{times['step'] / slower:32.2f}")
     print(f"handing the weights over took {overlapped['hand_over']:.2f} s of the overlapped step")
-
-
-def _one_rank(settings: dict, wait: float) -> None:
-    def judge(completions: list) -> list[int]:
-        time.sleep(wait)
-        return [i % 2 for i in range(len(completions))]
-
-    shape = dict(prompts_per_step=4, num_generations=8, max_completion_length=48, eval_every=0, save_every=0)
-    cfg = cli.resolve(settings | shape | dict(task="file", reward_funcs=["judge"]))
-    train.train(cfg, Task(_PROMPTS, [], {"judge": judge}))
-
-
-if __name__ == "__main__":
-    cli.run_command(lambda: _one_rank(json.loads(sys.argv[1]), float(sys.argv[2])))
