@@ -123,10 +123,10 @@ def edit_json(path, **changes):
 
 
 def ours(folder, dtype=torch.float32, backend="plain"):
-    checkpoint = pretrained.open_files(str(folder))
-    model = pretrained.skeleton(checkpoint.config).to_empty(device="cpu")
+    config, stored = pretrained.open_files(str(folder))
+    model = pretrained.skeleton(config).to_empty(device="cpu")
     model.dtype, model.backend = dtype, backend
-    return weights.load(model, pretrained.read_weights(checkpoint))
+    return weights.load(model, stored)
 
 
 def theirs(folder):

@@ -6,7 +6,7 @@ import re
 import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache
 from itertools import groupby
 from pathlib import Path
@@ -58,17 +58,6 @@ _EXPERT_NAMES = {  # by family: as the models were published, and as transformer
 NOT_WEIGHTS = (".attn.bias", ".attn.masked_bias", ".rotary_emb.inv_freq")  # buffers that old checkpoints hold
 ADDED = "plain_grpo."  # in an export, before the name of a weight that a fork has added to model.py
 Files = dict[str, tuple[Path, str]]  # for each tensor, its shard and its name there
-
-
-@dataclass
-class ModelFiles:
-    folder: Path
-    config: GPTConfig
-    files: Files
-
-    @property
-    def fused_experts(self) -> bool:
-        return any(name.endswith("experts.gate_up_proj") for name in self.files)
 
 
 def _read(files: Files, names: Iterable[str]) -> Iterator[Tensor]:
@@ -234,20 +223,19 @@ def list_tensors(model: str) -> tuple[Path, Files, dict[str, list[int]]]:
     return folder, files, shapes
 
 
-def open_files(model: str) -> ModelFiles:
-    """Check that the weights' names and shapes are the ones that config.json promises."""
+def open_files(model: str) -> tuple[GPTConfig, Iterator[tuple[str, Tensor]]]:
+    """The config and the weights. It checks that their names and shapes are the ones that config.json promises."""
     config = read_config(locate(model))
-    folder, files, shapes = list_tensors(model)
-    opened = ModelFiles(folder, config, files)
+    _, files, shapes = list_tensors(model)
     embed = f"{next(iter(hf_modules('embed', config)))}.weight"
     if config.tied and "lm_head.weight" in files and embed in files:
         if torch.equal(*_read(files, ["lm_head.weight", embed])):
             del shapes["lm_head.weight"]
         else:  # transformers also trusts the stored head over the config
-            opened.config = replace(config, tied=False)
-    fused = opened.fused_experts
-    for name, parameter in skeleton(opened.config).named_parameters():
-        for theirs, part in to_hf(name, parameter, config, fused).items():
+            config = replace(config, tied=False)
+    fused_experts = any(name.endswith("experts.gate_up_proj") for name in files)
+    for name, parameter in skeleton(config).named_parameters():
+        for theirs, part in to_hf(name, parameter, config, fused_experts).items():
             if theirs.startswith(ADDED) and theirs not in shapes:  # it starts as model.py initialises it
                 continue
             if (shape := shapes.pop(theirs, None)) != list(part.shape):
@@ -257,7 +245,7 @@ def open_files(model: str) -> ModelFiles:
         raise UserError(
             f"{model} holds weights that a causal language model of its config has no place for: {extra[0]}."
         )
-    return opened
+    return config, _read_weights(files, config, fused_experts)
 
 
 def open_weights(model: str, architecture: GPTConfig) -> tuple[GPTConfig, Iterator[tuple[str, Tensor]]]:
@@ -265,8 +253,8 @@ def open_weights(model: str, architecture: GPTConfig) -> tuple[GPTConfig, Iterat
         folder, files, _ = list_tensors(model)
         in_bf16 = all(tensor.dtype == torch.bfloat16 for tensor in _read(files, files))
         return library_model.open_weights(folder, architecture, torch.bfloat16 if in_bf16 else torch.float32)
-    opened = open_files(model)
-    return replace(opened.config, n_ids=architecture.n_ids), read_weights(opened)
+    config, weights = open_files(model)
+    return replace(config, n_ids=architecture.n_ids), weights
 
 
 def digest(model: str) -> str:
@@ -292,15 +280,14 @@ def skeleton(config: GPTConfig) -> GPT:
         return build(config)
 
 
-def read_weights(opened: ModelFiles) -> Iterator[tuple[str, Tensor]]:
+def _read_weights(files: Files, c: GPTConfig, fused_experts: bool) -> Iterator[tuple[str, Tensor]]:
     """Our weights in fp32, one at a time, so that the model is never whole in host memory."""
-    fused = opened.fused_experts
-    for name, parameter in skeleton(opened.config).named_parameters():
+    for name, parameter in skeleton(c).named_parameters():
         tensor = torch.empty(parameter.shape)
-        parts = to_hf(name, tensor, opened.config, fused)
-        if is_added(name, opened.config) and ADDED + name not in opened.files:
+        parts = to_hf(name, tensor, c, fused_experts)
+        if is_added(name, c) and ADDED + name not in files:
             continue
-        for stored, part in zip(_read(opened.files, parts), parts.values()):
+        for stored, part in zip(_read(files, parts), parts.values()):
             part.copy_(stored)
         yield name, tensor
 

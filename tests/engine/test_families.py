@@ -76,7 +76,7 @@ def test_other_settings_and_keys_that_a_file_lacks(family, changes, tmp_path):
 @pytest.mark.parametrize("family", ["qwen3_moe", "granitemoe"])
 def test_experts_as_transformers_holds_them(family, checkpoints, tmp_path):
     tiny.theirs(checkpoints[family]).save_pretrained(tmp_path, save_original_format=False)
-    assert pretrained.open_files(str(tmp_path)).fused_experts
+    assert any(name.endswith("experts.gate_up_proj") for name in pretrained.list_tensors(str(tmp_path))[1])
     assert_same_logits(tiny.ours(tmp_path), checkpoints[family])
 
 
