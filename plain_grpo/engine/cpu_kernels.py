@@ -191,13 +191,11 @@ def _by_mkl(weight: Tensor, shape: Tensor, x: Tensor) -> Tensor:
     return torch.ops.mkl._mkl_linear.default(x, weight, shape, None, x.shape[0])
 
 
-def _define(name: str, arguments: str, function: Callable) -> None:
-    """torch.compile takes either library's operator only with fixed sizes. It leaves one of our own alone."""
-    torch.library.define(name, f"({arguments}) -> Tensor")
-    torch.library.impl(name, "CompositeExplicitAutograd", function)
-
-
-_define("plain_grpo::onednn_linear", "Tensor weight, Tensor x, Tensor? bias", _by_onednn)
-_define("plain_grpo::mkl_linear", "Tensor weight, Tensor shape, Tensor x", _by_mkl)
+# torch.compile takes either library's operator only with fixed sizes. It leaves one of our own alone.
+torch.library.define("plain_grpo::onednn_linear", "(Tensor weight, Tensor x, Tensor? bias) -> Tensor")
+torch.library.impl("plain_grpo::onednn_linear", "CompositeExplicitAutograd", _by_onednn)
 torch.library.impl("plain_grpo::onednn_linear", "Meta", lambda w, x, bias: x.new_empty(x.shape[0], w.shape[0]))
+
+torch.library.define("plain_grpo::mkl_linear", "(Tensor weight, Tensor shape, Tensor x) -> Tensor")
+torch.library.impl("plain_grpo::mkl_linear", "CompositeExplicitAutograd", _by_mkl)
 torch.library.impl("plain_grpo::mkl_linear", "Meta", lambda w, shape, x: x.new_empty(x.shape[0], shape.shape[0]))
