@@ -4,7 +4,6 @@ The policy writes the text and is trained on any mistake made here, so nothing i
 takes time linear in the text. Only `same_by_algebra`, at the end, does any algebra.
 """
 
-import importlib.util
 import re
 from collections import deque
 from dataclasses import dataclass
@@ -13,8 +12,6 @@ from fractions import Fraction
 from functools import lru_cache
 from string import ascii_lowercase
 from typing import Any
-
-from plain_grpo.errors import UserError
 
 # ---------------------------------------------------------------------------------------------------------------------
 # One spelling for each answer.
@@ -371,11 +368,6 @@ def _set(items: list) -> tuple:
 # For the reward `math`: the verdict of the math-verify library, which knows that x + 1 is 1 + x.
 
 _SECONDS = 5  # for one parse or one comparison. The policy can write a formula that would take for ever
-
-
-def check_math_verify() -> None:
-    if not importlib.util.find_spec("math_verify"):
-        raise UserError("the reward `math` needs a package that is not installed: pip install math-verify")
 
 
 def same_by_algebra(given: str, expected: str) -> bool:

@@ -1,5 +1,6 @@
 """Finding the functions that --reward_funcs names, and guarding the calls of those that are a user's code."""
 
+import importlib.util
 import os
 import re
 import threading
@@ -17,7 +18,6 @@ from plain_grpo.config import Config
 from plain_grpo.console import warn
 from plain_grpo.engine.pretrained import hub_fault, locate
 from plain_grpo.errors import UserError
-from plain_grpo.tasks.answers import check_math_verify
 from plain_grpo.tasks.arithmetic import arithmetic_steps
 from plain_grpo.tasks.graders import code_reward, json_rewards, judges
 from plain_grpo.tasks.rows import REWARD_ARGUMENTS
@@ -68,8 +68,8 @@ def load_rewards(
 
 def find(spec: str, named: dict[str, Callable], device: torch.device) -> tuple[str, Callable]:
     if spec in named:
-        if named[spec] is BUILT_IN["math"]:
-            check_math_verify()
+        if named[spec] is BUILT_IN["math"] and not importlib.util.find_spec("math_verify"):
+            raise UserError("the reward `math` needs a package that is not installed: pip install math-verify")
         return spec, named[spec]
     if names_a_function(spec):
         return find_function(spec, "reward")
