@@ -217,14 +217,6 @@ def padded(row: Row) -> Row:
     return {key: marked(item) for key, item in row.items()}
 
 
-def without_padding(value: Any) -> Any:
-    if isinstance(value, list):
-        return [without_padding(item) for item in value]
-    if not isinstance(value, Padded):
-        return value
-    return {key: without_padding(item) for key, item in value.items() if item is not None}
-
-
 def rows_of(rows: Iterable[Row]) -> Iterable[Row]:
     """A program's rows may be a datasets.Dataset."""
     return map(padded, rows) if hasattr(rows, "column_names") else rows

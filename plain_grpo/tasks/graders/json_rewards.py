@@ -13,7 +13,8 @@ from typing import Any
 from plain_grpo.config import Config
 from plain_grpo.errors import UserError
 from plain_grpo.tasks.graders.code_text import blocks, reply_in
-from plain_grpo.tasks.rows import Padded, cell_at, place_of, rows_in, without_padding
+from plain_grpo.tasks.prompts import without_nulls
+from plain_grpo.tasks.rows import Padded, cell_at, place_of, rows_in
 from rewards import Text, text_of
 from rollout import Row
 
@@ -53,7 +54,8 @@ def json_schema(completions: list[Text], rendered_prompts: list[str], **columns:
 
 def schema_of(row: Row) -> str:
     """As JSON text, or "" if the row has none."""
-    schema = without_padding(cell_at(row, "schema"))
+    if isinstance(schema := cell_at(row, "schema"), Padded):
+        schema = without_nulls(schema)
     return "" if schema is None else schema if isinstance(schema, str) else json.dumps(schema)
 
 
