@@ -206,15 +206,11 @@ class Padded(dict):
     """An object from Parquet or a data set. It has the keys of all in its column, with null for those that it lacks."""
 
 
-def padded(row: Row) -> Row:
+def padded(value: Any) -> Any:
     """Its objects are only marked: a user's reward gets a row as it is stored."""
-
-    def marked(value: Any) -> Any:
-        if isinstance(value, list):
-            return [marked(item) for item in value]
-        return Padded(padded(value)) if isinstance(value, dict) else value
-
-    return {key: marked(item) for key, item in row.items()}
+    if isinstance(value, list):
+        return [padded(item) for item in value]
+    return Padded({key: padded(item) for key, item in value.items()}) if isinstance(value, dict) else value
 
 
 def rows_of(rows: Iterable[Row]) -> Iterable[Row]:
