@@ -1,8 +1,9 @@
 """The model families. Each function says how one differs from Llama, from its Hugging Face config.json."""
 
 import json
+import math
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
 
 from model import GPTConfig
@@ -120,6 +121,16 @@ def _qwen3_moe(hf: dict) -> GPTConfig:
     return replace(c, moe=moe if moe.experts and len(moe.dense_layers) < c.layers else None)
 
 
+def _plain_grpo(hf: dict) -> GPTConfig:
+    """A model from scratch that fits no other family. `scratch_config` has written down its settings as they are."""
+
+    def with_tuples(settings: dict) -> dict:
+        return {name: tuple(value) if isinstance(value, list) else value for name, value in settings.items()}
+
+    c = GPTConfig(**with_tuples(hf["gpt"]))
+    return replace(c, moe=MoE(**with_tuples(c.moe))) if c.moe else c
+
+
 FAMILIES: dict[str, Callable[[dict], GPTConfig]] = {  # by model_type
     "gpt2": gpt2,
     "llama": llama,
@@ -132,12 +143,22 @@ FAMILIES: dict[str, Callable[[dict], GPTConfig]] = {  # by model_type
     "granitemoe": _granite_moe,
     "granitemoehybrid": _granite_4,
     "qwen3_moe": _qwen3_moe,
+    "plain_grpo": _plain_grpo,
 }
 
 
 def scratch_config(c: GPTConfig) -> dict:
-    """The config.json of a model that was trained from scratch."""
-    hf: dict[str, Any] = dict(vocab_size=c.vocab_size, bos_token_id=None, eos_token_id=None)
+    """The config.json of a model that was trained from scratch. It names a family only if that is the same model."""
+    hf = _nearest_family(c)
+    read_back = replace(FAMILIES[hf["model_type"]](hf), n_ids=c.n_ids)
+    pairs = zip(vars(c).values(), vars(read_back).values())
+    if all(math.isclose(a, b) if isinstance(a, float) else a == b for a, b in pairs):
+        return hf
+    return dict(model_type="plain_grpo", gpt=asdict(c))
+
+
+def _nearest_family(c: GPTConfig) -> dict:
+    hf: dict[str, Any] = dict(vocab_size=c.vocab_size, tie_word_embeddings=c.tied, bos_token_id=None, eos_token_id=None)
     if c.gpt2:
         return hf | dict(
             model_type="gpt2", n_positions=c.context, n_layer=c.layers, n_embd=c.width, n_head=c.heads,

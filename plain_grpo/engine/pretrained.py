@@ -317,7 +317,8 @@ def _export_ours(weights: dict[str, Tensor], c: GPTConfig, source: Path | None, 
     if source:
         hf = read_json(source / "config.json")
     else:
-        hf, c = scratch_config(c), replace(c, names="")
+        c = replace(c, names="")
+        hf = scratch_config(c)
     hf.pop("torch_dtype", None)
     hf |= {"dtype": dtype, "tie_word_embeddings": c.tied}
     (folder / "config.json").write_text(json.dumps(hf, indent=2))

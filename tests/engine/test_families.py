@@ -1,11 +1,16 @@
 """Mistral, SmolLM3, OLMo 2, Granite and the two mixtures equal transformers', in and out."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
 import tiny
+import toy_copy_task
 from model import Sampling, token_logprobs
+from plain_grpo import cli
 from plain_grpo.engine import pretrained, weights
+from plain_grpo.engine.experts import MoE
 from plain_grpo.errors import UserError
 
 IDS = [(37 * i * i + 5) % 250 for i in range(60)]
@@ -32,6 +37,21 @@ def test_logits_on_load_and_after_export(folder, from_scratch, tmp_path):
     pretrained.export(dict(weights.read(model)), model.config, None if from_scratch else folder, tmp_path)
     assert_same_logits(model, tmp_path)
     assert_same_logits(tiny.ours(tmp_path), tmp_path)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [dict(gpt2=False, rope_factor=4.0), dict(gpt2=False, rope_factor=4.0, rope_ramp=(1.0, 4.0, 4)),
+     dict(qkv_bias=False), dict(gpt2=False, proj_bias=False), dict(logit_scale=0.5),
+     dict(gpt2=False, moe=MoE(4, 2, 8, dense_layers=(0,)))],
+)  # fmt: skip
+def test_a_model_from_scratch_that_fits_no_family_loads_as_itself(changes):
+    task = toy_copy_task.load(cli.resolve({}))
+    task.architecture = replace(task.architecture, **changes)
+    policy, ids = tiny.train("run", task, max_steps=2).policy, [4, 1, 1, 0]
+    assert torch.equal(tiny.logits(tiny.make_run(model="run/model").policy, ids), tiny.logits(policy, ids))
+    with pytest.raises(ValueError, match="plain_grpo"):
+        tiny.theirs("run/model")
 
 
 def test_the_cached_sampler_and_the_gradient(folder):
