@@ -170,7 +170,7 @@ def leading(cfg: Config, env: Environment, device: torch.device, backend: str) -
     """Yields the function that makes the run. However the block ends, the sampling ranks are told."""
 
     def make(resumes: bool) -> Run:
-        if not env.rewards:
+        if not env.rewards and not cfg.only_distils:
             raise UserError(NO_REWARD)
         run = make_run(cfg, env, device, backend, samples=False, resumes=resumes)
         run.sampler = remote = _Remote(run.policy, slots=0, link=link)

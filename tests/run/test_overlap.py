@@ -135,6 +135,7 @@ def test_any_split_of_the_ranks_gives_the_run_of_one_process(ranks, splits, text
         "fsdp": text | dict(fsdp=True, reference_reset_every=2),
         "remax": text | dict(algo="remax", lora_rank=2, dynamic_sampling=False),
         "experts": text | episodes | dict(model=str(checkpoints["qwen3_moe"]), fsdp=True, routing_replay="sampler"),
+        "distil": text | dict(reward_funcs=["none"], reference_model=str(checkpoints["qwen2"]), dynamic_sampling=False),
     }
     jobs = [flags | dict(sampler_ranks=n, output_dir=f"{name}{n}") for name, flags in cases.items() for n in splits]
     Path("cases.json").write_text(json.dumps(jobs))
