@@ -12,7 +12,7 @@ import model
 import tiny
 import train
 from plain_grpo.errors import UserError
-from plain_grpo.run import checkpoint, folder, resumption
+from plain_grpo.run import checkpoint, folder, memory, resumption
 
 
 @pytest.fixture
@@ -65,6 +65,8 @@ def test_under_lora_an_added_weight_trains_in_full(dtype, text_flags, with_addit
         trained = run.policy.state_dict()[name]
         assert trained.dtype == torch.float32 and not torch.equal(trained, start.state_dict()[name])
     assert not run.policy.blocks[1].fixed.requires_grad
+    copied = sum(p.numel() for name, p in run.reference.named_parameters() if ".lora." not in name)
+    assert memory.plan(run.cfg, run.policy.config, 10, 1)["reference"] == copied * getattr(torch, dtype).itemsize
     assert torch.equal(run.policy.blocks[1].qkv.weight, start.blocks[1].qkv.weight)
 
     samples = [model.Sample([1, 2, 3], [4, 5, 6])]
