@@ -26,7 +26,7 @@ from plain_grpo.run.state import empty_model, start
 from plain_grpo.sampling.sampler import Sampler
 from plain_grpo.tasks.episodes.play import play
 from plain_grpo.tasks.prompts import cells_shown, make_problems
-from plain_grpo.tasks.rows import make_rows
+from plain_grpo.tasks.splits import as_rows
 from plain_grpo.tasks.tokenized import initial_weights, load_task, model_environment
 from rollout import Row, Task, completion, sampling_at, stream_seed
 
@@ -50,7 +50,7 @@ DEFAULTS = dict(task="file", temperature=0.0, num_generations=1)
 
 def as_a_row(prompt: str, cfg: Config) -> tuple[Row, Config]:
     """A template that shows columns needs a row in JSON. Other text is the whole prompt, and takes no template."""
-    cells, alone = cells_shown(str(cfg.prompt_template))
+    cells, _ = cells_shown(str(cfg.prompt_template))
     if not cells:
         return {"prompt": prompt}, cfg
     record = None
@@ -59,9 +59,7 @@ def as_a_row(prompt: str, cfg: Config) -> tuple[Row, Config]:
     if not isinstance(record, dict):
         console.warn(f"the template shows {', '.join(cells)}. This prompt is no row in JSON, so it is asked as it is")
         return {"prompt": prompt}, replace(cfg, prompt_template="none")
-    if alone:
-        return make_rows([("the prompt", {"prompt": "-"} | record)], "the prompt", None)[0], cfg
-    return make_rows([("the prompt", record)], "the prompt", None, cfg.prompt_column)[0], cfg
+    return as_rows([("the prompt", record)], "the prompt", replace(cfg, reward_funcs=[]))[0], cfg
 
 
 def load_answerer(flags: dict[str, Any]) -> Callable[[str], list[str]]:

@@ -34,7 +34,7 @@ class TaskWithTestSplit(Task):
 
 def read(source: str, cfg: Config, held_out: bool = False) -> list[Row]:
     _, records = read_split(source, cfg, held_out)
-    return _usable(_as_rows(records or [], source, cfg), cfg)
+    return _usable(as_rows(records or [], source, cfg), cfg)
 
 
 def _usable(rows: list[Row], cfg: Config) -> list[Row]:
@@ -47,7 +47,7 @@ def _usable(rows: list[Row], cfg: Config) -> list[Row]:
     return answered(rows, not needed, judged_otherwise) if cfg.reward_funcs else rows
 
 
-def _as_rows(records: list[tuple[str, Row]], source: str, cfg: Config) -> list[Row]:
+def as_rows(records: list[tuple[str, Row]], source: str, cfg: Config) -> list[Row]:
     needed, column = bool(NEED_AN_ANSWER & set(cfg.reward_funcs)), cfg.answer_column
     if needed and records and not column and "answer" not in (key.strip().lower() for key in records[0][1]):
         first = records[0][1]
@@ -87,11 +87,11 @@ def load(cfg: Config) -> Task:
     if not cfg.data or cfg.eval_data:
         return Task(read(str(cfg.data), cfg) if cfg.data else [], read_eval_data(cfg))
     source = str(cfg.data)
-    all_rows = _as_rows(read_split(source, cfg, held_out=False)[1] or [], source, cfg)
+    all_rows = as_rows(read_split(source, cfg, held_out=False)[1] or [], source, cfg)
     rows = _usable(all_rows, cfg)
     split, records = read_split(source, cfg, held_out=True, own=True)
     if records is not None:
-        return (TaskWithTestSplit if split == "test" else Task)(rows, _usable(_as_rows(records, source, cfg), cfg))
+        return (TaskWithTestSplit if split == "test" else Task)(rows, _usable(as_rows(records, source, cfg), cfg))
     if not (cfg.eval_every if cfg.hold_out is None else cfg.hold_out):
         return Task(rows, [])
     # Which rows are usable depends on the rewards. The slice must not, or one stage would train on another's.

@@ -1,5 +1,6 @@
 """Columns in --prompt_template."""
 
+import json
 from pathlib import Path
 
 import pytest
@@ -100,3 +101,13 @@ def test_the_commands(model, monkeypatch):
     assert [p.text for p in asked] == ["[u]Make 9 of\n4\n5[a]", "[u]Make 9.[a]"]
     with pytest.raises(UserError, match=r"\{row.nums\}"):
         answer('{"target": 9}')
+
+
+def test_grpo_sample_keeps_the_turns_of_the_runs_prompt_column(model):
+    turns = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "?"}]
+    record = COUNTDOWN[0] | {"chat": turns}
+    flags = dict(prompt_template=TEMPLATE, prompt_column="chat", reward_funcs=["random"], eval_every=0)
+    cfg = cli.resolve(flags | dict(model=model, data=tiny.write_lines("rows.jsonl", [record]), max_completion_length=8))
+    env = load_environment(cfg, torch.device("cpu"))
+    (asked,) = sample.make_problems([sample.as_a_row(json.dumps(record), cfg)[0]], "given", cfg, env.tokenizer, 100)
+    assert asked.text == env.train[0].text == "[s]Be brief.[u]Make 1 of\n0\n1[a]"
