@@ -11,6 +11,7 @@ import argparse
 import math
 from pathlib import Path
 
+from plain_grpo.console import printable
 from plain_grpo.errors import UserError
 from plain_grpo.logs.curves import AXES, draw_runs
 from plain_grpo.logs.page import write_page
@@ -41,7 +42,7 @@ def main() -> None:
         else:
             draw_runs(args.runs, args.output, args.by, args.metrics)
     except (UserError, OSError, ValueError) as error:
-        raise SystemExit(f"error: {error}") from None
+        raise SystemExit(printable(f"error: {error}")) from None
     print(f"wrote {args.output}")
 
 

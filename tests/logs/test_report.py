@@ -271,3 +271,10 @@ def test_cached_files_print_no_download_bar():
     line = [sys.executable, "-c", f"from plain_grpo.engine import pretrained; pretrained.locate('{tiny.GPT2}')"]
     subprocess.run(line, check=True)
     assert b"%|" not in subprocess.run(line, check=True, capture_output=True).stderr
+
+
+def test_grpo_plot_escapes_a_name_in_its_error(monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["grpo-plot", "no\x1b[2Jrun", "--output", "page.html"])
+    with pytest.raises(SystemExit, match="2Jrun") as stopped:
+        plot.main()
+    assert "\x1b" not in str(stopped.value)
