@@ -301,7 +301,7 @@ def test_each_set_of_graphs_has_its_own_stream(monkeypatch):
 
 @pytest.mark.slow
 def test_gpu_check_rehearses_with_no_more_than_torch_and_transformers(tmp_path, monkeypatch):
-    absent = ["tiktoken", "matplotlib", "charset_normalizer", "trl", "datasets", "peft", "flash_attn"]
+    absent = ["tiktoken", "matplotlib", "chardet", "trl", "datasets", "peft", "flash_attn"]
     tiny.user_file("site/sitecustomize.py", f"import sys; sys.modules.update(dict.fromkeys({absent}))")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site"))
     flags = f"FLAGS=--rehearse --output {tmp_path}/report.txt"
