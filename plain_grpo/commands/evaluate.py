@@ -31,7 +31,7 @@ from plain_grpo.logs import curves, statistics
 from plain_grpo.logs.narration import describe_rewards
 from plain_grpo.run import checkpoint
 from plain_grpo.run.evaluation import Scores, by_k, by_problem, interval, is_count, log_lines, measure, not_tried
-from plain_grpo.run.folder import ASKED, PLAN, claim, inherit, pin, prompting_of, settings_of
+from plain_grpo.run.folder import ASKED, PLAN, PLAYED, claim, inherit, pin, prompting_of, settings_of
 from plain_grpo.run.resumption import check_runs_data, code_of, warn_of_earlier_training
 from plain_grpo.run.rollouts import sample_function
 from plain_grpo.run.state import load_model, make_sampler, start
@@ -87,10 +87,11 @@ def settings(flags: dict[str, Any], found: tuple[str, dict[str, Any]] | None) ->
 
 
 def asked_as_in(run: dict[str, Any], flags: dict[str, Any], cfg: EvalConfig) -> EvalConfig:
-    """With the templates and the sampling of a model's own run, unless `flags` say otherwise."""
+    """With the templates, the tools and the sampling of a model's own run, unless `flags` say otherwise."""
     own = asdict(Config()) | overridden(run, flags)
     own["chat_template_date"] = own["chat_template_date"] or cfg.chat_template_date
-    return replace(cfg, **{name: own[name] for name in ASKED})
+    names = ASKED + PLAYED if run.get("tools") or run.get("interaction") else ASKED
+    return replace(cfg, **{name: own[name] for name in names})
 
 
 def answer(
@@ -140,7 +141,7 @@ def tabulate(models: list[str], scores: list[Scores]) -> dict[str, dict[str, sta
 def paired(first: Scores, other: Scores) -> dict[str, statistics.Interval]:
     """The other model minus the first, on the problems for which both have a value."""
     column = {}
-    for name in first:
+    for name in (name for name in first if name in other):
         if pairs := [(a, b) for a, b in zip(first[name], other[name]) if a is not None and b is not None]:
             if is_count(name):
                 column[name] = statistics.mean_interval([b - a for a, b in pairs])
@@ -313,7 +314,7 @@ def summarise(
     headline = f"{problems} problems" + f" on {rows} rows" * (rows > problems) + f" from {data}"
     headline += f", WITHOUT {left_out} of its {rows + left_out} rows, which were too long to try" * bool(left_out)
     console.say(f"\n{headline}; mean [95% interval]; written to {folder}\n{describe_rewards(env)}")
-    shown = [name for name in ASKED if name != "chat_template_date"]
+    shown = [name for name in (*ASKED, "tools", "interaction") if name != "chat_template_date"]
     asked = [{"step": model.step} | {name: getattr(c, name) for name in shown} for model, c in zip(models, configs)]
     present(table, tokens, asked, folder)
     used = {name: value for name, value in asdict(cfg).items() if name in FLAGS} | {"model": [m.name for m in models]}

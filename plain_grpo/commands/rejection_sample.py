@@ -60,7 +60,7 @@ def sft_row(problem: Problem, completion: str, env: Environment, cfg: Config) ->
     if cfg.system_prompt and isinstance(prompt, str):
         chat = [{"role": "system", "content": cfg.system_prompt}, {"role": "user", "content": prompt}]
         prompt = chat if env.tokenizer.chat else problem.text
-    return problem.row | {"prompt": prompt, "completion": completion, "templated": True}
+    return problem.row | {"prompt": prompt, "completion": completion, "templated": True, "sampled_for": problem.id}
 
 
 @closing_environments()

@@ -20,6 +20,7 @@ from plain_grpo.config_files import with_config
 from plain_grpo.errors import UserError
 from plain_grpo.logs.metrics import finite
 from plain_grpo.logs.trackers import check_installed
+from plain_grpo.run.folder import prompting_of, settings_of
 from plain_grpo.run.lifecycle import open_run
 from plain_grpo.run.report import Report, due, log, number, time_left
 from plain_grpo.run.state import Run, start
@@ -106,6 +107,19 @@ def advance(examples: list[Completion], run: Run, report: Report) -> None:
     log(report, row, show)
 
 
+def asked_as_its_run(cfg: SFTConfig, flags: dict[str, Any]) -> SFTConfig:
+    """Rows from grpo-rejection-sample were sampled under the templates of the model's run, so those stay."""
+    model, run = settings_of([str(cfg.model)]) or prompting_of(str(cfg.model)) or ("", {})
+    theirs = {name: run[name] for name in tagged("prompt") if run.get(name) and name not in flags}
+    if isinstance(theirs.get("prompt_template"), list):  # a mixture's are for its own sources
+        del theirs["prompt_template"]
+    if "chat_template" in flags:
+        theirs.pop("chat_template_kwargs", None)
+    if theirs:
+        console.say(f"the templates come from {model}, unless given")
+    return replace(cfg, **theirs)
+
+
 @closing_environments()
 def fine_tune(flags: dict[str, Any], task: Task | None = None) -> Run:
     """`flags` as on the command line. Accuracy is measured only if they ask for an evaluation."""
@@ -119,6 +133,8 @@ def fine_tune(flags: dict[str, Any], task: Task | None = None) -> Run:
     check_installed(cfg.report_to)
     cfg, device, backend = start(cfg)
     task = task or load_task(cfg)
+    if cfg.model and all(row.get("templated") is True for row in task.train):
+        cfg = asked_as_its_run(cfg, flags)
     task = sft_targets.with_replies(task, cfg.completion_column, cfg.prompt_column, bool(cfg.interaction))
     env = load_environment(cfg, device, task)
     examples = make_examples(env, cfg)

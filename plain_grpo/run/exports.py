@@ -10,14 +10,15 @@ from torch import Tensor
 
 from model import GPT
 from plain_grpo import console, parallel
-from plain_grpo.config import Config, as_list
+from plain_grpo.config import Config, as_list, one_or_several
 from plain_grpo.engine import lora, pretrained, rounding, run_models, weights
 from plain_grpo.errors import UserError
 from plain_grpo.files import read_json
-from plain_grpo.run.folder import ASKED, atomic_folder
+from plain_grpo.run.folder import ASKED, atomic_folder, with_kept_templates
 from plain_grpo.tasks.prompts import read_template
 from plain_grpo.tasks.tokenized import Environment, initial_weights
 from plain_grpo.tasks.tokenizer import read_chat_template
+from rollout import Tokenizer
 
 
 def warn_of_added_weights(policy: GPT) -> None:
@@ -109,12 +110,25 @@ def _write_how_to_ask(env: Environment, cfg: Config, folder: Path, note: dict[st
     file.write_text(json.dumps(generation, indent=2))
     if not env.folder:
         return
-    asking = {name: getattr(cfg, name) for name in (*ASKED, "max_completion_length") if name != "chat_template"}
-    templates = [read_template(name) if os.path.isfile(name) else name for name in as_list(cfg.prompt_template)]
-    asking["prompt_template"] = templates if len(templates) > 1 else templates[0]
-    if cfg.chat_template == "none":
-        asking["chat_template"] = "none"
-    elif cfg.chat_template:
-        (folder / "chat_template.json").unlink(missing_ok=True)  # a processor would read that one
-        (folder / "chat_template.jinja").write_text(read_chat_template(cfg.chat_template), "utf-8")
+    asking = {name: getattr(cfg, name) for name in (*ASKED, "max_completion_length")}
+    asking = with_kept_templates(asking, folder.parent)
+    templates = [read_template(name) if os.path.isfile(name) else name for name in as_list(asking["prompt_template"])]
+    asking["prompt_template"] = one_or_several(templates)
+    if asking["chat_template"] != "none":
+        _write_chat_template(asking.pop("chat_template"), env.tokenizer, folder)
     (folder / run_models.ASKING).write_text(json.dumps(asking, indent=2))
+
+
+def _write_chat_template(file: str | None, tokenizer: Tokenizer, folder: Path) -> None:
+    """Only if it is not the source's. We start a prompt with BOS, which transformers leaves to the template."""
+    from transformers import PreTrainedTokenizerFast
+
+    template = read_chat_template(file) if file else None
+    if tokenizer.chat and tokenizer.bos_id is not None:
+        bos = tokenizer.decode([tokenizer.bos_id])
+        used = template or PreTrainedTokenizerFast.from_pretrained(folder).chat_template
+        if isinstance(used, str) and "bos_token" not in used and bos not in used:
+            template = bos + used
+    if template:
+        (folder / "chat_template.json").unlink(missing_ok=True)  # a processor would read that one
+        (folder / "chat_template.jinja").write_text(template, "utf-8")

@@ -20,12 +20,13 @@ import torch
 from safetensors import SafetensorError
 
 from plain_grpo import console, parallel
-from plain_grpo.config import tagged
+from plain_grpo.config import as_list, one_or_several, tagged
 from plain_grpo.config_files import STARTED_FROM, overridden, run_settings
 from plain_grpo.engine import run_models
 from plain_grpo.errors import UserError
 from plain_grpo.files import WARNINGS, finish_swaps, is_run, keep_file, read_json, read_log, write_then_rename
 from plain_grpo.run import memory, migrations
+from plain_grpo.tasks.prompts import TEMPLATES
 
 ROOT = Path(__file__).resolve().parents[2]  # the checkout, or site-packages
 FORMAT = 1  # of config.json, the logs and the checkpoints
@@ -33,7 +34,10 @@ LOGS = ("metrics.jsonl", "samples.jsonl", "eval_samples.jsonl")
 SPLIT = "split.json"  # which rows the run trains on, and which it holds out
 PLAN = ".unfinished/plan.json"  # of an evaluation that can go on
 RESULTS = ("checkpoint", "model", "adapter", "best", "evaluation.json", "accepted.jsonl", PLAN)
+TEMPLATE_SETTINGS, KEPT_TEMPLATES = ("prompt_template", "chat_template"), f"{STARTED_FROM}/templates"
 ASKED = (*tagged("prompt"), "temperature", "top_k", "top_p")  # how a run's model is asked, whatever the data
+# So are its tools, but an export does not carry them, since they are code. An environment belongs to its data.
+PLAYED = tuple(name for name in tagged("episodes") if name != "environment_factory")
 
 
 def fresh_folder(name: str) -> Path:
@@ -112,6 +116,7 @@ def pin(model: str, copy: Path, tries: int = 3) -> tuple[int | None, Path]:
         export = run / "model" if saved or is_run(Path(model)) else Path(model)
         step = run_models.step_of(str(saved or model))
         _link(run, copy, ["config.json"] + [SPLIT] * (run / SPLIT).exists())
+        _link(run / KEPT_TEMPLATES, copy / KEPT_TEMPLATES, _files(run / KEPT_TEMPLATES))
         if saved:
             _link(saved, copy / "checkpoint" / saved.name, ["state.json", "policy.safetensors"])
             _link(base := run / STARTED_FROM / "model", copy / STARTED_FROM / "model", _files(base))
@@ -186,16 +191,38 @@ def settings_of(models: list[str]) -> tuple[str, dict[str, Any]] | None:
     """The last of the models that a run made, with that run's settings."""
     for model in reversed(models):
         if (Path(model) / "state.json").exists() and (checkpoint := run_models.checkpoint_of(model)):
-            return model, run_settings(checkpoint / "state.json")
+            return model, with_kept_templates(run_settings(checkpoint / "state.json"), checkpoint.parent.parent)
         if run := run_models.run_of(model):
-            return model, run_settings(run / "config.json")
+            return model, with_kept_templates(run_settings(run / "config.json"), run)
     return None
+
+
+def keep_templates(settings: dict[str, Any], folder: Path) -> None:
+    files = {f"{name}-{i}": file for name in TEMPLATE_SETTINGS for i, file in enumerate(as_list(settings[name]))}
+    files = {name: file for name, file in files.items() if file not in TEMPLATES and os.path.isfile(file)}
+    texts = {name: Path(file).read_bytes() for name, file in files.items()}
+    shutil.rmtree(folder / KEPT_TEMPLATES, ignore_errors=True)  # of a start with other settings, which saved nothing
+    for name, text in texts.items():
+        keep_file(folder / KEPT_TEMPLATES / name, text)
+
+
+def with_kept_templates(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """Where a template's file has been edited or moved since the run in `folder` read it, its copy takes its place."""
+    for name in TEMPLATE_SETTINGS:
+        files = list(as_list(settings.get(name)))
+        for i, file in enumerate(files):
+            copy = folder / KEPT_TEMPLATES / f"{name}-{i}"
+            if copy.exists() and not (os.path.isfile(file) and Path(file).read_bytes() == copy.read_bytes()):
+                files[i] = str(copy)
+                settings = settings | {name: one_or_several(files)}
+    return settings
 
 
 def prompting_of(model: str) -> tuple[str, dict[str, Any]] | None:
     """An export that has left its run still says how it was asked."""
-    path = Path(model, run_models.ASKING).expanduser()
-    return (model, read_json(path)) if path.is_file() else None
+    if not (path := Path(model, run_models.ASKING).expanduser()).is_file():
+        return None
+    return model, {name: value for name, value in read_json(path).items() if name in (*ASKED, "max_completion_length")}
 
 
 def inherit(flags: dict[str, Any], found: tuple[str, dict[str, Any]] | None) -> dict[str, Any]:
@@ -205,7 +232,7 @@ def inherit(flags: dict[str, Any], found: tuple[str, dict[str, Any]] | None) -> 
     model, run = found
     other_data = "task" in flags or "data" in flags or "task" not in run
     rest = (*tagged("task"), "eval_every", "keep_best")  # these two decide which rows were held out
-    names = (*ASKED, "max_completion_length", *(() if other_data else rest))
+    names = (*ASKED, "max_completion_length", *(PLAYED if other_data else rest))
     inherited = {name: run[name] for name in names if run.get(name, []) != [] and name not in tagged("command")}
     if not other_data:
         migrations.follow(run)

@@ -21,7 +21,7 @@ from plain_grpo.errors import UserError
 from plain_grpo.files import WARNINGS, keep_file
 from plain_grpo.logs.trackers import check_installed
 from plain_grpo.run import checkpoint, exports, migrations, overlap, resumption
-from plain_grpo.run.folder import SPLIT, atomic_folder, check_renames, claim, pin, write_config
+from plain_grpo.run.folder import SPLIT, atomic_folder, check_renames, claim, keep_templates, pin, write_config
 from plain_grpo.run.report import Report, open_report
 from plain_grpo.run.state import Run, make_run, start
 from plain_grpo.selection import all_retired, find_selection
@@ -90,6 +90,7 @@ def open_run(
         _check_time_to_save(run)
         exports.warn_of_added_weights(run.policy)
         with open_report(run, folder, record) as report, interrupt.deferred():
+            parallel.on_main(lambda: keep_templates(vars(cfg), folder))
             with _saving_on_a_stop(run, report):
                 yield run, report
             exports.export(run.policy, env, run.cfg, folder, run.step)

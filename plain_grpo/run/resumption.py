@@ -192,7 +192,7 @@ def warn_of_earlier_training(model: str | None, held_out: list[str]) -> list[Pat
         except UserError as error:
             console.say(f"notice: it is not known whether {folder} trained on held-out prompts, since {error}")
             continue
-        if count := sum(row in trained_on for row in held_out):
+        if count := sum(row in trained_on or row[:12] in trained_on for row in held_out):  # an id is that much of it
             found.append(folder)
             console.warn(
                 f"{count} of {len(held_out)} evaluation prompts are not held out: they are in the training data of "

@@ -149,7 +149,9 @@ def divide(task: Task, train: list[Row], test: list[Row], cfg: Config) -> tuple[
 def identities(rows: list[Row], cfg: Config) -> list[str]:
     """What a run writes down of its rows, so that any later one can tell whether it has trained on them."""
     system_matters = len(set(map(_system, rows))) > 1
-    return [hashlib.sha256(json.dumps(_key(row, cfg, system_matters)).encode()).hexdigest()[:16] for row in rows]
+    hashes = [hashlib.sha256(json.dumps(_key(row, cfg, system_matters)).encode()).hexdigest()[:16] for row in rows]
+    # A template has changed the prompt of a row from grpo-rejection-sample, so it goes by its problem's id.
+    return [(row.get("templated") is True and row.get("sampled_for")) or own for row, own in zip(rows, hashes)]
 
 
 def _system(row: Row) -> str:

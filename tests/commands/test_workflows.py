@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -10,9 +11,10 @@ import torch
 
 import tiny
 import train
-from plain_grpo import cli
-from plain_grpo.commands import sample, sft
+from plain_grpo import cli, console
+from plain_grpo.commands import rejection_sample, sample, sft
 from plain_grpo.commands.evaluate import evaluate
+from plain_grpo.run import resumption
 from rollout import NAMED
 
 SUMS = [{"question": f"What is {i} + 2?", "answer": i + 2} for i in range(6)]
@@ -105,3 +107,38 @@ def test_compare_talk_and_load(model):
     assert loaded.dtype == torch.bfloat16
     ids = asked["prompt_ids"]
     tiny.assert_near(loaded.float()(torch.tensor([ids])).logits[0], tiny.logits(tiny.ours("mine/best"), ids), 0.02)
+
+
+@pytest.mark.parametrize(
+    "asked",
+    [dict(chat_template="none"), dict(system_prompt="Be brief."), dict(chat_template_kwargs={"mood": "calm"})],
+)
+def test_sft_on_a_runs_accepted_answers_keeps_how_it_was_asked_and_what_it_trained_on(asked, text_flags, monkeypatch):
+    tiny.save_tokenizer(tiny.save_checkpoint(Path("base")), chat="{{ mood }}" + tiny.CHAT)
+    flags = text_flags | asked | dict(model="base", prompt_template="Q: {question}", max_steps=1, eval_size=4)
+    rl = tiny.train("rl", **flags)
+    monkeypatch.setattr(rejection_sample, "accepted", lambda group, keep: [replace(group[0], text="7")])
+    kept = rejection_sample.rejection_sample(dict(model="rl", num_generations=1, max_prompts=5, output_dir="kept"))
+    rows = dict(data=str(kept), max_completion_length=8)
+    for steps in (1, 2):
+        tuned = sft.fine_tune(rows | dict(model="rl", max_steps=steps, output_dir="sft", resume=True))
+        assert {p.text for p in tuned.env.train} < {p.text for p in rl.env.train}
+    evaluate(dict(model=["sft", "rl"], temperature=0.0, output_dir="scores"))
+    assert [row["prompt"] for row in tiny.read_lines("scores/samples.jsonl")] == [p.text for p in rl.env.test] * 2
+
+    sft.fine_tune(rows | dict(model="base", max_steps=1, output_dir="from_base"))
+    assert resumption.warn_of_earlier_training("from_base", rl.env.split["train"]) == [Path("from_base")]
+    assert "5 of 26 evaluation prompts" in console.warnings[-1]
+    assert not resumption.warn_of_earlier_training("from_base", rl.env.split["held_out"])
+
+
+def test_a_run_that_played_episodes_plays_them_on_other_data_and_beside_other_runs(text_flags, capsys):
+    tiny.user_file("user.py", "def reply(completion, turn): return 'AGAIN' if turn == 1 else None")
+    flags = text_flags | dict(max_steps=1, eval_size=4, stop=list("abcdefghijklmnopqrstuv"), max_completion_length=60)
+    tiny.train("plays", **flags, interaction="user.py:reply")
+    tiny.train("plain", **flags)
+    for i, more in enumerate([dict(model=["plays"], data=flags["data"], eval_size=4), dict(model=["plays", "plain"])]):
+        evaluate(more | dict(temperature=1.0, reward_funcs=["random"], output_dir=f"scores{i}"))
+        rows = tiny.read_lines(f"scores{i}/samples.jsonl")
+        assert {row["model"] for row in rows if "AGAIN" in row["completion"]} == {"plays"}
+        assert re.search(r"(?m)^interaction +.*user.py:reply", capsys.readouterr().out)

@@ -150,3 +150,35 @@ def test_memory_stays_flat_however_many_shapes_bf16_meets():
     printed = subprocess.run([sys.executable, "-c", MANY_SHAPES], env=env, capture_output=True, check=True).stdout
     early, late = map(float, printed.split()[-2:])
     assert late - early < 20e6
+
+
+@pytest.mark.parametrize("change", ["edited", "deleted"])
+def test_a_change_to_a_templates_file_reaches_neither_the_export_nor_a_later_score(change, flags):
+    files = dict(prompt_template=tiny.user_file("t.txt", "OLD {question}"))
+    files["chat_template"] = tiny.user_file("c.jinja", "OLD" + tiny.CHAT)
+
+    def meddles(prompts):
+        for file in filter(Path.exists, map(Path, files.values())):
+            file.unlink() if change == "deleted" else file.write_text(file.read_text().replace("OLD", "NEW"))
+        return [0.0] * len(prompts)
+
+    tiny.train("run", **flags | files | dict(reward_funcs=["random", meddles]))
+    logged = [(row["prompt"], row["completion"]) for row in tiny.read_lines("run/eval_samples.jsonl")[-4:]]
+    assert all(prompt.startswith("OLD[u]OLD ") for prompt, _ in logged)
+    assert json.loads(Path("run/model/prompting.json").read_text())["prompt_template"] == "OLD {question}"
+    assert Path("run/model/chat_template.jinja").read_text() == "OLD" + tiny.CHAT
+    for i, model in enumerate(["run", "run/model", "run/checkpoint/step-00000002"]):
+        evaluate(dict(model=[model], temperature=0.0, reward_funcs=["random"], output_dir=f"scores{i}"))
+        assert [(row["prompt"], row["completion"]) for row in tiny.read_lines(f"scores{i}/samples.jsonl")] == logged
+        question = logged[0][0].removeprefix("OLD[u]OLD ").removesuffix("[a]")
+        assert sample.load_answerer(dict(model=model))(question) == [logged[0][1]]
+
+
+@pytest.mark.parametrize("chat", [tiny.CHAT, "{{ bos_token }}" + tiny.CHAT])
+def test_an_exports_chat_template_starts_with_the_bos_that_was_trained_on(chat, flags):
+    tiny.save_tokenizer(tiny.save_checkpoint(Path("base")), bos=True, chat=chat)
+    (problem, *_) = tiny.train("run", **flags | dict(model="base")).env.test
+    messages = [{"role": "user", "content": problem.row["prompt"]}]
+    ids = AutoTokenizer.from_pretrained("run/model").apply_chat_template(messages, add_generation_prompt=True)
+    assert ids["input_ids"] == problem.ids and problem.ids.count(tiny.BOS) == 1
+    assert tiny.make_run(**flags | dict(model="run")).env.test[0].ids == problem.ids
