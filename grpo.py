@@ -11,7 +11,7 @@ A reward that is missing is NaN. Losses are minimised. sg() stops the gradient.
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, TypeVar
 
 import torch
@@ -264,8 +264,8 @@ class Tokens:
     logp: Tensor  # log-prob of each token under the policy
     old: Tensor  # under the policy before this rollout's first update
     sampled: Tensor  # as the sampler recorded it
-    ref: Tensor  # under the reference
-    entropy: Tensor
+    ref: Tensor  # under the reference. At beta 0, and with `exact_kl`, it is only a copy of `logp`
+    entropy: Tensor | None  # computed only for an entropy bonus. For an idea of yours, see `forward` in train.py
     advantage: Tensor
     mask: Tensor  # False on padding
     exact_kl: Tensor | None = None  # sum_v pi(v) log(pi(v) / ref(v)), which needs no estimator: --kl_estimator exact
@@ -274,7 +274,7 @@ class Tokens:
 
     def map(self, f: Callable[[Tensor], Tensor]) -> "Tokens":
         tensors: dict = {name: f(x) for name, x in vars(self).items() if isinstance(x, Tensor)}
-        return Tokens(**tensors, extras={name: f(x) for name, x in self.extras.items()})
+        return replace(self, **tensors, extras={name: f(x) for name, x in self.extras.items()})
 
     def sequence_mean(self, x: Tensor) -> Tensor:
         return (x * self.mask).sum(-1, keepdim=True) / self.mask.sum(-1, keepdim=True).clamp(min=1)  # (B, 1)
@@ -471,7 +471,8 @@ def loss(t: Tokens, weights: Tensor, cfg: Objective) -> tuple[Tensor, dict[str, 
     if cfg.kl_in_loss:
         kl = KL_ESTIMATORS[cfg.kl_name](t.logp, t.ref, t.old) if t.exact_kl is None else t.exact_kl
         per_token = per_token + cfg.beta * kl
-    per_token = per_token - cfg.entropy_coef * t.entropy
+    if t.entropy is not None:
+        per_token = per_token - cfg.entropy_coef * t.entropy
     total = (per_token * t.mask * weights[:, None]).sum()
     return total, {"loss": total.detach(), **statistics(r, t, cfg)}
 
@@ -480,7 +481,8 @@ def loss(t: Tokens, weights: Tensor, cfg: Objective) -> tuple[Tensor, dict[str, 
 def statistics(r: Tensor, t: Tokens, cfg: Objective) -> dict[str, Tensor]:
     """Sums over the tokens in t.mask. Add a key, and the log shows it as a mean over the tokens of the update.
 
-    A key that ends in _max is a largest value, and the log shows the largest of all.
+    A key that ends in _max is a largest value, and the log shows the largest of all. Completions that the update
+    skips, as train.needs_gradient does those of a tied group, are not among these tokens.
     """
     too_low, too_high = out_of_bounds(r, t, cfg)
     fresh = t.mask if t.replayed is None else t.mask & ~t.replayed

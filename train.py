@@ -198,6 +198,8 @@ def backward(
     my_stats = []
     for i in my_turns(batches, cfg, "updating"):
         tokens = forward(policy, batches[i], cfg, reference)
+        if not batches[i]:  # with --fsdp an idle rank runs the loss too, which may read a fork's extras
+            tokens.extras = {name: tokens.advantage for c in completions for name in c.extras}
         loss, stats = grpo.loss(tokens, weights[i].to(policy.device), cfg)
         (scale * loss).backward()
         my_stats.append(stats | experts.statistics(batches[i]))  # the second is empty, unless the model has experts
@@ -235,7 +237,7 @@ def forward(policy: GPT, batch: list[Completion], cfg: Config, reference: GPT | 
         old=recorded([c.old for c in batch]),
         sampled=recorded([c.logp for c in batch]),  # a Completion's `logp` is what the sampler recorded
         ref=recorded([c.ref for c in batch]),
-        entropy=entropy,
+        entropy=entropy if with_entropy else None,
         advantage=pad([c.advantage for c in batch], logp.device),
         mask=mask,
         exact_kl=kl,

@@ -104,6 +104,11 @@ def check_training(c: Config) -> None:
         )
     if c.kl_in_reward and c.multi_objective_aggregation == "normalize_then_sum":
         raise UserError("normalize_then_sum would normalise the KL penalty's --beta away. Use --kl_in loss.")
+    if c.scale_rewards == "mean" and c.baseline in ("batch", "greedy"):
+        raise UserError(
+            f"with --baseline {c.baseline}, a group that is all wrong has an advantage, and --scale_rewards mean "
+            "(MaxRL) would divide it by 0. Use --baseline group."
+        )
     if c.scale_rewards == "mean" and (c.overlong_buffer or c.kl_in_reward):
         raise UserError(
             "--scale_rewards mean (MaxRL) is not defined for a reward below 0, which --overlong_buffer and --kl_in "

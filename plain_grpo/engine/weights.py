@@ -45,8 +45,10 @@ def use_backend(model: GPT, backend: str, device: torch.device) -> None:
 
 def allocate(model: GPT, device: torch.device, seed: int = 0) -> GPT:
     """Memory for a skeleton. Buffers, and weights that a fork has added, get what their own code gives them."""
-    model.to_empty(device=device)
     added = list(added_weights(model))
+    model.to_empty(device=device)
+    if untied := added_weights(model).keys() - added:
+        raise UserError(f"{min(untied)} in model.py is one parameter in several modules. Share a module that holds it.")
     if not added and not list(model.buffers()):
         return model
 

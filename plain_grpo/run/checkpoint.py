@@ -32,9 +32,10 @@ from plain_grpo import console, interrupt, parallel
 from plain_grpo.config import Config
 from plain_grpo.encoding import decode, encode
 from plain_grpo.engine import experts, rounding, run_models, sharding, weights
+from plain_grpo.engine.pretrained import is_added
 from plain_grpo.engine.weights import Weights
 from plain_grpo.errors import UserError
-from plain_grpo.files import file_hash, flush, read_json
+from plain_grpo.files import file_hash, flush, read_json, read_log
 from plain_grpo.run import memory, migrations
 from plain_grpo.run.folder import FORMAT, LOGS, atomic_folder, cut_log, git_commit, holds_a_run, log_sizes, set_aside
 from plain_grpo.run.resumption import check_same_run, keep_code
@@ -60,7 +61,12 @@ def _has_own_reference(run: Run) -> bool:
 def tensor_files(run: Run) -> dict[str, Weights]:
     """Each is gathered only as it is read."""
     policy = run.policy
-    files: dict[str, Weights] = {"policy": weights.read(policy, trained_only=True)}
+    own_weights = (  # with LoRA, the others are those of the base
+        (name, sharding.whole(p.detach()))
+        for name, p in policy.named_parameters()
+        if not run.cfg.lora_rank or p.requires_grad or is_added(name, policy.config)
+    )
+    files: dict[str, Weights] = {"policy": own_weights}
     for file, tensors in _take_apart(run.optimizer, policy)[0].items():
         files[file] = ((name, sharding.whole(tensor).contiguous()) for name, tensor in tensors.items())
     if own := _own_state(run)[1]:
@@ -238,6 +244,9 @@ def restore(run: Run, folder: Path, path: Path | None) -> None:
     sizes = load(run, path) if path else {}
 
     def cut_logs() -> None:
+        if path and not run.cfg.eval_every and all(r["step"] <= run.step for r in read_log(folder / "metrics.jsonl")):
+            for name in ("metrics.jsonl", "eval_samples.jsonl"):  # this step's evaluation will not be done again
+                sizes[name] = max(sizes.get(name, 0), log_sizes(folder)[name])
         set_aside(folder, run.step if path else -1, sizes)
         for name, size in log_sizes(folder).items():
             if size < sizes.get(name, 0):
@@ -276,8 +285,16 @@ def load(run: Run, path: Path) -> dict[str, int]:
 
 def _rollout(data: dict) -> Rollout:
     data = migrations.rollout(data)
-    for name in ("groups", "dropped", "sampled"):
-        data[name] = [[completion(c) for c in group] for group in data[name]]
+    trained_on: dict[str, Completion] = {}  # `sampled` holds these very objects, so that the log sees a later bonus
+
+    def remembered(saved: dict) -> Completion:
+        text = json.dumps(saved)
+        trained_on[text] = completion(saved)
+        return trained_on[text]
+
+    for name in ("groups", "dropped"):
+        data[name] = [[remembered(c) for c in group] for group in data[name]]
+    data["sampled"] = [[trained_on.get(json.dumps(c)) or completion(c) for c in group] for group in data["sampled"]]
     data["greedy"] = [completion(c) for c in data["greedy"]]
     return Rollout(**data)
 

@@ -304,6 +304,7 @@ def _serve(link: _Link, cfg: Config, env: Environment, backend: str, draw_rollou
         cfg, model = load_model(cfg, env, link.device, backend, "sampler", ("sample",))
     sampler = make_sampler(model, cfg, env, trains=True)
     run = Run(cfg, env, model, None, sampler, RolloutSource(sampler, env), step=cfg.max_steps)
+    del run.state  # only the training ranks keep it, so reading it here must fail, and not find it empty
     link.send("ready", dict(slots=cfg.slots, merge_lora=cfg.merge_lora, share_prompts=cfg.share_prompts))
     parameters = dict(model.named_parameters())
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -123,7 +124,7 @@ class Lag(RolloutSource):
         notes = self.env.notes | current.notes  # the run has not counted `current` yet
         if step + 1 not in self.ahead and not all_retired(self.env.train, notes):
             self.start(draw, step + 1, cursor + current.prompts_used, notes)
-        return current
+        return begun or deepcopy(current)  # the step changes it, and after an early stop must start from it again
 
     def start(self, draw: Draw, step: int, cursor: int, notes: dict) -> None:
         self.ahead[step] = self.draw(draw, step, cursor, notes)

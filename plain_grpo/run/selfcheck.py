@@ -126,7 +126,10 @@ def check_edits(config: GPTConfig, cfg: Config, trains: bool = True) -> Config:
     with prepacked(model, len(prompts), merged={}):
         _, merged = sampled()
     if differ(merged, apart):
-        console.warn("Linear.forward in model.py changes the weight, so the sampler cannot merge the adapters into it")
+        console.warn(
+            "Linear.forward in model.py changes the weight, so the sampler cannot merge the adapters into it. The "
+            "exports and grpo-evaluate do, and so get another model than the run trains and evaluates"
+        )
         return replace(cfg, merge_lora=False)
     return cfg
 

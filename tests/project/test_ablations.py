@@ -142,6 +142,7 @@ def test_a_run_ends_at_max_tokens_and_can_be_extended():
         (dict(max_tokens=100, lr_scheduler_type="cosine"), "needs --max_steps too"),
         (dict(algo="rloo", old_policy="sampler"), "reinforce has none"),
         (dict(eval_top_p=0.7, eval_temperature=0), "--eval_top_p needs"),
+        (dict(algo="maxrl", baseline="batch"), "would divide it by 0"),
         (dict(algo="maxrl", overlong_buffer=0.2), "not defined for a reward below 0"),
         (dict(algo="maxrl", reward_weights=[-1.0]), "not defined for a reward below 0, and .* got -1"),
     ],

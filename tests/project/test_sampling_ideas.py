@@ -257,3 +257,46 @@ def test_a_value_for_each_token_reaches_the_loss_and_a_checkpoint(edit, monkeypa
 def test_it_is_cut_with_the_other_values():
     s = Sample([1], [2, 3, 4], logp=np.zeros(3), entropy=np.zeros(3), extras={"weight": np.arange(3)})
     assert s.only(np.array([True, False, True])).extras["weight"].tolist() == [0, 2]
+
+
+def test_with_a_lag_a_bonus_in_the_step_counts_once_and_is_logged_after_any_stop(monkeypatch, tmp_path):
+    assign = train.assign_advantages
+
+    def with_bonus(rollout, *args):
+        for c in rollout.completions:
+            c.penalty += 0.1 * c.length
+        assign(rollout, *args)
+
+    monkeypatch.setattr(train, "assign_advantages", with_bonus)
+    flags = dict(sampler_lag=1, minibatches=2, eval_every=0)
+    for stopped in tiny.stopped_at_polls(monkeypatch, tmp_path, 8, **flags):
+        rewards = [row["reward"] for row in tiny.train(stopped, **flags, resume=True).history]
+        assert rewards == [row["reward"] for row in tiny.read_lines("whole/metrics.jsonl")]
+        assert tiny.results(stopped) == tiny.results(tmp_path / "whole")
+
+
+ON_RANKS = """
+import grpo, rollout, train
+from plain_grpo import cli
+
+def weighed(problems, sample, *_):
+    groups = [sample(problems)[0][:1]]
+    groups[0][0].extras["weight"] = groups[0][0].logp
+    return groups
+
+def drawn(run, *args, draw=train.draw_rollout):
+    run.state.get("level")
+    return draw(run, *args)
+
+rollout.groups_to_train_on, train.draw_rollout = weighed, drawn
+grpo.SURROGATES["clip"] = lambda r, t, cfg: grpo.clip(r, t, cfg) * t.extras["weight"]
+train.main()
+"""
+
+
+@pytest.mark.slow
+def test_an_idle_shard_has_the_extras_and_a_sampling_rank_has_no_state_to_misread():
+    script = str(Path(tiny.user_file("fork.py", ON_RANKS)).resolve())
+    flags = dict(ranks=2, task="copy", device="cpu", max_steps=1, eval_every=0, beta=0.1)
+    assert "done" in tiny.command(script, **flags, fsdp=True).stdout
+    assert "no attribute 'state'" in tiny.command(script, **flags, sampler_ranks=1, fails=True).stderr
