@@ -18,6 +18,7 @@ import yaml
 import grpo
 from plain_grpo.checks import suggest
 from plain_grpo.config import CHOICES, as_list, plain, tagged
+from plain_grpo.engine import run_models
 from plain_grpo.errors import UserError
 from plain_grpo.files import RUN_MARK, TOO_DEEP, is_run, located, read_start, stored_settings
 from plain_grpo.selection import SELECTIONS
@@ -58,7 +59,7 @@ def with_config(flags: dict[str, Any], cls: type, only: Collection[str] = ()) ->
     if name := flags.pop("config", None):
         path = Path(name) / "config.json" if os.path.isdir(name) else Path(name)
         if RUN_MARK in (content := read_start(path)):
-            settings = _taken_over(run_settings(path), flags, types)
+            settings = _with_its_start(_taken_over(run_settings(path), flags, types), path.parent)
             if "data" in flags:
                 settings.pop("task", None)
         else:
@@ -107,6 +108,16 @@ def _taken_over(run: dict[str, Any], flags: dict[str, Any], names: Collection[st
     return settings
 
 
+def _with_its_start(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """If the run in `folder` started from another that has since changed or gone, its own copy stands in."""
+    for name in MODELS:
+        if name in settings and (copy := folder / STARTED_FROM / name).is_dir():
+            named, kept = settings[name], pinned_model(copy)
+            if not run_models.run_of(named) or run_models.digest(named) != run_models.digest(kept):
+                settings[name] = kept
+    return settings
+
+
 def run_to_resume(flags: dict[str, Any]) -> dict[str, Any]:
     """The stored settings of the run that `flags` resume. Empty if there is none."""
     if not (flags.get("resume") and flags.get("output_dir")):
@@ -134,6 +145,7 @@ def _resuming(run: dict[str, Any], flags: dict[str, Any], cls: type, names: Coll
     changed = {
         name: flags[name] for name in names if name in flags and real(getattr(given, name)) != real(run.get(name))
     }
+    changed |= {name: flags[name] for name in ("warmup_steps", "warmup_ratio") if name in flags}  # 0 ends the other
     for name in set(MODELS) - changed.keys():
         if (copy := Path(flags["output_dir"], STARTED_FROM, name)).is_dir():
             flags = flags | {name: pinned_model(copy)}

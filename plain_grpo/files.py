@@ -149,6 +149,13 @@ def stored_settings(path: Path) -> dict[str, Any]:
     if any(map(too_deep, saved.get("settings", saved).values())):
         raise UserError(f"cannot read {path}: it {TOO_DEEP}.")
     settings = saved | saved.get("settings", {})
+    folder = (path.parent / ("../.." if "settings" in saved else ".")).resolve()
+    for name in ("data", "eval_data"):  # the rows that a program passed are inside the run, which may have moved
+        if str(rows := settings.get(name)).endswith(inside := f"started_from/{name}.jsonl"):
+            settings[name] = rows if os.path.exists(located(rows, settings)) else str(folder / inside)
+    # If it lies here as it did where it started, its whole project has been copied, and the files here are its own.
+    named = Path(settings.get("output_dir") or "/")
+    settings["lies_here"] = not named.is_absolute() and named.resolve() == folder
     _, is_a_copy, inside = str(settings.get("model")).rpartition("/started_from/")
     if is_a_copy and (own := path.resolve().parent / "../../started_from" / inside).is_dir():  # its run may have moved
         return settings | {"model": str(own.resolve())}
@@ -162,6 +169,8 @@ def located(value: Any, run: dict[str, Any], no_paths: Collection[str] = ()) -> 
         return [located(item, run, no_paths) for item in value]
     if isinstance(value, str) and value not in no_paths and folder != os.getcwd():
         for name in (value, re.split("[:@]", value)[0]):  # as in mine.py:check, or folder@test
+            if run.get("lies_here") and os.path.exists(name):
+                break
             if name and os.path.exists(os.path.join(folder, name)):
                 return os.path.join(folder, value)
     return value

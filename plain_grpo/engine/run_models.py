@@ -20,6 +20,7 @@ from plain_grpo.files import file_hash, is_run, read_json, stored_settings
 
 NOTE = "plain_grpo.json"  # in an export: the step that it is from
 ASKING = "prompting.json"  # in an export: the settings under which its run asked it
+KEPT_TEMPLATES = "started_from/templates"  # in a run: its copies of the files of its prompt and chat templates
 _OVERLAYS: list[TemporaryDirectory] = []  # they last as long as the process
 _NAME = re.compile(r"step-(\d{8,})(?:\+\d{4,})?")
 
@@ -48,6 +49,7 @@ def run_of(model: str) -> Path | None:
     exported = path.is_dir() and (path.resolve().name in ("model", "adapter") or (path / NOTE).exists())
     if exported or (path / "state.json").exists():
         above = [Path(os.path.normpath(path / up)) for up in ("..", "../..")]
+        above += path.resolve().parents[:2]  # it may be a link
         return next((folder for folder in above if is_run(folder)), None)
     return None
 
@@ -111,10 +113,13 @@ def _over_its_base(adapter: lora.Stored) -> Path:
     if (adapter.folder / "tokenizer_config.json").exists():
         links = {name: path for name, path in links.items() if "chat_template" not in name}
     links |= {path.name: path for path in adapter.folder.iterdir()}
+    return _folder_of({name: path for name, path in links.items() if not name.startswith("adapter_")})
+
+
+def _folder_of(links: dict[str, Path]) -> Path:
     _OVERLAYS.append(overlay := TemporaryDirectory())
     for name, path in links.items():
-        if not name.startswith("adapter_"):
-            Path(overlay.name, name).symlink_to(path.resolve())
+        Path(overlay.name, name).symlink_to(path.resolve())
     return Path(overlay.name)
 
 
@@ -126,9 +131,13 @@ def small_files(model: str) -> Path | None:
         return run / "model"
     base = stored_settings(checkpoint / "state.json")["model"]
     try:
-        return small_files(base) if base else None
+        files = small_files(base) if base else None
     except UserError as error:
         raise UserError(f"{checkpoint} needs the tokenizer of the model that its run started from: {error}") from error
+    if run and files and (template := run / KEPT_TEMPLATES / "chat_template-0").exists():  # as its export will have
+        links = {path.name: path for path in files.iterdir() if "chat_template" not in path.name}
+        return _folder_of(links | {"chat_template.jinja": template})
+    return files
 
 
 def architecture_of(model: str, files: Path, model_impl: str) -> GPTConfig:

@@ -8,7 +8,7 @@ from typing import Any
 
 import grpo
 from plain_grpo.config import tagged
-from plain_grpo.files import read_json
+from plain_grpo.files import read_json, read_log
 
 _OF_THE_MACHINE = ("versions", "git_commit", "ranks", "working_dir", "memory_gb", "had_a_gpu")
 _NOT_COMPARED = {*tagged("free"), "seed", *_OF_THE_MACHINE} - {"max_steps"}  # of data, the fingerprint is compared
@@ -18,10 +18,23 @@ def read_record(folder: Path) -> dict[str, Any]:
     """A run's settings, with hashes of its data as fingerprint/NAME, and of each file's versions as code/FILE."""
     record = read_json(folder / "config.json") if (folder / "config.json").exists() else {}
     fingerprint = record.pop("fingerprint", {})
+    edits = record.pop("edits", [])
+    last_step = max((row["step"] for row in read_log(folder / "metrics.jsonl")), default=0) if edits else 0
+    if followed_by_a_step := [edit for edit in edits if edit["step"] < last_step]:
+        record["edits"] = followed_by_a_step
+    # code/ also has versions that trained nothing: those of a start that failed, and of a resume that took no step.
+    trained = {str(value)[:8] for value in fingerprint.values()}
+    trained -= {str(edit["now"]) for edit in edits if edit not in followed_by_a_step}
+    trained |= {str(edit["was"]) for edit in edits}
+    on_record = {key.split("/", 2)[-1] for key in fingerprint}  # a file that was imported later is not
     for file in sorted(filter(Path.is_file, folder.glob("code/*/**/*"))):
-        name = "/".join(["code", *file.relative_to(folder).parts[2:]])
-        version = hashlib.sha256(file.read_bytes().replace(b"\r\n", b"\n")).hexdigest()[:8]
-        record[name] = f"{record[name]}+{version}" if name in record else version
+        folder_name, name = file.relative_to(folder / "code").as_posix().split("/", 1)
+        if folder_name in trained or name not in on_record:
+            version = hashlib.sha256(file.read_bytes().replace(b"\r\n", b"\n")).hexdigest()[:8]
+            key = f"code/{name}"
+            record[key] = f"{record[key]}+{version}" if key in record else version
+    if record.get("aggregation") == "microbatch_mean":  # only this loss depends on how the update is cut
+        record["microbatch"] = record["microbatch_completions"] or f"{record['microbatch_tokens']} tokens"
     if "code/grpo.py" not in record and record.get("git_commit"):  # it is all that is known of the root files
         record["code/commit"] = record["git_commit"][:8] + record["git_commit"][40:]  # which may be "-dirty"
     others = [name for name in fingerprint if f"code/{name.split('/', 2)[-1]}" not in record]

@@ -1,5 +1,6 @@
 """The --output_dir: choosing it, locking it against a second run, and writing its settings and logs."""
 
+import codecs
 import json
 import mmap
 import os
@@ -23,6 +24,7 @@ from plain_grpo import console, parallel
 from plain_grpo.config import as_list, one_or_several, tagged
 from plain_grpo.config_files import STARTED_FROM, overridden, run_settings
 from plain_grpo.engine import run_models
+from plain_grpo.engine.run_models import KEPT_TEMPLATES
 from plain_grpo.errors import UserError
 from plain_grpo.files import WARNINGS, finish_swaps, is_run, keep_file, read_json, read_log, write_then_rename
 from plain_grpo.run import memory, migrations
@@ -34,7 +36,7 @@ LOGS = ("metrics.jsonl", "samples.jsonl", "eval_samples.jsonl")
 SPLIT = "split.json"  # which rows the run trains on, and which it holds out
 PLAN = ".unfinished/plan.json"  # of an evaluation that can go on
 RESULTS = ("checkpoint", "model", "adapter", "best", "evaluation.json", "accepted.jsonl", PLAN)
-TEMPLATE_SETTINGS, KEPT_TEMPLATES = ("prompt_template", "chat_template"), f"{STARTED_FROM}/templates"
+TEMPLATE_SETTINGS = ("prompt_template", "chat_template")
 ASKED = (*tagged("prompt"), "temperature", "top_k", "top_p")  # how a run's model is asked, whatever the data
 # So are its tools, but an export does not carry them, since they are code. An environment belongs to its data.
 PLAYED = tuple(name for name in tagged("episodes") if name != "environment_factory")
@@ -116,7 +118,8 @@ def pin(model: str, copy: Path, tries: int = 3) -> tuple[int | None, Path]:
         export = run / "model" if saved or is_run(Path(model)) else Path(model)
         step = run_models.step_of(str(saved or model))
         _link(run, copy, ["config.json"] + [SPLIT] * (run / SPLIT).exists())
-        _link(run / KEPT_TEMPLATES, copy / KEPT_TEMPLATES, _files(run / KEPT_TEMPLATES))
+        inputs = [*run.glob(f"{KEPT_TEMPLATES}/*"), *run.glob(f"{STARTED_FROM}/*.jsonl")]
+        _link(run, copy, [str(path.relative_to(run)) for path in inputs])
         if saved:
             _link(saved, copy / "checkpoint" / saved.name, ["state.json", "policy.safetensors"])
             _link(base := run / STARTED_FROM / "model", copy / STARTED_FROM / "model", _files(base))
@@ -200,10 +203,14 @@ def settings_of(models: list[str]) -> tuple[str, dict[str, Any]] | None:
 def keep_templates(settings: dict[str, Any], folder: Path) -> None:
     files = {f"{name}-{i}": file for name in TEMPLATE_SETTINGS for i, file in enumerate(as_list(settings[name]))}
     files = {name: file for name, file in files.items() if file not in TEMPLATES and os.path.isfile(file)}
-    texts = {name: Path(file).read_bytes() for name, file in files.items()}
+    texts = {name: _without_bom(file) for name, file in files.items()}
     shutil.rmtree(folder / KEPT_TEMPLATES, ignore_errors=True)  # of a start with other settings, which saved nothing
     for name, text in texts.items():
         keep_file(folder / KEPT_TEMPLATES / name, text)
+
+
+def _without_bom(file: str) -> bytes:
+    return Path(file).read_bytes().removeprefix(codecs.BOM_UTF8)
 
 
 def with_kept_templates(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
@@ -212,7 +219,7 @@ def with_kept_templates(settings: dict[str, Any], folder: Path) -> dict[str, Any
         files = list(as_list(settings.get(name)))
         for i, file in enumerate(files):
             copy = folder / KEPT_TEMPLATES / f"{name}-{i}"
-            if copy.exists() and not (os.path.isfile(file) and Path(file).read_bytes() == copy.read_bytes()):
+            if copy.exists() and not (os.path.isfile(file) and _without_bom(file) == copy.read_bytes()):
                 files[i] = str(copy)
                 settings = settings | {name: one_or_several(files)}
     return settings

@@ -82,7 +82,7 @@ def open_run(
         env.fingerprint |= resumption.contents_of(cfg)
         saved, edits = parallel.on_main(lambda: checkpoint.find(folder, cfg, env.fingerprint))
         record = _start_from_copies(cfg, env, folder, resumes=bool(saved)) | ({"edits": edits} if edits else {})
-        _keep_a_programs_rows(cfg, folder)
+        rows = _programs_rows(cfg, folder)
         parallel.on_main(lambda: resumption.keep_code(cfg, folder, env.fingerprint))
         run = make(resumes=bool(saved))
         run.optimizer = make_optimizer(run.policy, run.cfg)
@@ -90,7 +90,9 @@ def open_run(
         _check_time_to_save(run)
         exports.warn_of_added_weights(run.policy)
         with open_report(run, folder, record) as report, interrupt.deferred():
-            parallel.on_main(lambda: keep_templates(vars(cfg), folder))
+            parallel.on_main(lambda: keep_templates(vars(cfg), folder))  # beside config.json, they count as ours
+            for copy, content in rows.items():
+                parallel.on_main(partial(keep_file, copy, content))
             with _saving_on_a_stop(run, report):
                 yield run, report
             exports.export(run.policy, env, run.cfg, folder, run.step)
@@ -122,13 +124,15 @@ def _start_from_copies(cfg: Config, env: Environment, folder: Path, resumes: boo
     return given
 
 
-def _keep_a_programs_rows(cfg: Config, folder: Path) -> None:
-    """So that the run can be resumed and evaluated without the program."""
+def _programs_rows(cfg: Config, folder: Path) -> dict[Path, bytes]:
+    """The copies to make, at which `cfg` then points, so that the run can be resumed and scored without the program."""
+    copies = {}
     for name in ("data", "eval_data"):
         if isinstance(rows := getattr(cfg, name), str) and rows in ROW_FILES:
             copy = folder / STARTED_FROM / Path(rows).name
-            parallel.on_main(partial(keep_file, copy, Path(rows).read_bytes()))
+            copies[copy] = Path(rows).read_bytes()
             setattr(cfg, name, str(copy))
+    return copies
 
 
 def _check_time_to_save(run: Run) -> None:

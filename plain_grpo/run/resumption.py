@@ -6,12 +6,13 @@ import os
 from contextlib import suppress
 from dataclasses import asdict, replace
 from datetime import date
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from plain_grpo import console, parallel, user_code
 from plain_grpo.config import C, Config, FunctionName, as_list, tagged
-from plain_grpo.config_files import MODELS, real, run_settings
+from plain_grpo.config_files import MODELS, STARTED_FROM, real, run_settings
 from plain_grpo.engine import run_models
 from plain_grpo.errors import UserError
 from plain_grpo.files import file_hash, keep_file, read_json
@@ -124,7 +125,11 @@ def check_same_run(folder: Path, saved: Path, cfg: Config, fingerprint: dict[str
         )
     if saved.name != "state.json":  # without a checkpoint, the run starts again
         return []
-    return _accept(folder, saved.parent.name, state, edits | _edited_code(old, cfg), cfg)
+    edits |= _edited_code(old, cfg)
+    for key in ("--reward_funcs", "--response_template"):  # a reward model or a JSON file may change where it lies
+        if old.get(key, fingerprint[key]) != fingerprint[key] and not any(key in edit for edit in edits):
+            edits[f"the files of {key}"] = old[key][:8], fingerprint[key][:8]
+    return _accept(folder, saved.parent.name, state, edits, cfg)
 
 
 def _accept(folder: Path, checkpoint: str, state: dict, theirs: dict[str, tuple], cfg: Config) -> list[dict]:
@@ -185,7 +190,9 @@ def warn_of_earlier_training(model: str | None, held_out: list[str]) -> list[Pat
     while held_out and model and (folder := run_models.run_of(model)) and folder.resolve() not in visited:
         visited.add(folder.resolve())
         run = run_settings(folder / "config.json")
-        model = run["model"]
+        model, copy = run["model"], folder / STARTED_FROM / "model"
+        if copy.exists() and not run_models.run_of(model):  # that run has been moved or deleted
+            model = str(copy)
         try:
             has_record = (folder / SPLIT).exists()
             trained_on = set(read_json(folder / SPLIT)["train"] if has_record else migrations.trained_on(run))
@@ -217,6 +224,10 @@ def code_of(cfg: Config) -> dict[str, bytes]:
                     function = getattr(spec.function, "func", spec.function)
                     source = inspect.getsource(function if hasattr(function, "__name__") else type(function))
                     code[f"{setting}/{i}/{spec}"] = source.encode()
+                if isinstance(bound := spec.function, partial):  # a list or an object may change as the run goes on
+                    given = dict(enumerate(bound.args)) | bound.keywords
+                    fixed = {name: value for name, value in given.items() if isinstance(value, str | int | float)}
+                    code[f"{setting}/{i}/{spec}.arguments"] = repr(fixed).encode()
             elif path := _file(spec):
                 for file in {path, *user_code.loaded_from(path.parent).values()}:
                     code[f"{setting}/{i}/{file.relative_to(path.parent).as_posix()}"] = file.read_bytes()
@@ -230,10 +241,14 @@ def _hash(source: bytes) -> str:
 def _read_own_code() -> dict[str, bytes]:
     """The root files whole, with any that a fork has them import, and of the package a list of its files' hashes."""
     roots = list(filter(None, map(origin, sorted(user_code.OURS - {"plain_grpo"}))))
-    for file in roots:  # the list grows as it is read
-        beside = {file.with_name(f"{name}.py") for name in user_code.imports_of(file)}
-        roots += sorted(filter(Path.is_file, beside - set(roots)))
-    code = {f"root/0/{file.name}": file.read_bytes() for file in roots}
+    folder = roots[0].parent
+    is_installed = any(folder.glob("*.dist-info"))  # then what lies beside them is torch, and not a fork's
+    for file in [] if is_installed else roots:  # the list grows as it is read
+        for name in sorted(set(user_code.imports_of(file)) - {"plain_grpo"}):
+            beside = {*folder.glob(f"{name}.py"), *folder.glob(f"{name}/**/*.py")}
+            roots += sorted(beside - set(roots))
+    names = [file.relative_to(folder).as_posix() if folder in file.parents else file.name for file in roots]
+    code = {f"root/0/{name}": file.read_bytes() for name, file in zip(names, roots)}
     files = sorted((ROOT / "plain_grpo").rglob("*.py"))
     listing = "".join(f"{_hash(file.read_bytes())[:16]} {file.relative_to(ROOT).as_posix()}\n" for file in files)
     return code | {"root/0/plain_grpo.txt": listing.encode()}

@@ -7,6 +7,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+from transformers import AutoModelForSequenceClassification
 
 import tiny
 from plain_grpo.commands import evaluate as command
@@ -171,3 +172,18 @@ def test_a_users_picture_is_not_replaced(text_flags):
     tiny.user_file("scores/pass_at_k.png", "mine")
     with pytest.raises(UserError, match=r"pass_at_k\.png is not ours"):
         evaluate(dict(model=text_flags["model"], eval_data=text_flags["data"], output_dir="scores"))
+
+
+@pytest.mark.parametrize("changed", ["rewards.py", "--reward_funcs"])
+def test_it_does_not_go_on_with_other_built_in_rewards_or_another_reward_model(changed, text_flags, monkeypatch):
+    def save_judge():
+        judge = AutoModelForSequenceClassification.from_pretrained(text_flags["model"], num_labels=1)
+        judge.save_pretrained("judge"), tiny.save_tokenizer(Path("judge"))
+
+    save_judge()
+    flags = dict(model=text_flags["model"], eval_data="data.jsonl", reward_funcs=["./judge"], max_completion_length=2)
+    flags |= dict(temperature=0.0, slots=10, output_dir="scores")
+    stopped(monkeypatch, 1, flags)
+    monkeypatch.setitem(command.OWN_CODE, "root/0/rewards.py", b"") if changed == "rewards.py" else save_judge()
+    with pytest.raises(UserError, match=f"cannot go on with scores: {changed} has changed"):
+        evaluate(flags)

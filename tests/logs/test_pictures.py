@@ -5,15 +5,19 @@ import re
 import subprocess
 import sys
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 
 import pytest
 from pytest import approx
 
 import tiny
+import train
 from plain_grpo import cli
 from plain_grpo.errors import UserError
 from plain_grpo.logs import curves
+from plain_grpo.logs.comparison import experiments
+from plain_grpo.run import resumption
 
 
 @pytest.fixture
@@ -161,3 +165,37 @@ def test_a_fork_with_a_flipped_loss_is_no_third_seed(draw):
         subprocess.run([sys.executable, "-E", "train.py", *flags.split()], check=True)
     same, other = key(draw(["run0", "run1", "run2"], "tokens"))
     assert re.fullmatch(r"code/grpo.py=\w+ \(2 seeds\)", same) and re.fullmatch(r"code/grpo.py=\w+ \(1 seed\)", other)
+
+
+def near(completions, target):
+    return [-abs(len(c) - target) for c in completions]
+
+
+def test_a_partials_arguments_set_runs_apart_and_are_an_edit():
+    for seed, target in enumerate([2, 2, 6]):
+        tiny.train(f"run{seed}", reward_funcs=[partial(near, target=target)], seed=seed, max_steps=1)
+    assert list(map(len, experiments([Path(f"run{seed}") for seed in range(3)]))) == [2, 1]
+    with pytest.raises(UserError, match=r"edits to .*near\.arguments"):
+        tiny.train("run0", reward_funcs=[partial(near, target=3)], resume=True)
+
+
+@pytest.mark.parametrize("algo, lines", [("bnpo", 2), ("grpo", 1)])
+def test_the_micro_batch_sets_runs_apart_only_where_it_defines_the_loss(algo, lines):
+    runs = [write_run(f"run{tokens}", algo=algo, seed=tokens, microbatch_tokens=tokens) for tokens in (40, 4096)]
+    assert len(experiments(list(map(Path, runs)))) == lines
+
+
+def test_code_that_trained_nothing_does_not_set_a_run_apart(monkeypatch):
+    def sweep(code, seed, steps):
+        monkeypatch.setitem(resumption.OWN_CODE, "root/0/rollout.py", code)
+        tiny.train(f"run{seed}", seed=seed, max_steps=steps, eval_every=0, resume=True)
+
+    with monkeypatch.context() as typo, pytest.raises(NameError):
+        typo.setattr(train, "step", lambda run: eval("grups"))
+        sweep(b"with a typo", 0, 1)
+    sweep(b"mended", 0, 1), sweep(b"mended", 1, 1), sweep(b"mended", 2, 1)
+    sweep(b"edited", 1, 1)
+    runs = [Path(f"run{seed}") for seed in range(3)]
+    assert experiments(runs) == [runs]
+    sweep(b"mended", 0, 2), sweep(b"edited", 1, 2), sweep(b"mended", 2, 2)
+    assert experiments(runs) == [runs[::2], runs[1:2]]

@@ -138,10 +138,14 @@ def test_an_edit_to_a_root_file_is_announced_on_a_resume_and_both_versions_stay(
 
 
 def test_a_file_that_a_root_file_imports_is_on_record_too(tmp_path, monkeypatch):
-    for name, text in dict(rollout="import replay", replay="from deeper import x", deeper="x = 1", other="").items():
+    (tmp_path / "ideas").mkdir()
+    files = {"rollout": "import replay", "replay": "from ideas.deeper import x", "ideas/deeper": "x = 1", "other": ""}
+    for name, text in files.items():
         (tmp_path / f"{name}.py").write_text(text)
     monkeypatch.setattr(resumption, "origin", lambda name: tmp_path / "rollout.py" if name == "rollout" else None)
     assert [Path(key).stem for key in resumption._read_own_code()] == ["rollout", "replay", "deeper", "plain_grpo"]
+    (tmp_path / "plain_grpo-1.0.dist-info").mkdir()  # in an install, the neighbours are other packages
+    assert [Path(key).stem for key in resumption._read_own_code()] == ["rollout", "plain_grpo"]
 
 
 def test_a_resume_without_an_added_weight_names_it(with_additions, monkeypatch):
@@ -185,3 +189,38 @@ def test_or_it_is_refused(cut, top_k, text_flags, monkeypatch):
     monkeypatch.setattr(model, "truncate", cut)
     with pytest.raises(UserError, match=r"`truncate`.*--top_k"):
         tiny.make_run(**text_flags, top_k=top_k)
+
+
+@pytest.mark.parametrize("lora_rank", [0, 2])
+def test_a_checkpoint_has_a_forks_frozen_weights(lora_rank, text_flags, monkeypatch):
+    init, mlp = model.Block.__init__, model.Block.mlp
+
+    def with_a_frozen_weight(self, c, layer=0):
+        init(self, c, layer)
+        self.fixed = nn.Parameter(torch.randn(c.width), requires_grad=False)
+        self.norm1.requires_grad_(False)
+
+    monkeypatch.setattr(model.Block, "__init__", with_a_frozen_weight)
+    monkeypatch.setattr(model.Block, "mlp", lambda self, x, route: self.fixed * mlp(self, x, route))
+    trained = tiny.train("run", **text_flags, lora_rank=lora_rank, seed=1, max_steps=1).policy
+    loaded = tiny.make_run(**text_flags | dict(model="run/checkpoint/step-00000001")).policy
+    tiny.assert_near(tiny.logits(loaded, [1, 2, 3]), tiny.logits(trained, [1, 2, 3]))
+
+
+def test_a_parameter_in_several_blocks_is_refused(monkeypatch):
+    init = model.GPT.__init__
+
+    def with_one_gain(self, *args):
+        init(self, *args)
+        self.blocks[0].gain = self.blocks[1].gain = nn.Parameter(torch.ones(1))
+
+    monkeypatch.setattr(model.GPT, "__init__", with_one_gain)
+    with pytest.raises(UserError, match=r"blocks\.1\.gain .* Share a module"):
+        tiny.make_run()
+
+
+def test_an_entropy_that_was_not_computed_cannot_be_read_as_zeros():
+    for coefficient in (0.0, 0.1):
+        run = tiny.make_run(entropy_coef=coefficient)
+        tokens = train.forward(run.policy, train.step(run).completions[:2], run.cfg)
+        assert (tokens.entropy[tokens.mask] > 0).all() if coefficient else tokens.entropy is None

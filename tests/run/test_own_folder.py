@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from transformers import AutoModelForSequenceClassification
 
 import tiny
 import train
@@ -17,7 +18,7 @@ from plain_grpo import cli, interrupt
 from plain_grpo.commands import sft
 from plain_grpo.commands.evaluate import evaluate
 from plain_grpo.errors import UserError
-from plain_grpo.run import memory
+from plain_grpo.run import memory, resumption
 
 RUN, WHOLE = Path("run"), Path("whole")
 
@@ -221,3 +222,73 @@ def test_a_stored_default_of_routing_replay_gets_no_notice(capsys):
     capsys.readouterr()
     assert resume("--max_steps 2").cfg.routing_replay == "sampler"
     assert "routing_replay" not in "".join(capsys.readouterr())
+
+
+def save_judge(seed, checkpoints):
+    torch.manual_seed(seed)
+    AutoModelForSequenceClassification.from_pretrained(checkpoints["llama"], num_labels=1).save_pretrained("judge")
+    tiny.save_tokenizer(Path("judge"))
+
+
+def test_a_reward_model_that_has_changed_where_it_lies_is_an_edit(text_flags, checkpoints):
+    save_judge(0, checkpoints)
+    tiny.train(RUN, **text_flags | dict(reward_funcs=["./judge"], max_steps=1, eval_every=0))
+    resume("--max_steps 2")
+    save_judge(1, checkpoints)
+    with pytest.raises(UserError, match="edits to the files of --reward_funcs"):
+        resume("--max_steps 3")
+    assert resume("--max_steps 3 --accept_edits").step == 3
+
+
+def test_a_copied_project_goes_on_with_its_own_files(text_flags, tmp_path, monkeypatch):
+    (tmp_path / "first").mkdir()
+    monkeypatch.chdir(tmp_path / "first")
+    tiny.user_file("pay.py", "def pay(completions): return [0.5] * len(completions)")
+    tiny.train(RUN, **text_flags | dict(reward_funcs=["pay.py:pay"], max_steps=1, eval_every=0))
+    monkeypatch.chdir(shutil.copytree(tmp_path / "first", tmp_path / "second"))
+    tiny.user_file("pay.py", "def pay(completions): return [7.25] * len(completions)")
+    assert [row["reward"] for row in resume("--max_steps 2 --accept_edits").history] == [0.5, 7.25]
+
+
+@pytest.mark.parametrize("parent", ["trains on", "is renamed"])
+def test_a_run_is_repeated_from_its_own_start_and_knows_what_that_trained_on(parent, text_flags):
+    flags = text_flags | dict(max_steps=1, eval_every=0)
+    tiny.train("parent", **flags)
+    os.symlink("parent/model", "current")
+    tiny.train(RUN, **flags | dict(model="current", data=tiny.write_lines("other.jsonl", [{"prompt": "Other"}])))
+    resume("--max_steps 2", "parent") if parent == "trains on" else os.rename("parent", "moved")
+    train.train(cli.resolve(dict(config="run", output_dir="again", device="cpu")))
+    assert tiny.results(Path("again")) == tiny.results(RUN)
+    rows = tiny.make_run(**flags).env.split["train"]
+    assert len(resumption.warn_of_earlier_training("run", rows)) == 1
+
+
+def test_a_checkpoint_has_its_runs_chat_template_before_the_run_has_exported(text_flags):
+    template = tiny.user_file("mine.jinja", "\ufeffMINE" + tiny.CHAT)
+    tiny.train(RUN, **text_flags, chat_template=template, max_steps=1)
+    shutil.rmtree(RUN / "model")
+    assert tiny.train("next", **text_flags | dict(model="run", max_steps=1)).env.train[0].text.startswith("MINE[u]")
+    assert Path("next/model/chat_template.jinja").read_text() == "MINE" + tiny.CHAT
+
+
+def test_a_resume_that_does_not_evaluate_keeps_the_last_evaluation():
+    tiny.train(RUN)
+    logs = [(RUN / name).read_text() for name in ("metrics.jsonl", "eval_samples.jsonl")]
+    resume("--eval_every 0 --export_dtype bfloat16")
+    assert [(RUN / name).read_text() for name in ("metrics.jsonl", "eval_samples.jsonl")] == logs
+
+
+def test_no_warm_up_steps_also_ends_a_warm_up_by_ratio():
+    tiny.train(RUN, warmup_ratio=0.9, max_steps=2, learning_rate=0.01, eval_every=0)
+    assert resume("--max_steps 10 --warmup_steps 0 --accept_edits").history[2]["learning_rate"] == 0.01
+
+
+def test_a_run_of_a_programs_rows_survives_a_failed_start_and_a_move(text_flags, monkeypatch):
+    flags = text_flags | dict(data=tiny.read_lines(text_flags["data"]), max_steps=1, eval_size=4)
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(memory, "fit", lambda *args: 1 / 0)
+        tiny.train("first", **flags)
+    tiny.train("first", **flags)
+    os.rename("first", RUN)
+    evaluate(dict(model=["run"], temperature=0.0, output_dir="scores"))
+    assert len(tiny.read_lines("scores/samples.jsonl")) == 4 and resume("--max_steps 2").step == 2
