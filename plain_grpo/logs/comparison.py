@@ -17,8 +17,7 @@ _NOT_COMPARED = {*tagged("free"), "seed", *_OF_THE_MACHINE} - {"max_steps"}  # o
 def read_record(folder: Path) -> dict[str, Any]:
     """A run's settings, with hashes of its data as fingerprint/NAME, and of each file's versions as code/FILE."""
     record = read_json(folder / "config.json") if (folder / "config.json").exists() else {}
-    fingerprint = record.pop("fingerprint", {})
-    edits = record.pop("edits", [])
+    fingerprint, edits = record.pop("fingerprint", {}), record.pop("edits", [])
     last_step = max((row["step"] for row in read_log(folder / "metrics.jsonl")), default=0) if edits else 0
     if followed_by_a_step := [edit for edit in edits if edit["step"] < last_step]:
         record["edits"] = followed_by_a_step
@@ -26,19 +25,22 @@ def read_record(folder: Path) -> dict[str, Any]:
     trained = {str(value)[:8] for value in fingerprint.values()}
     trained -= {str(edit["now"]) for edit in edits if edit not in followed_by_a_step}
     trained |= {str(edit["was"]) for edit in edits}
-    on_record = {key.split("/", 2)[-1] for key in fingerprint}  # a file that was imported later is not
-    for file in sorted(filter(Path.is_file, folder.glob("code/*/**/*"))):
-        folder_name, name = file.relative_to(folder / "code").as_posix().split("/", 1)
-        if folder_name in trained or name not in on_record:
-            version = hashlib.sha256(file.read_bytes().replace(b"\r\n", b"\n")).hexdigest()[:8]
-            key = f"code/{name}"
-            record[key] = f"{record[key]}+{version}" if key in record else version
+    for name, versions in _versions_of_code(folder).items():  # a file that was imported late is in no fingerprint
+        record[name] = "+".join(sorted(versions & trained or versions))
     if record.get("aggregation") == "microbatch_mean":  # only this loss depends on how the update is cut
         record["microbatch"] = record["microbatch_completions"] or f"{record['microbatch_tokens']} tokens"
     if "code/grpo.py" not in record and record.get("git_commit"):  # it is all that is known of the root files
         record["code/commit"] = record["git_commit"][:8] + record["git_commit"][40:]  # which may be "-dirty"
     others = [name for name in fingerprint if f"code/{name.split('/', 2)[-1]}" not in record]
     return record | {f"fingerprint/{name}": str(fingerprint[name])[:8] for name in others}
+
+
+def _versions_of_code(folder: Path) -> dict[str, set[str]]:
+    found: dict[str, set[str]] = {}
+    for file in sorted(filter(Path.is_file, folder.glob("code/*/**/*"))):
+        name = "/".join(["code", *file.relative_to(folder).parts[2:]])
+        found.setdefault(name, set()).add(hashlib.sha256(file.read_bytes().replace(b"\r\n", b"\n")).hexdigest()[:8])
+    return found
 
 
 def experiments(folders: list[Path]) -> list[list[Path]]:
