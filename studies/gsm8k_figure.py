@@ -1,7 +1,6 @@
-"""Draw the GSM8K result: the training curve, and the test questions before and after.
+"""Draw the GSM8K result from the logs in docs/logs/gsm8k: the training curve, the test, and pass@k beside maj@k.
 
-python -m studies.gsm8k_figure                                      # from the logs in docs/logs/gsm8k
-python -m studies.gsm8k_figure --run runs/granite --evaluation runs/test
+python -m studies.gsm8k_figure
 """
 
 from dataclasses import dataclass
@@ -12,18 +11,18 @@ import numpy as np
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from plain_grpo import cli
-from plain_grpo.files import read_json, read_log
+from plain_grpo.files import read_log
 from plain_grpo.logs.curves import new_figure, save_figure
 from plain_grpo.logs.statistics import rate_interval
+from studies.gsm8k_scores import EIGHT, KS, LOGS, TEST, Row, accuracies, at_k, read_kept
 
-LOGS = str(Path(__file__).parent.parent / "docs" / "logs" / "gsm8k")
-WINDOW = 4  # steps. One step has too few questions to show a trend
+WINDOW = 10  # steps. One step has too few questions to show a trend
+MODELS = [("untrained", "0.6"), ("trained", "C0")]  # with their colours
 
 
 @dataclass
 class Flags:
-    run: str = LOGS  # a folder with metrics.jsonl
-    evaluation: str = LOGS  # a folder with evaluation.json of two models
+    data: str | None = None  # GSM8K's files, if they are not to be downloaded
     output: str = "runs/studies/gsm8k.png"
 
 
@@ -38,33 +37,45 @@ def draw_training(ax: Any, rows: list[dict]) -> None:
     ax.fill_between(middles, low, high, color="C0", alpha=0.15, linewidth=0)
     ax.plot([row["step"] for row in rows], [row["accuracy"] for row in rows], ".", color="C0", alpha=0.5)
     ax.xaxis.set_major_locator(MaxNLocator(integer=True))
-    ax.set(xlabel="Training step", ylabel="Share answered correctly", ylim=(0, 0.8))
-    ax.set_title(f"Training questions (line: mean of {WINDOW} steps)", fontsize=10)
+    ax.set(xlabel="Training step", ylabel="Share answered correctly")
+    ax.set_title(f"Easy training questions (line: mean of {WINDOW} steps)", fontsize=10)
 
 
-def draw_test(ax: Any, evaluation: dict) -> None:
-    before, after, *_ = evaluation["results"].values()
-    measures = {"lenient": "Right, with or\nwithout a mark", "strict": "Right and\nmarked", "truncated": "Cut off"}
-    for i, (label, results, color) in enumerate([("untrained", before, "0.7"), ("trained", after, "C0")]):
-        value, low, high = np.array([results[f"sampled {name}"] for name in measures]).T
-        x = np.arange(3) + 0.38 * (i - 0.5)
+def draw_test(ax: Any, rows: dict[str, Row]) -> None:
+    for i, (label, color) in enumerate(MODELS):
+        value, low, high = np.array([row[i] for row in rows.values()]).T
+        x = np.arange(len(rows)) + 0.38 * (i - 0.5)
         ax.bar(x, value, 0.36, yerr=(value - low, high - value), color=color, capsize=3, label=label)
         for place, share, top in zip(x, value, high):
-            ax.text(place, top + 0.008, f"{share:.1%}", ha="center", fontsize=9)
-    ax.set_xticks(range(3), measures.values())
-    ax.set(ylabel="Share of answers", ylim=(0, 1.25 * after["sampled lenient"][2]))
-    ax.set_title(f"{evaluation['problems']} test questions, sampled at temperature 1", fontsize=10)
+            ax.text(place, top + 0.012, f"{share:.1%}", ha="center", fontsize=9)
+    ax.set_xticks(range(len(rows)), rows)
+    ax.set_xlabel("Right if the answer is in the last sentence")
+    ax.set_title("All 1,319 test questions", fontsize=10)
     ax.grid(axis="x", visible=False)
-    ax.legend(frameon=False, loc="upper right", fontsize=9)
+    ax.legend(frameon=False, loc="upper left", fontsize=9)
+
+
+def draw_by_k(ax: Any, table: dict[str, Row]) -> None:
+    for kind, dashes in (("pass", "-"), ("maj", "--")):
+        for i, (label, color) in reversed(list(enumerate(MODELS))):
+            values = [table[f"{kind}@{k}"][i][0] for k in KS]
+            ax.plot(KS, values, dashes, marker="o", markersize=3, color=color, label=f"{kind}@k, {label}")
+    ax.set_xscale("log", base=2)
+    ax.set(xticks=KS, xticklabels=KS, xlabel="k, the answers to a question")
+    ax.set_title("100 test questions, by the last number", fontsize=10)
+    ax.legend(frameon=False, loc="lower right", fontsize=9)
 
 
 def draw(flags: Flags) -> None:
-    figure, axes = new_figure(1, 2, 5, 3.6)
-    draw_training(axes[0], [row for row in read_log(Path(flags.run) / "metrics.jsonl") if "accuracy" in row])
-    draw_test(axes[1], read_json(Path(flags.evaluation) / "evaluation.json"))
+    figure, axes = new_figure(1, 3, 4, 3.6)
+    draw_training(axes[0], [row for row in read_log(LOGS / "metrics.jsonl") if "accuracy" in row])
+    greedy, sampled = (accuracies(*read_kept(TEST, t, flags.data))["in the last sentence"] for t in (0, 1))
+    draw_test(axes[1], {"Greedy": greedy, "At temperature 1": sampled})
+    draw_by_k(axes[2], at_k(*read_kept(EIGHT, 1, flags.data)))
     for ax in axes:
+        ax.set_ylim(0, 0.9)
         ax.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
-    figure.supxlabel("Bands and whiskers are 95% intervals over questions.", fontsize=9)
+    figure.supxlabel("The band and the whiskers are 95% intervals over questions.", fontsize=9)
     Path(flags.output).parent.mkdir(parents=True, exist_ok=True)
     save_figure(figure, Path(flags.output))
     print(f"wrote {flags.output}")

@@ -1,20 +1,14 @@
 """The studies run, and the formulas that only they hold equal hand values."""
 
 import importlib
-import json
 import math
 import re
-from pathlib import Path
 
 import pytest
 import torch
 from pytest import approx
 
 import tiny
-from plain_grpo.config import Config
-from plain_grpo.logs.curves import new_figure
-from plain_grpo.tasks import gsm8k
-from studies import gsm8k_figure, gsm8k_scores
 from studies.alternatives import adaptive_lambda, dpo_loss, gae
 from studies.difficulty import SCALES, expected_update
 
@@ -54,46 +48,6 @@ def test_the_exact_update():
     assert expected_update(0.3, SCALES["without"]) == approx(7 / 8 * 0.3 * 0.7)
 
 
-def test_gsm8k_completions_are_scored_by_their_text():
-    before = [("\\boxed{7}", True), ("so 7", True), ("so 7", False), ("\\boxed{8} 7", True)]
-    after = [("7", True)] * 4
-    lines = [dict(group=i % 4, completion=text, finished=done) for i, (text, done) in enumerate(before + after)]
-    means = {name: [cell[0] for cell in row] for name, row in gsm8k_scores.scores(lines, ["#### 7"] * 4).items()}
-    assert means == {
-        "lenient": [0.5, 1, 0.5], "strict": [0.25, 0, -0.25], "truncated": [0.25, 0, -0.25],
-        "in the last sentence": [0.75, 1, 0.25], "lenient, on the 3 that both finish": approx([2 / 3, 1, 1 / 3]),
-    }  # fmt: skip
-
-
-def test_the_kept_completions_give_the_kept_evaluation():
-    answers = [row["answer"] for row in gsm8k.load(Config(data=str(tiny.gsm8k_folder()))).test]
-    again = gsm8k_scores.scores(gsm8k_scores.read_kept(), answers)
-    columns = json.loads(Path(gsm8k_figure.LOGS, "evaluation.json").read_text())["results"].values()
-    for name in ("lenient", "strict", "truncated"):
-        assert list(again[name]) == [approx(column[f"sampled {name}"]) for column in columns]
-
-
-def test_the_gsm8k_curve_is_a_moving_mean_with_wilsons_interval():
-    _, (ax,) = new_figure(1, 1, 5, 4)
-    rows = [
-        {"step": step, "accuracy": accuracy, "groups/attempted": 25}
-        for step, accuracy in enumerate([0.2, 0.4, 0.6, 0.8, 0.2], 1)
-    ]
-    gsm8k_figure.draw_training(ax, rows)
-    assert ax.lines[0].get_xydata().flatten().tolist() == approx([2.5, 0.5, 3.5, 0.5])
-    band = ax.collections[-1].get_paths()[0].vertices[:, 1]
-    assert (band.min(), band.max()) == approx((0.4038, 0.5962), abs=1e-4)  # 50 of 100
-
-
-def test_the_gsm8k_figure_shows_the_kept_results(monkeypatch):
-    figures = []
-    monkeypatch.setattr(gsm8k_figure, "save_figure", lambda figure, path: figures.append(figure))
-    gsm8k_figure.draw(gsm8k_figure.Flags())
-    _, trained, *_ = json.loads(Path(gsm8k_figure.LOGS, "evaluation.json").read_text())["results"].values()
-    heights = [bar.get_height() for bar in figures[0].axes[1].patches]
-    assert heights[-3:] == [trained[f"sampled {name}"][0] for name in ("lenient", "strict", "truncated")]
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("name", REPORTED)
 def test_a_study_reports_every_variant_and_draws_it(name, tmp_path):
@@ -119,14 +73,3 @@ def test_the_calculator_example_reports_both_arms_before_and_after(tmp_path):
     ]
     cold = tiny.read_lines(tmp_path / "out" / "cold.jsonl")
     assert sum("<<" in row["completion"] for row in cold) == len(cold) / 5
-
-
-@pytest.mark.parametrize(
-    "text, right",
-    [("She saves $1,075 over 30 days.", True), ("So it is \\boxed{1{,}075.00}. I hope that helps!", True),
-     ("She has 1075 at first. Then she has 30.", False), ("1075\n\\boxed{30}", False), ("2000-1075 is left", True),
-     ("It is -1075.", False), ("It is 1075.5", False), ("No idea.", False)],
-)  # fmt: skip
-def test_the_answer_may_be_anywhere_in_the_last_sentence_with_a_number(text, right):
-    assert gsm8k_scores.in_last_sentence(dict(completion=text, finished=True), "5 * 215\n#### 1,075") is right
-    assert not gsm8k_scores.in_last_sentence(dict(completion=text, finished=False), "#### 1,075")

@@ -21,7 +21,7 @@ from plain_grpo.commands.sft import SFTConfig
 
 PAGES = [tiny.ROOT / "README.md", *sorted((tiny.ROOT / "docs").glob("*.md"))]
 NOT_OURS = "signals standalone nproc_per_node nnodes rdzv_backend rdzv_endpoint rdzv_id max_restarts python build help"
-SCRIPTS_OWN = "rehearse by output quick metrics run evaluation steps problems"
+SCRIPTS_OWN = "rehearse by output quick metrics run test eight steps problems"
 
 
 def test_the_two_lists_of_requirements_agree():
