@@ -63,7 +63,7 @@ def draw_by_k(ax: Any, table: dict[str, Row]) -> None:
     ax.set_xscale("log", base=2)
     ax.set(xticks=KS, xticklabels=KS, xlabel="k, the answers to a question")
     ax.set_title("100 test questions, by the last number", fontsize=10)
-    ax.legend(frameon=False, loc="lower right", fontsize=9)
+    ax.legend(frameon=False, loc="lower center", ncols=2, fontsize=8)
 
 
 def draw(flags: Flags) -> None:
@@ -75,7 +75,10 @@ def draw(flags: Flags) -> None:
     for ax in axes:
         ax.set_ylim(0, 0.9)
         ax.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
-    figure.supxlabel("The band and the whiskers are 95% intervals over questions.", fontsize=9)
+    figure.supxlabel(
+        "The band and the whiskers are 95% intervals over questions. Only the middle panel discounts format.",
+        fontsize=9,
+    )
     Path(flags.output).parent.mkdir(parents=True, exist_ok=True)
     save_figure(figure, Path(flags.output))
     print(f"wrote {flags.output}")

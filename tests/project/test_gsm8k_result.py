@@ -119,7 +119,8 @@ def test_the_manuals_figures_are_those_of_the_kept_answers():
         assert in_points(gain_by_format(before, after)) in manual
         assert all(f"{share:.1%}" in readme for share, _, _ in table["in the last sentence"][:2])
     table = at_k(*kept(EIGHT, 1))
-    assert all(cells(table[name]) in manual for name in ("pass@1", "maj@8", "pass@8", "pass@8, in the last sentence"))
+    shown = ("pass@1", "pass@8", "maj@8", "pass@1, in the last sentence", "pass@8, in the last sentence")
+    assert all(cells(table[name]) in manual for name in shown)
 
 
 @pytest.mark.slow
