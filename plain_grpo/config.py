@@ -179,6 +179,8 @@ class Config(RolloutSettings):
     def __post_init__(self) -> None:
         vars(self).update({name: plain(value, name) for name, value in vars(self).items()})
         self.reward_funcs = [_named(function) for function in as_list(self.reward_funcs)]
+        self.tools = [] if self.tools == ["none"] else self.tools  # to do without those of a run or a recipe
+        self.interaction = None if self.interaction == "none" else self.interaction
         if self.reward_funcs == ["none"]:
             self.reward_funcs = []
         self.tools = [_named(function) for function in as_list(self.tools)]

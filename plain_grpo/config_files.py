@@ -59,7 +59,10 @@ def with_config(flags: dict[str, Any], cls: type, only: Collection[str] = ()) ->
     if name := flags.pop("config", None):
         path = Path(name) / "config.json" if os.path.isdir(name) else Path(name)
         if RUN_MARK in (content := read_start(path)):
-            settings = _with_its_start(_taken_over(run_settings(path), flags, types), path.parent)
+            settings = _taken_over(run_settings(path), flags, types)
+            for key in (settings.keys() - flags.keys()) & set(MODELS):
+                if (copy := path.parent / STARTED_FROM / key).is_dir():
+                    settings[key] = _same_weights(settings[key], pinned_model(copy))
             if "data" in flags:
                 settings.pop("task", None)
         else:
@@ -108,14 +111,12 @@ def _taken_over(run: dict[str, Any], flags: dict[str, Any], names: Collection[st
     return settings
 
 
-def _with_its_start(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
-    """If the run in `folder` started from another that has since changed or gone, its own copy stands in."""
-    for name in MODELS:
-        if name in settings and (copy := folder / STARTED_FROM / name).is_dir():
-            named, kept = settings[name], pinned_model(copy)
-            if not run_models.run_of(named) or run_models.digest(named) != run_models.digest(kept):
-                settings[name] = kept
-    return settings
+def _same_weights(named: str, kept: str) -> str:
+    """A run started from another run, `named`. If that has since changed or gone, the run's own copy stands in."""
+    with suppress(UserError):
+        if run_models.run_of(named) and run_models.digest(named) == run_models.digest(kept):
+            return named
+    return kept
 
 
 def run_to_resume(flags: dict[str, Any]) -> dict[str, Any]:

@@ -154,8 +154,9 @@ def stored_settings(path: Path) -> dict[str, Any]:
         if str(rows := settings.get(name)).endswith(inside := f"started_from/{name}.jsonl"):
             settings[name] = rows if os.path.exists(located(rows, settings)) else str(folder / inside)
     # If it lies here as it did where it started, its whole project has been copied, and the files here are its own.
-    named = Path(settings.get("output_dir") or "/")
-    settings["lies_here"] = not named.is_absolute() and named.resolve() == folder
+    here = Path(settings.get("output_dir") or "/")
+    there = settings.get("working_dir", ".") / here
+    settings["is_copied_here"] = here.resolve() == folder != there.resolve()
     _, is_a_copy, inside = str(settings.get("model")).rpartition("/started_from/")
     if is_a_copy and (own := path.resolve().parent / "../../started_from" / inside).is_dir():  # its run may have moved
         return settings | {"model": str(own.resolve())}
@@ -169,7 +170,7 @@ def located(value: Any, run: dict[str, Any], no_paths: Collection[str] = ()) -> 
         return [located(item, run, no_paths) for item in value]
     if isinstance(value, str) and value not in no_paths and folder != os.getcwd():
         for name in (value, re.split("[:@]", value)[0]):  # as in mine.py:check, or folder@test
-            if run.get("lies_here") and os.path.exists(name):
+            if run.get("is_copied_here") and os.path.exists(name):
                 break
             if name and os.path.exists(os.path.join(folder, name)):
                 return os.path.join(folder, value)

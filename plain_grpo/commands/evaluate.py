@@ -32,7 +32,7 @@ from plain_grpo.logs.narration import describe_rewards
 from plain_grpo.run import checkpoint
 from plain_grpo.run.evaluation import Scores, by_k, by_problem, interval, is_count, log_lines, measure, not_tried
 from plain_grpo.run.folder import ASKED, PLAN, PLAYED, claim, inherit, pin, prompting_of, settings_of
-from plain_grpo.run.resumption import OWN_CODE, check_runs_data, code_of, contents_of, warn_of_earlier_training
+from plain_grpo.run.resumption import OWN_CODE, check_runs_data, code_of, content_of, warn_of_earlier_training
 from plain_grpo.run.rollouts import sample_function
 from plain_grpo.run.state import load_model, make_sampler, start
 from plain_grpo.sampling.sampler import Sampler
@@ -252,13 +252,13 @@ def load_environments(
 
 def keep_plan(plan: dict[str, Any], folder: Path, configs: list[EvalConfig], envs: list[Environment]) -> None:
     """Answers from before a stop are worth only as much as they would be the same now."""
-    now = {f"the code {key}": digest([source]) for key, source in code_of(configs[0]).items()}
-    now["rewards.py"] = digest([OWN_CODE.get("root/0/rewards.py")])
-    now["--reward_funcs"] = contents_of(replace(configs[0], model=None))["--reward_funcs"]
+    now = {"rewards.py": digest([OWN_CODE.get("root/0/rewards.py")])}
     for model, cfg, env in zip(plan["models"], configs, envs):
         now[f"the model {model['name']}"] = run_models.digest(model["weights"])
         now[f"the data for {model['name']}"] = digest((p.ids, p.row) for p in env.test)
+        now |= {f"the code {key} for {model['name']}": digest([source]) for key, source in code_of(cfg).items()}
         now["--dtype"] = cfg.dtype
+    now["--reward_funcs"] = content_of(configs[0].reward_funcs)  # of which some may be reward models
     if changed := [what for what, value in plan.setdefault("contents", now).items() if now.get(what, value) != value]:
         raise UserError(
             f"cannot go on with {folder}: {changed[0]} has changed. Put that back, or choose another --output_dir."

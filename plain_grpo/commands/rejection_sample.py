@@ -21,6 +21,7 @@ from plain_grpo.run.folder import claim, inherit, prompting_of, settings_of
 from plain_grpo.run.resumption import check_runs_data
 from plain_grpo.run.rollouts import sample_function
 from plain_grpo.run.state import load_model, make_sampler, start
+from plain_grpo.tasks.prompts import template_of
 from plain_grpo.tasks.sft_targets import episode_columns
 from plain_grpo.tasks.tokenized import Environment, load_environment
 from plain_grpo.user_code import closing_environments
@@ -60,7 +61,8 @@ def sft_row(problem: Problem, completion: str, env: Environment, cfg: Config) ->
     if cfg.system_prompt and isinstance(prompt, str):
         chat = [{"role": "system", "content": cfg.system_prompt}, {"role": "user", "content": prompt}]
         prompt = chat if env.tokenizer.chat else problem.text
-    return problem.row | {"prompt": prompt, "completion": completion, "templated": True, "sampled_for": problem.id}
+    row = problem.row | {"prompt": prompt, "completion": completion, "templated": True}
+    return row if template_of(problem.row, cfg) == "none" else row | {"sampled_for": problem.id}
 
 
 @closing_environments()

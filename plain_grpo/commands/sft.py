@@ -132,10 +132,11 @@ def fine_tune(flags: dict[str, Any], task: Task | None = None) -> Run:
     check_run(cfg)
     check_installed(cfg.report_to)
     cfg, device, backend = start(cfg)
-    task = task or load_task(cfg)
-    if cfg.model and all(row.get("templated") is True for row in task.train):
+    loaded = task or load_task(cfg)
+    if cfg.model and all(row.get("templated") is True for row in loaded.train):
         cfg = asked_as_its_run(cfg, flags)
-    task = sft_targets.with_replies(task, cfg.completion_column, cfg.prompt_column, bool(cfg.interaction))
+        loaded = task or load_task(cfg)  # a mixture's rows are given their templates as they are read
+    task = sft_targets.with_replies(loaded, cfg.completion_column, cfg.prompt_column, bool(cfg.interaction))
     env = load_environment(cfg, device, task)
     examples = make_examples(env, cfg)
     if "max_steps" not in flags:

@@ -28,7 +28,7 @@ def read_record(folder: Path) -> dict[str, Any]:
     for name, versions in _versions_of_code(folder).items():  # a file that was imported late is in no fingerprint
         record[name] = "+".join(sorted(versions & trained or versions))
     if record.get("aggregation") == "microbatch_mean":  # only this loss depends on how the update is cut
-        record["microbatch"] = record["microbatch_completions"] or f"{record['microbatch_tokens']} tokens"
+        record["microbatch"] = record.get("microbatch_completions") or f"{record['microbatch_tokens']} tokens"
     if "code/grpo.py" not in record and record.get("git_commit"):  # it is all that is known of the root files
         record["code/commit"] = record["git_commit"][:8] + record["git_commit"][40:]  # which may be "-dirty"
     others = [name for name in fingerprint if f"code/{name.split('/', 2)[-1]}" not in record]

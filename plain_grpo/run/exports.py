@@ -18,7 +18,6 @@ from plain_grpo.run.folder import ASKED, atomic_folder, with_kept_templates
 from plain_grpo.tasks.prompts import read_template
 from plain_grpo.tasks.tokenized import Environment, initial_weights
 from plain_grpo.tasks.tokenizer import read_chat_template
-from rollout import Tokenizer
 
 
 def warn_of_added_weights(policy: GPT) -> None:
@@ -115,16 +114,17 @@ def _write_how_to_ask(env: Environment, cfg: Config, folder: Path, note: dict[st
     templates = [read_template(name) if os.path.isfile(name) else name for name in as_list(asking["prompt_template"])]
     asking["prompt_template"] = one_or_several(templates)
     if asking["chat_template"] != "none":
-        _write_chat_template(asking.pop("chat_template"), env.tokenizer, folder)
+        _write_chat_template(asking.pop("chat_template"), env, folder)
     (folder / run_models.ASKING).write_text(json.dumps(asking, indent=2))
 
 
-def _write_chat_template(file: str | None, tokenizer: Tokenizer, folder: Path) -> None:
+def _write_chat_template(file: str | None, env: Environment, folder: Path) -> None:
     """Only if it is not the source's. We start a prompt with BOS, which transformers leaves to the template."""
     from transformers import PreTrainedTokenizerFast
 
-    template = read_chat_template(file) if file else None
-    if tokenizer.chat and tokenizer.bos_id is not None:
+    template, tokenizer, first = read_chat_template(file) if file else None, env.tokenizer, env.train[0]
+    # SentencePiece may mark the start of a text, and then gives other ids to one that has BOS written in it.
+    if tokenizer.chat and tokenizer.bos_id is not None and tokenizer.encode([first.text]) == [first.ids]:
         bos = tokenizer.decode([tokenizer.bos_id])
         used = template or PreTrainedTokenizerFast.from_pretrained(folder).chat_template
         if isinstance(used, str) and "bos_token" not in used and bos not in used:

@@ -194,7 +194,7 @@ def settings_of(models: list[str]) -> tuple[str, dict[str, Any]] | None:
     """The last of the models that a run made, with that run's settings."""
     for model in reversed(models):
         if (Path(model) / "state.json").exists() and (checkpoint := run_models.checkpoint_of(model)):
-            return model, with_kept_templates(run_settings(checkpoint / "state.json"), checkpoint.parent.parent)
+            return model, with_kept_templates(run_settings(checkpoint / "state.json"), checkpoint.resolve().parents[1])
         if run := run_models.run_of(model):
             return model, with_kept_templates(run_settings(run / "config.json"), run)
     return None

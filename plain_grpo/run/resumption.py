@@ -3,6 +3,7 @@
 import hashlib
 import inspect
 import os
+import sys
 from contextlib import suppress
 from dataclasses import asdict, replace
 from datetime import date
@@ -58,8 +59,12 @@ def contents_of(cfg: Config) -> dict[str, str]:
     """More for the fingerprint: what the settings' paths lead to, so that a resumed run knows it at any path."""
     found = {name: run_models.digest(model) for name in MODELS if (model := getattr(cfg, name))}
     for name in sorted(set(tagged("file")) - {*MODELS, *tagged("free")}):
-        found[f"--{name}"] = digest(map(_content, as_list(getattr(cfg, name))))
+        found[f"--{name}"] = content_of(getattr(cfg, name))
     return found
+
+
+def content_of(setting: Any) -> str:
+    return digest(map(_content, as_list(setting)))
 
 
 def _content(value: str) -> list[str]:
@@ -127,7 +132,7 @@ def check_same_run(folder: Path, saved: Path, cfg: Config, fingerprint: dict[str
         return []
     edits |= _edited_code(old, cfg)
     for key in ("--reward_funcs", "--response_template"):  # a reward model or a JSON file may change where it lies
-        if old.get(key, fingerprint[key]) != fingerprint[key] and not any(key in edit for edit in edits):
+        if old.get(key, fingerprint[key]) != fingerprint[key] and not any(key in label for label in edits):
             edits[f"the files of {key}"] = old[key][:8], fingerprint[key][:8]
     return _accept(folder, saved.parent.name, state, edits, cfg)
 
@@ -195,11 +200,12 @@ def warn_of_earlier_training(model: str | None, held_out: list[str]) -> list[Pat
             model = str(copy)
         try:
             has_record = (folder / SPLIT).exists()
-            trained_on = set(read_json(folder / SPLIT)["train"] if has_record else migrations.trained_on(run))
+            rows = read_json(folder / SPLIT)["train"] if has_record else migrations.trained_on(run)
         except UserError as error:
             console.say(f"notice: it is not known whether {folder} trained on held-out prompts, since {error}")
             continue
-        if count := sum(row in trained_on or row[:12] in trained_on for row in held_out):  # an id is that much of it
+        trained_on = {row[:12] for row in rows}  # some are a problem's id, which has only so much of the hash
+        if count := sum(row[:12] in trained_on for row in held_out):
             found.append(folder)
             console.warn(
                 f"{count} of {len(held_out)} evaluation prompts are not held out: they are in the training data of "
@@ -227,7 +233,7 @@ def code_of(cfg: Config) -> dict[str, bytes]:
                 if isinstance(bound := spec.function, partial):  # a list or an object may change as the run goes on
                     given = dict(enumerate(bound.args)) | bound.keywords
                     fixed = {name: value for name, value in given.items() if isinstance(value, str | int | float)}
-                    code[f"{setting}/{i}/{spec}.arguments"] = repr(fixed).encode()
+                    code[f"{setting}/{i}/{spec}.arguments"] = _hash(repr(fixed).encode()).encode()  # they may be secret
             elif path := _file(spec):
                 for file in {path, *user_code.loaded_from(path.parent).values()}:
                     code[f"{setting}/{i}/{file.relative_to(path.parent).as_posix()}"] = file.read_bytes()
@@ -244,7 +250,7 @@ def _read_own_code() -> dict[str, bytes]:
     folder = roots[0].parent
     is_installed = any(folder.glob("*.dist-info"))  # then what lies beside them is torch, and not a fork's
     for file in [] if is_installed else roots:  # the list grows as it is read
-        for name in sorted(set(user_code.imports_of(file)) - {"plain_grpo"}):
+        for name in sorted(set(user_code.imports_of(file)) - user_code.OURS - sys.stdlib_module_names):
             beside = {*folder.glob(f"{name}.py"), *folder.glob(f"{name}/**/*.py")}
             roots += sorted(beside - set(roots))
     names = [file.relative_to(folder).as_posix() if folder in file.parents else file.name for file in roots]

@@ -126,6 +126,10 @@ def test_sft_on_a_runs_accepted_answers_keeps_how_it_was_asked_and_what_it_train
     evaluate(dict(model=["sft", "rl"], temperature=0.0, output_dir="scores"))
     assert [row["prompt"] for row in tiny.read_lines("scores/samples.jsonl")] == [p.text for p in rl.env.test] * 2
 
+    mixed = rows | dict(data=[str(kept), shutil.copy(kept, "more.jsonl")], eval_data="data.jsonl", eval_size=2)
+    tuned = sft.fine_tune(mixed | dict(model="rl", max_steps=1, reward_funcs=["random"], output_dir="mixed"))
+    assert all("Q: What" in p.text for p in tuned.env.test) and tuned.env.test
+
     sft.fine_tune(rows | dict(model="base", max_steps=1, output_dir="from_base"))
     assert resumption.warn_of_earlier_training("from_base", rl.env.split["train"]) == [Path("from_base")]
     assert "5 of 26 evaluation prompts" in console.warnings[-1]
@@ -142,3 +146,6 @@ def test_a_run_that_played_episodes_plays_them_on_other_data_and_beside_other_ru
         rows = tiny.read_lines(f"scores{i}/samples.jsonl")
         assert {row["model"] for row in rows if "AGAIN" in row["completion"]} == {"plays"}
         assert re.search(r"(?m)^interaction +.*user.py:reply", capsys.readouterr().out)
+    without = cli.parse(["--interaction", "none", "--tools", "none"], None)
+    evaluate(without | dict(model=["plays"], output_dir="without"))
+    assert "AGAIN" not in Path("without/samples.jsonl").read_text()

@@ -182,3 +182,11 @@ def test_an_exports_chat_template_starts_with_the_bos_that_was_trained_on(chat, 
     ids = AutoTokenizer.from_pretrained("run/model").apply_chat_template(messages, add_generation_prompt=True)
     assert ids["input_ids"] == problem.ids and problem.ids.count(tiny.BOS) == 1
     assert tiny.make_run(**flags | dict(model="run")).env.test[0].ids == problem.ids
+
+
+def test_bos_stays_out_of_the_template_where_it_would_change_the_ids(flags):
+    tiny.save_tokenizer(base := tiny.save_checkpoint(Path("base")), bos=True)
+    marks_the_start = dict(type="Metaspace", replacement="_", prepend_scheme="first", split=False)
+    tiny.edit_json(base / "tokenizer.json", pre_tokenizer=marks_the_start)
+    ids = tiny.train("run", **flags | dict(model="base")).env.test[0].ids
+    assert tiny.make_run(**flags | dict(model="run")).env.test[0].ids == ids

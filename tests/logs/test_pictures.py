@@ -175,6 +175,7 @@ def test_a_partials_arguments_set_runs_apart_and_are_an_edit():
     for seed, target in enumerate([2, 2, 6]):
         tiny.train(f"run{seed}", reward_funcs=[partial(near, target=target)], seed=seed, max_steps=1)
     assert list(map(len, experiments([Path(f"run{seed}") for seed in range(3)]))) == [2, 1]
+    assert all("target" not in file.read_text() for file in Path("run0/code").glob("*/*.arguments"))
     with pytest.raises(UserError, match=r"edits to .*near\.arguments"):
         tiny.train("run0", reward_funcs=[partial(near, target=3)], resume=True)
 
@@ -182,6 +183,9 @@ def test_a_partials_arguments_set_runs_apart_and_are_an_edit():
 @pytest.mark.parametrize("algo, lines", [("bnpo", 2), ("grpo", 1)])
 def test_the_micro_batch_sets_runs_apart_only_where_it_defines_the_loss(algo, lines):
     runs = [write_run(f"run{tokens}", algo=algo, seed=tokens, microbatch_tokens=tokens) for tokens in (40, 4096)]
+    record = json.loads(Path("run40/config.json").read_text())
+    del record["microbatch_completions"]  # the first releases had no such setting
+    Path("run40/config.json").write_text(json.dumps(record))
     assert len(experiments(list(map(Path, runs)))) == lines
 
 

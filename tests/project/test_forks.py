@@ -138,8 +138,13 @@ def test_an_edit_to_a_root_file_is_announced_on_a_resume_and_both_versions_stay(
 
 
 def test_a_file_that_a_root_file_imports_is_on_record_too(tmp_path, monkeypatch):
-    (tmp_path / "ideas").mkdir()
-    files = {"rollout": "import replay", "replay": "from ideas.deeper import x", "ideas/deeper": "x = 1", "other": ""}
+    (tmp_path / "ideas").mkdir(), (tmp_path / "grpo").mkdir(), (tmp_path / "grpo" / "of_a_venv.py").touch()
+    files = {
+        "rollout": "import replay\nimport grpo",
+        "replay": "from ideas.deeper import x",
+        "ideas/deeper": "x = 1",
+        "other": "",
+    }
     for name, text in files.items():
         (tmp_path / f"{name}.py").write_text(text)
     monkeypatch.setattr(resumption, "origin", lambda name: tmp_path / "rollout.py" if name == "rollout" else None)

@@ -249,14 +249,23 @@ def test_a_copied_project_goes_on_with_its_own_files(text_flags, tmp_path, monke
     tiny.user_file("pay.py", "def pay(completions): return [7.25] * len(completions)")
     assert [row["reward"] for row in resume("--max_steps 2 --accept_edits").history] == [0.5, 7.25]
 
+    tiny.train("../shared", **text_flags | dict(reward_funcs=["pay.py:pay"], max_steps=1, eval_every=0))
+    monkeypatch.chdir(tmp_path / "first")  # a neighbour, from which the same path leads to the run
+    assert [row["reward"] for row in resume("--max_steps 2", "../shared").history] == [7.25, 7.25]
 
-@pytest.mark.parametrize("parent", ["trains on", "is renamed"])
+
+@pytest.mark.parametrize("parent", ["trains on", "is renamed", "is emptied"])
 def test_a_run_is_repeated_from_its_own_start_and_knows_what_that_trained_on(parent, text_flags):
     flags = text_flags | dict(max_steps=1, eval_every=0)
     tiny.train("parent", **flags)
     os.symlink("parent/model", "current")
     tiny.train(RUN, **flags | dict(model="current", data=tiny.write_lines("other.jsonl", [{"prompt": "Other"}])))
-    resume("--max_steps 2", "parent") if parent == "trains on" else os.rename("parent", "moved")
+    if parent == "trains on":
+        resume("--max_steps 2", "parent")
+    elif parent == "is renamed":
+        os.rename("parent", "moved")
+    else:
+        os.remove("parent/model/model.safetensors")
     train.train(cli.resolve(dict(config="run", output_dir="again", device="cpu")))
     assert tiny.results(Path("again")) == tiny.results(RUN)
     rows = tiny.make_run(**flags).env.split["train"]
