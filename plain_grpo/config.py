@@ -179,12 +179,14 @@ class Config(RolloutSettings):
     def __post_init__(self) -> None:
         vars(self).update({name: plain(value, name) for name, value in vars(self).items()})
         self.reward_funcs = [_named(function) for function in as_list(self.reward_funcs)]
-        self.tools = [] if self.tools == ["none"] else self.tools  # to do without those of a run or a recipe
-        self.interaction = None if self.interaction == "none" else self.interaction
         if self.reward_funcs == ["none"]:
             self.reward_funcs = []
         self.tools = [_named(function) for function in as_list(self.tools)]
         self.interaction, self.environment_factory = _named(self.interaction), _named(self.environment_factory)
+        if self.tools == ["none"]:  # a flag's way to do without those of a run or a recipe
+            self.tools = []
+        if self.interaction == "none":
+            self.interaction = None
         self.selection = _named(self.selection)
         self.stop, self.report_to = as_list(self.stop), as_list(self.report_to)
         self.sampler_lag = self.sampler_lag or int(self.sampler_ranks > 0)

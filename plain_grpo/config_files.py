@@ -106,6 +106,9 @@ def _taken_over(run: dict[str, Any], flags: dict[str, Any], names: Collection[st
     if flags.get("algo"):
         objective = {f.name for f in fields(grpo.Objective)} | {"loss_type"}
         settings = {key: value for key, value in settings.items() if key not in objective}
+    kl_in = run.get("kl_in", "loss")
+    if flags.get("kl_in", kl_in) != kl_in and run.get("kl_estimator") == grpo.Objective(kl_in=kl_in).kl_name:
+        settings.pop("kl_estimator", None)  # the loss and the reward have different defaults
     if run.get("tis_cap") is None and not run.get("sampler_lag") and run.get("sampler_refresh_every") == 1:
         settings.pop("tis_cap", None)
     return settings

@@ -168,3 +168,9 @@ def test_reasoning_gym_is_judged_by_its_own_scorers(checkpoints):
     for name, message in (("countdown", "runs an answer as Python"), ("leg_countng", "Did you mean leg_counting")):
         with pytest.raises(UserError, match=message):
             tiny.make_run(**flags, data=name)
+
+
+@pytest.mark.parametrize("chosen, in_the_reward", [(None, "k1"), ("k2", "k2")])
+def test_a_repeat_with_the_kl_in_the_reward_keeps_only_an_estimator_that_was_chosen(chosen, in_the_reward):
+    tiny.train("run", beta=0.1, kl_estimator=chosen, max_steps=1, eval_every=0)
+    assert cli.resolve(dict(config="run", kl_in="reward")).kl_estimator == in_the_reward
