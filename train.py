@@ -199,7 +199,8 @@ def backward(
     for i in my_turns(batches, cfg, "updating"):
         tokens = forward(policy, batches[i], cfg, reference)
         if not batches[i]:  # with --fsdp an idle rank runs the loss too, which may read a fork's extras
-            tokens.extras = {name: tokens.advantage for c in completions for name in c.extras}
+            empty = torch.zeros_like(tokens.advantage)
+            tokens.extras = {name: empty for c in completions for name in c.extras}
         loss, stats = grpo.loss(tokens, weights[i].to(policy.device), cfg)
         (scale * loss).backward()
         my_stats.append(stats | experts.statistics(batches[i]))  # the second is empty, unless the model has experts

@@ -149,18 +149,24 @@ def stored_settings(path: Path) -> dict[str, Any]:
     if any(map(too_deep, saved.get("settings", saved).values())):
         raise UserError(f"cannot read {path}: it {TOO_DEEP}.")
     settings = saved | saved.get("settings", {})
-    folder = (path.parent / ("../.." if "settings" in saved else ".")).resolve()
+    is_a_checkpoint = "settings" in saved
+    folder = (path.parent / "../.." if is_a_checkpoint else path.parent).resolve()
+    settings["is_copied_here"] = _is_copied_here(folder, settings)
     for name in ("data", "eval_data"):  # the rows that a program passed are inside the run, which may have moved
-        if str(rows := settings.get(name)).endswith(inside := f"started_from/{name}.jsonl"):
-            settings[name] = rows if os.path.exists(located(rows, settings)) else str(folder / inside)
-    # If it lies here as it did where it started, its whole project has been copied, and the files here are its own.
-    here = Path(settings.get("output_dir") or "/")
-    there = settings.get("working_dir", ".") / here
-    settings["is_copied_here"] = here.resolve() == folder != there.resolve()
+        rows, inside = settings.get(name), f"started_from/{name}.jsonl"
+        if str(rows).endswith(inside) and not os.path.exists(located(rows, settings)):
+            settings[name] = str(folder / inside)
     _, is_a_copy, inside = str(settings.get("model")).rpartition("/started_from/")
     if is_a_copy and (own := path.resolve().parent / "../../started_from" / inside).is_dir():  # its run may have moved
         return settings | {"model": str(own.resolve())}
     return settings | {"model": located(settings.get("model"), settings)}
+
+
+def _is_copied_here(folder: Path, settings: dict[str, Any]) -> bool:
+    """Whether the run's whole project has been copied to the working folder, whose files are then the run's own."""
+    output_dir = Path(settings.get("output_dir") or "/")
+    where_it_started = Path(settings.get("working_dir", "."), output_dir)
+    return output_dir.resolve() == folder and where_it_started.resolve() != folder
 
 
 def located(value: Any, run: dict[str, Any], no_paths: Collection[str] = ()) -> Any:

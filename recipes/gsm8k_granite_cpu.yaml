@@ -1,4 +1,4 @@
-# GSM8K on a CPU, in about eight hours of one core. `python -m examples.gsm8k_split` writes the data. Then:
+# GSM8K on a CPU, in about eight core-hours. `python -m examples.gsm8k_split` writes the data. Then:
 #   python train.py --config recipes/gsm8k_granite_cpu.yaml --output_dir runs/granite --resume
 # Source: this project. It has been run, and docs/studies.md has the results.
 model: ibm-granite/granite-4.0-350m

@@ -141,8 +141,8 @@ def tabulate(models: list[str], scores: list[Scores]) -> dict[str, dict[str, sta
 def paired(first: Scores, other: Scores) -> dict[str, statistics.Interval]:
     """The other model minus the first, on the problems for which both have a value."""
     column = {}
-    for name in (name for name in first if name in other):
-        if pairs := [(a, b) for a, b in zip(first[name], other[name]) if a is not None and b is not None]:
+    for name in first:
+        if pairs := [(a, b) for a, b in zip(first[name], other.get(name, [])) if a is not None and b is not None]:
             if is_count(name):
                 column[name] = statistics.mean_interval([b - a for a, b in pairs])
             else:

@@ -17,7 +17,7 @@ from plain_grpo.errors import UserError
 from plain_grpo.files import append
 from plain_grpo.logs.metrics import is_graded
 from plain_grpo.logs.narration import describe_rewards
-from plain_grpo.run.folder import claim, inherit, prompting_of, settings_of
+from plain_grpo.run.folder import claim, how_it_was_asked, inherit
 from plain_grpo.run.resumption import check_runs_data
 from plain_grpo.run.rollouts import sample_function
 from plain_grpo.run.state import load_model, make_sampler, start
@@ -71,7 +71,7 @@ def rejection_sample(flags: dict[str, Any]) -> Path:
     flags = with_config(flags, RejectionConfig, FLAGS)
     if not flags.get("model"):
         raise UserError("grpo-rejection-sample needs --model: a hub id, a model folder or a run folder.")
-    found = settings_of([flags["model"]]) or prompting_of(flags["model"])
+    found = how_it_was_asked(flags["model"])
     cfg, device, backend = start(cli.resolve_as(RejectionConfig, inherit(flags, found)))
     env = load_environment(cfg, device)
     check_runs_data(flags, flags["model"], cfg, env)

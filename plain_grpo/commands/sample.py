@@ -21,7 +21,7 @@ from plain_grpo.config_files import overridden, with_config
 from plain_grpo.engine.weights import load
 from plain_grpo.errors import UserError
 from plain_grpo.run import migrations, selfcheck
-from plain_grpo.run.folder import prompting_of, settings_of
+from plain_grpo.run.folder import how_it_was_asked
 from plain_grpo.run.state import empty_model, start
 from plain_grpo.sampling.sampler import Sampler
 from plain_grpo.tasks.episodes.play import play
@@ -67,7 +67,7 @@ def load_answerer(flags: dict[str, Any]) -> Callable[[str], list[str]]:
     flags = with_config(flags, SampleConfig, FLAGS)
     if not flags.get("model"):
         raise UserError("grpo-sample needs --model: a hub id, a model folder, a run folder or a checkpoint.")
-    _, run = settings_of([flags["model"]]) or prompting_of(flags["model"]) or ("", {})
+    _, run = how_it_was_asked(flags["model"]) or ("", {})
     if "task" in run:
         migrations.follow(run)
     inherited = {name: run[name] for name in _FROM_THE_RUN if name in run}

@@ -16,11 +16,11 @@ import train
 from plain_grpo import cli, console, parallel
 from plain_grpo.checks import check_run
 from plain_grpo.config import Config, tagged
-from plain_grpo.config_files import with_config
+from plain_grpo.config_files import overridden, with_config
 from plain_grpo.errors import UserError
 from plain_grpo.logs.metrics import finite
 from plain_grpo.logs.trackers import check_installed
-from plain_grpo.run.folder import prompting_of, settings_of
+from plain_grpo.run.folder import how_it_was_asked
 from plain_grpo.run.lifecycle import open_run
 from plain_grpo.run.report import Report, due, log, number, time_left
 from plain_grpo.run.state import Run, start
@@ -109,12 +109,11 @@ def advance(examples: list[Completion], run: Run, report: Report) -> None:
 
 def asked_as_its_run(cfg: SFTConfig, flags: dict[str, Any]) -> SFTConfig:
     """Rows from grpo-rejection-sample were sampled under the templates of the model's run, so those stay."""
-    model, run = settings_of([str(cfg.model)]) or prompting_of(str(cfg.model)) or ("", {})
+    model, run = how_it_was_asked(str(cfg.model)) or ("", {})
+    run = overridden(run, flags)
     theirs = {name: run[name] for name in tagged("prompt") if run.get(name) and name not in flags}
     if isinstance(theirs.get("prompt_template"), list):  # a mixture's are for its own sources
         del theirs["prompt_template"]
-    if "chat_template" in flags:
-        theirs.pop("chat_template_kwargs", None)
     if theirs:
         console.say(f"the templates come from {model}, unless given")
     return replace(cfg, **theirs)
@@ -134,8 +133,9 @@ def fine_tune(flags: dict[str, Any], task: Task | None = None) -> Run:
     cfg, device, backend = start(cfg)
     loaded = task or load_task(cfg)
     if cfg.model and all(row.get("templated") is True for row in loaded.train):
-        cfg = asked_as_its_run(cfg, flags)
-        loaded = task or load_task(cfg)  # a mixture's rows are given their templates as they are read
+        as_given, cfg = cfg, asked_as_its_run(cfg, flags)
+        if not task and cfg != as_given:  # a mixture's rows are given their templates as they are read
+            loaded = load_task(cfg)
     task = sft_targets.with_replies(loaded, cfg.completion_column, cfg.prompt_column, bool(cfg.interaction))
     env = load_environment(cfg, device, task)
     examples = make_examples(env, cfg)

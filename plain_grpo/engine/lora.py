@@ -167,6 +167,11 @@ def _as_in_peft(model: GPT, weights: dict[str, Tensor]) -> dict[str, Tensor]:
     return views
 
 
+def only_adapters_move(model: GPT) -> bool:
+    """Then the model with its adapters off is the one that it started as, and the reference needs no copy."""
+    return bool(adapters(model)) and not added_weights(model)
+
+
 def export(model: GPT, weights: dict[str, Tensor], base: str, folder: Path) -> None:
     """Write an adapter that PEFT loads. `weights` are the model's, whole."""
     views, c, adapter = _as_in_peft(model, weights), model.config, next(iter(adapters(model).values()))

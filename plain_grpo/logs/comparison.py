@@ -26,7 +26,7 @@ def read_record(folder: Path) -> dict[str, Any]:
     trained -= {str(edit["now"]) for edit in edits if edit not in followed_by_a_step}
     trained |= {str(edit["was"]) for edit in edits}
     for name, versions in _versions_of_code(folder).items():  # a file that was imported late is in no fingerprint
-        record[name] = "+".join(sorted(versions & trained or versions))
+        record[name] = "+".join(sorted((versions & trained) or versions))
     if record.get("aggregation") == "microbatch_mean":  # only this loss depends on how the update is cut
         record["microbatch"] = record.get("microbatch_completions") or f"{record['microbatch_tokens']} tokens"
     if "code/grpo.py" not in record and record.get("git_commit"):  # it is all that is known of the root files

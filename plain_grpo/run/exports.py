@@ -14,7 +14,7 @@ from plain_grpo.config import Config, as_list, one_or_several
 from plain_grpo.engine import lora, pretrained, rounding, run_models, weights
 from plain_grpo.errors import UserError
 from plain_grpo.files import read_json
-from plain_grpo.run.folder import ASKED, atomic_folder, with_kept_templates
+from plain_grpo.run.folder import EXPORTED, atomic_folder, with_kept_templates
 from plain_grpo.tasks.prompts import read_template
 from plain_grpo.tasks.tokenized import Environment, initial_weights
 from plain_grpo.tasks.tokenizer import read_chat_template
@@ -109,8 +109,7 @@ def _write_how_to_ask(env: Environment, cfg: Config, folder: Path, note: dict[st
     file.write_text(json.dumps(generation, indent=2))
     if not env.folder:
         return
-    asking = {name: getattr(cfg, name) for name in (*ASKED, "max_completion_length")}
-    asking = with_kept_templates(asking, folder.parent)
+    asking = with_kept_templates({name: getattr(cfg, name) for name in EXPORTED}, folder.parent)
     templates = [read_template(name) if os.path.isfile(name) else name for name in as_list(asking["prompt_template"])]
     asking["prompt_template"] = one_or_several(templates)
     if asking["chat_template"] != "none":
@@ -122,7 +121,8 @@ def _write_chat_template(file: str | None, env: Environment, folder: Path) -> No
     """Only if it is not the source's. We start a prompt with BOS, which transformers leaves to the template."""
     from transformers import PreTrainedTokenizerFast
 
-    template, tokenizer, first = read_chat_template(file) if file else None, env.tokenizer, env.train[0]
+    template = read_chat_template(file) if file else None
+    tokenizer, first = env.tokenizer, env.train[0]
     # SentencePiece may mark the start of a text, and then gives other ids to one that has BOS written in it.
     if tokenizer.chat and tokenizer.bos_id is not None and tokenizer.encode([first.text]) == [first.ids]:
         bos = tokenizer.decode([tokenizer.bos_id])

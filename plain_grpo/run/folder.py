@@ -38,7 +38,8 @@ PLAN = ".unfinished/plan.json"  # of an evaluation that can go on
 RESULTS = ("checkpoint", "model", "adapter", "best", "evaluation.json", "accepted.jsonl", PLAN)
 TEMPLATE_SETTINGS = ("prompt_template", "chat_template")
 ASKED = (*tagged("prompt"), "temperature", "top_k", "top_p")  # how a run's model is asked, whatever the data
-# So are its tools, but an export does not carry them, since they are code. An environment belongs to its data.
+EXPORTED = (*ASKED, "max_completion_length")  # in an export's prompting.json
+# Tools go with a run's model too, but not into an export, since they are code. An environment belongs to its data.
 PLAYED = tuple(name for name in tagged("episodes") if name != "environment_factory")
 
 
@@ -229,7 +230,11 @@ def prompting_of(model: str) -> tuple[str, dict[str, Any]] | None:
     """An export that has left its run still says how it was asked."""
     if not (path := Path(model, run_models.ASKING).expanduser()).is_file():
         return None
-    return model, {name: value for name, value in read_json(path).items() if name in (*ASKED, "max_completion_length")}
+    return model, {name: value for name, value in read_json(path).items() if name in EXPORTED}
+
+
+def how_it_was_asked(model: str) -> tuple[str, dict[str, Any]] | None:
+    return settings_of([model]) or prompting_of(model)
 
 
 def inherit(flags: dict[str, Any], found: tuple[str, dict[str, Any]] | None) -> dict[str, Any]:
@@ -239,7 +244,7 @@ def inherit(flags: dict[str, Any], found: tuple[str, dict[str, Any]] | None) -> 
     model, run = found
     other_data = "task" in flags or "data" in flags or "task" not in run
     rest = (*tagged("task"), "eval_every", "keep_best")  # these two decide which rows were held out
-    names = (*ASKED, "max_completion_length", *(PLAYED if other_data else rest))
+    names = (*EXPORTED, *(PLAYED if other_data else rest))
     inherited = {name: run[name] for name in names if run.get(name, []) != [] and name not in tagged("command")}
     if not other_data:
         migrations.follow(run)

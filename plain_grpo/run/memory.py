@@ -14,7 +14,7 @@ from plain_grpo import console, parallel
 from plain_grpo.config import Config
 from plain_grpo.engine import lora
 from plain_grpo.engine.library_model import LibraryConfig
-from plain_grpo.engine.pretrained import added_weights, skeleton
+from plain_grpo.engine.pretrained import skeleton
 from plain_grpo.sampling import shared_prompts
 from plain_grpo.sampling.sampler import LONG_BUDGET
 
@@ -110,7 +110,7 @@ def plan(
         packed = low * (sum(blocks) - experts) * bool(cfg.lora_rank and cfg.merge_lora)
     if c.moe:  # one byte for each of a token's experts, beside its keys and values
         cache += c.layers * c.moe.active
-    copies_reference = cfg.beta and not cfg.reference_model and (not cfg.lora_rank or added_weights(model))
+    copies_reference = cfg.beta and not cfg.reference_model and not lora.only_adapters_move(model)
     moments = {"adamw": 2, "sgd": bool(cfg.momentum), "muon": 2 - sum(blocks) / base}[cfg.optimizer]
     parts = {
         "weights": (frozen + 4 * trained) / shards,

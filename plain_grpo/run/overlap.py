@@ -30,9 +30,9 @@ from plain_grpo.engine import weights
 from plain_grpo.errors import UserError
 from plain_grpo.run import memory
 from plain_grpo.run.rollouts import Draw, Lag, RolloutSource
-from plain_grpo.run.state import Run, load_model, make_run, make_sampler
+from plain_grpo.run.state import Run, load_model, make_run, make_sampler, require_a_reward
 from plain_grpo.sampling.sampler import Sampler
-from plain_grpo.tasks.tokenized import NO_REWARD, Environment
+from plain_grpo.tasks.tokenized import Environment
 from rollout import Group, Rollout
 
 _MESSAGE_SIZE = 2**27  # weights in one message, unless one tensor has more
@@ -170,8 +170,7 @@ def leading(cfg: Config, env: Environment, device: torch.device, backend: str) -
     """Yields the function that makes the run. However the block ends, the sampling ranks are told."""
 
     def make(resumes: bool) -> Run:
-        if not env.rewards and not cfg.only_distils:
-            raise UserError(NO_REWARD)
+        require_a_reward(cfg, env)
         run = make_run(cfg, env, device, backend, samples=False, resumes=resumes)
         run.sampler = remote = _Remote(run.policy, slots=0, link=link)
         run.rollout_source = _Overlapped(remote, env, remote.ahead)

@@ -247,17 +247,24 @@ def _hash(source: bytes) -> str:
 def _read_own_code() -> dict[str, bytes]:
     """The root files whole, with any that a fork has them import, and of the package a list of its files' hashes."""
     roots = list(filter(None, map(origin, sorted(user_code.OURS - {"plain_grpo"}))))
+    code = {f"root/0/{file.name}": file.read_bytes() for file in roots}
     folder = roots[0].parent
-    is_installed = any(folder.glob("*.dist-info"))  # then what lies beside them is torch, and not a fork's
-    for file in [] if is_installed else roots:  # the list grows as it is read
-        for name in sorted(set(user_code.imports_of(file)) - user_code.OURS - sys.stdlib_module_names):
-            beside = {*folder.glob(f"{name}.py"), *folder.glob(f"{name}/**/*.py")}
-            roots += sorted(beside - set(roots))
-    names = [file.relative_to(folder).as_posix() if folder in file.parents else file.name for file in roots]
-    code = {f"root/0/{name}": file.read_bytes() for name, file in zip(names, roots)}
+    if not any(folder.glob("*.dist-info")):  # in an install, what lies beside them is torch, and not a fork's
+        for file in _imported_from(folder, roots):
+            code[f"root/0/{file.relative_to(folder).as_posix()}"] = file.read_bytes()
     files = sorted((ROOT / "plain_grpo").rglob("*.py"))
     listing = "".join(f"{_hash(file.read_bytes())[:16]} {file.relative_to(ROOT).as_posix()}\n" for file in files)
     return code | {"root/0/plain_grpo.txt": listing.encode()}
+
+
+def _imported_from(folder: Path, roots: list[Path]) -> list[Path]:
+    """The modules and packages in `folder` that `roots` import, directly or through each other."""
+    files = list(roots)
+    for file in files:  # the list grows as it is read
+        for name in sorted(set(user_code.imports_of(file)) - user_code.OURS - sys.stdlib_module_names):
+            beside = {*folder.glob(f"{name}.py"), *folder.glob(f"{name}/**/*.py")}
+            files += sorted(beside - set(files))
+    return files[len(roots) :]
 
 
 OWN_CODE = _read_own_code()  # now, as it is imported: in a notebook, a later edit to the files is not what runs

@@ -18,7 +18,7 @@ from plain_grpo.engine import lora, rounding, run_models, sharding, weights
 from plain_grpo.engine.compiling import compile_model
 from plain_grpo.engine.cpu_kernels import use_onednn
 from plain_grpo.engine.experts import MoE, MoEGPT
-from plain_grpo.engine.pretrained import added_weights, skeleton
+from plain_grpo.engine.pretrained import skeleton
 from plain_grpo.errors import UserError, out_of_memory
 from plain_grpo.run import memory, resumption, selfcheck
 from plain_grpo.run.rollouts import Lag, RolloutSource
@@ -168,6 +168,11 @@ def _compile_on_a_probe(config: GPTConfig, cfg: Config, device: torch.device, ba
                 (lora.Base(policy) if cfg.lora_rank else copy).logprobs(samples, cfg.temperature)
 
 
+def require_a_reward(cfg: Config, env: Environment) -> None:
+    if not env.rewards and not cfg.only_distils:
+        raise UserError(NO_REWARD)
+
+
 def make_run(
     cfg: Config, env: Environment, device: torch.device, backend: str, samples: bool = True, resumes: bool = False
 ) -> Run:
@@ -177,8 +182,8 @@ def make_run(
     """
     if cfg.sampler_ranks and not parallel.side():
         raise UserError("--sampler_ranks needs train.train. In a loop of your own, --sampler_lag 1 gives the same run.")
-    if samples and not env.rewards and not cfg.only_distils:
-        raise UserError(NO_REWARD)
+    if samples:
+        require_a_reward(cfg, env)
     phases = ("sample", "update") if samples else ("update",)
     cfg, policy = load_model(cfg, env, device, backend, "policy", phases, resumes)
 
@@ -195,8 +200,7 @@ def make_run(
             empty = empty_model(architecture, replace(cfg, lora_rank=0), device, policy.backend, "reference")
             reference = weights.load(empty, fixed)
     elif cfg.beta:
-        only_adapters_move = cfg.lora_rank and not added_weights(policy)
-        reference = lora.Base(policy) if only_adapters_move else copy("reference")
+        reference = lora.Base(policy) if lora.only_adapters_move(policy) else copy("reference")
     sampler = Sampler(policy, slots=1)
     if samples:
         model = copy("sampler") if memory.needs_copy(cfg, parallel.world()) else policy

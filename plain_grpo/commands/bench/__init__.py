@@ -169,9 +169,11 @@ def bench(flags: Flags, scratch: Path) -> None:
     first_card = ("0" if cards is None else cards).split(",")[0]
     os.environ["CUDA_VISIBLE_DEVICES"] = first_card  # TRL would spread over all that it sees
     cfg, _, _ = start(cli.resolve(dict(task="file", model=flags.model, device=flags.device, dtype=flags.dtype)))
-    if flags.model != "random":
+    if flags.model == "random":
+        model = str(save_random_model(scratch))
+    else:
         pretrained.open_files(flags.model)  # fetches the weights, and refuses a model that our GPT cannot run
-    model = str(save_random_model(scratch) if flags.model == "random" else pretrained.locate(flags.model))
+        model = str(pretrained.locate(flags.model))
     rates = apart(machine_rates, cfg.device, cfg.dtype)
     where = torch.cuda.get_device_name() if cfg.device == "cuda" else f"{torch.get_num_threads()} threads"
     print(f"torch {torch.__version__}, {where}: {rates[0] / 1e9:.0f} GFLOP/s in a product, {rates[1] / 1e9:.0f} GB/s")
